@@ -1,0 +1,90 @@
+"""Swap rewritten code into live functions, and undo it.
+
+Only `__code__` changes, so decorators, subclasses and references taken earlier all keep working.
+"""
+
+import __future__
+
+import inspect
+import linecache
+import pkgutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType
+
+from regraft.rewriting.declarations import HOOKS, Rule
+from regraft.rewriting.rewrite import RuleMiss, rewrite
+from regraft.rewriting.source import FunctionSource
+
+
+@dataclass
+class Site:
+    """A function as it was found, and the rules now in force on it."""
+
+    function: FunctionType
+    stock_code: CodeType
+    stock: FunctionSource
+    current: FunctionSource
+    rules: list[Rule] = field(default_factory=list)
+
+
+class Installer:
+    def __init__(self, hooks: object) -> None:
+        self._hooks = hooks
+        self.sites: dict[FunctionType, Site] = {}
+
+    def install(self, rules: Sequence[Rule], versions: Mapping[str, str]) -> None:
+        """Apply every rule, or raise RuleMiss and change nothing."""
+        staged: dict[FunctionType, tuple[Site, FunctionSource, CodeType, list[Rule]]] = {}
+        for rule in rules:
+            release = f"{rule.package} {versions[rule.package]}"
+            function = _resolve(rule, release)
+            if function in staged:
+                site, source, _, applied = staged[function]
+            else:
+                site = self.sites.get(function) or _read(function, rule, release)
+                source, applied = site.current, site.rules
+            source = rewrite(source, [rule], release)
+            staged[function] = site, source, _compile(site, source, rule, release), [*applied, rule]
+        for function, (site, source, code, applied) in staged.items():
+            text = source.standalone
+            linecache.cache[code.co_filename] = (len(text), None, text.splitlines(True), code.co_filename)
+            function.__globals__[HOOKS] = self._hooks
+            function.__code__, site.current, site.rules = code, source, applied
+            self.sites[function] = site
+
+    def undo(self) -> None:
+        # The hooks stay in the module's globals: a rewritten call may still be running.
+        for function, site in self.sites.items():
+            function.__code__ = site.stock_code
+        self.sites.clear()
+
+
+def _resolve(rule: Rule, release: str) -> FunctionType:
+    try:
+        function = inspect.unwrap(pkgutil.resolve_name(rule.target))
+    except Exception as error:  # importing upstream code can raise anything
+        raise RuleMiss(rule, release, f"it cannot be loaded: {type(error).__name__}: {error}") from error
+    function = getattr(function, "fget", getattr(function, "__func__", function))
+    if not isinstance(function, FunctionType):
+        raise RuleMiss(rule, release, f"it is a {type(function).__name__}, not a Python function")
+    return function
+
+
+def _read(function: FunctionType, rule: Rule, release: str) -> Site:
+    code = function.__code__
+    text = "".join(linecache.getlines(code.co_filename, function.__globals__))
+    try:
+        source = FunctionSource.from_module(text, code.co_filename, code.co_qualname)
+    except (LookupError, SyntaxError) as error:
+        problem = f"it is now {code.co_qualname} from {code.co_filename}, whose source cannot be read"
+        raise RuleMiss(rule, release, problem) from error
+    return Site(function, code, source, source)
+
+
+def _compile(site: Site, source: FunctionSource, rule: Rule, release: str) -> CodeType:
+    filename = f"{site.stock.path}, {site.stock_code.co_qualname} as rewritten by regraft"
+    code = source.compile(filename, site.stock_code.co_flags & __future__.annotations.compiler_flag)
+    if code.co_freevars != site.stock_code.co_freevars:
+        raise RuleMiss(rule, release, "the result would need another closure")
+    return code

@@ -1,0 +1,93 @@
+"""Apply rules to a function's text and verify the result, without running any of it."""
+
+import ast
+import builtins
+import dataclasses
+import symtable
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from regraft.rewriting.declarations import ENTRY, HOOKS, Rule
+from regraft.rewriting.matching import Match, find, nearest
+from regraft.rewriting.source import FunctionSource
+from regraft.rewriting.splicing import Splicer
+
+_EXCERPT_LINES = 8
+
+
+class RuleMiss(Exception):
+    """A rule does not fit its target."""
+
+    def __init__(self, rule: Rule, release: str, problem: str) -> None:
+        super().__init__(f"rule {rule.name} does not fit {rule.target} in {release}: {problem}")
+        self.rule, self.release, self.problem = rule, release, problem
+
+
+def rewrite(source: FunctionSource, rules: Iterable[Rule], release: str) -> FunctionSource:
+    """Apply the rules in order. `release`, such as "trl 1.0.0", is for the message of a RuleMiss."""
+    known = _global_reads(source) | set(vars(builtins)) | {HOOKS}
+    for rule in rules:
+        try:
+            source = _apply(source, rule, release)
+            source.compile(source.path)
+        except SyntaxError as error:
+            raise RuleMiss(rule, release, f"the result does not compile: {error.msg}") from error
+        if undefined := _global_reads(source) - known:
+            raise RuleMiss(rule, release, f"the result leaves {', '.join(sorted(undefined))} undefined")
+    return source
+
+
+def _apply(source: FunctionSource, rule: Rule, release: str) -> FunctionSource:
+    if rule.anchor == ENTRY:
+        return dataclasses.replace(source, text=Splicer(source).prepend(rule.replacement))
+    matches = find(rule.anchor, source.tree)
+    if len(matches) != rule.hits:
+        raise RuleMiss(rule, release, _explain_count(source, rule, matches))
+    if rule.offers is not None and (unmet := _attributes_read(source.tree, matches) - set(rule.offers)):
+        names = ", ".join(f".{name}" for name in sorted(unmet))
+        raise RuleMiss(rule, release, f"the method reads {names}, which the replacement does not have")
+    return dataclasses.replace(source, text=Splicer(source).replace(matches, rule.replacement))
+
+
+def _explain_count(source: FunctionSource, rule: Rule, matches: list[Match]) -> str:
+    wanted = f"{rule.hits} match{'' if rule.hits == 1 else 'es'}"
+    lines = [f"expected {wanted}, found {len(matches)}", "  anchor:", textwrap.indent(rule.anchor, "    ")]
+    places = [match.nodes for match in matches] or [nearest(rule.anchor, source.tree)]
+    for nodes in filter(None, places):
+        label = "found" if matches else "nearest source"
+        lines += [f"  {label}, {source.path}:{source.line + nodes[0].lineno - 2}:", _excerpt(source, nodes)]
+    return "\n".join(lines)
+
+
+def _excerpt(source: FunctionSource, nodes: Sequence[Any]) -> str:
+    lines = source.standalone.split("\n")[nodes[0].lineno - 1 : nodes[-1].end_lineno]
+    return textwrap.indent(textwrap.dedent("\n".join(lines[:_EXCERPT_LINES])), "    ")
+
+
+def _attributes_read(function: ast.AST, matches: list[Match]) -> set[str]:
+    """Attributes read from the matched expressions, directly or through a variable."""
+    values = {match.nodes[0] for match in matches}
+    variables = {
+        target.id
+        for node in ast.walk(function)
+        if isinstance(node, ast.Assign) and node.value in values
+        for target in node.targets
+        if isinstance(target, ast.Name)
+    }
+    return {
+        node.attr
+        for node in ast.walk(function)
+        if isinstance(node, ast.Attribute)
+        and (node.value in values or (isinstance(node.value, ast.Name) and node.value.id in variables))
+    }
+
+
+def _global_reads(source: FunctionSource) -> set[str]:
+    names: set[str] = set()
+    tables = [symtable.symtable(source.standalone, source.path, "exec")]
+    while tables:
+        table = tables.pop()
+        names |= {s.get_name() for s in table.get_symbols() if s.is_global() and s.is_referenced()}
+        tables += table.get_children()
+    return names

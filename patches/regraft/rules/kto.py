@@ -1,0 +1,3 @@
+from regraft.rewriting import Patch
+
+PATCHES: tuple[Patch, ...] = ()
