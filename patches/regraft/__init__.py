@@ -33,4 +33,4 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'regraft' has no attribute {name!r}")
     trainer = name.removesuffix("Trainer").removesuffix("Config").lower()
     patching.apply(declared for declared in PATCHES if trainer in declared.trainers)
-    return getattr(importlib.import_module("trl"), name)
+    return getattr(importlib.import_module("regraft.controls.config" if name == "GRPOConfig" else "trl"), name)

@@ -1,0 +1,1 @@
+"""GRPO options that TRL lacks."""

@@ -1,0 +1,3 @@
+from trl import GRPOConfig
+
+__all__ = ["GRPOConfig"]
