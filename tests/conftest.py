@@ -1,0 +1,21 @@
+import os
+
+import pytest
+
+import regraft
+
+# Tiny models run fastest on one thread, and nothing here should report to the Hub.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+
+
+@pytest.fixture(autouse=True)
+def stock_process(monkeypatch):
+    """A test starts without regraft's variables, and leaves TRL unpatched."""
+    monkeypatch.delenv("REGRAFT_DISABLE", raising=False)
+    monkeypatch.delenv("REGRAFT_STRICT", raising=False)
+    yield
+    regraft.unpatch()
