@@ -1,0 +1,65 @@
+"""`nox -s compat` checks every TRL release; `nox -s tests` runs the tests. `nox -l` lists the rest."""
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.default_venv_backend = "uv|virtualenv"
+nox.options.reuse_existing_virtualenvs = True
+nox.options.sessions = ["lint", "compat", "tests"]
+
+UV = "uv>=0.9.9"
+
+
+def run_tool(session: nox.Session, name: str, *arguments: str) -> None:
+    session.install(UV, "-e", ".")
+    session.run("python", "-m", f"tools.{name}", *arguments)
+
+
+@nox.session
+def compat(session: nox.Session) -> None:
+    """Check every rule and pin on every TRL release. Arguments go to `regraft check`."""
+    session.install("-e", ".")
+    session.run("regraft", "check", *session.posargs)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run the tests on the newest TRL. Arguments go to pytest: `-- -m slow` runs the long ones."""
+    run_tool(session, "environments", "tests", "pytest", "-m", "not slow", *session.posargs)
+
+
+@nox.session
+def smoke(session: nox.Session) -> None:
+    """Train stock and patched on real TRL releases and record the results. See `-- --help`."""
+    run_tool(session, "smoke", *session.posargs)
+
+
+@nox.session
+def locks(session: nox.Session) -> None:
+    """Lock the TRL releases that have no lock yet, or those given."""
+    run_tool(session, "locks", *session.posargs)
+
+
+@nox.session
+def tables(session: nox.Session) -> None:
+    """Write the tables of releases, families and options in docs/ from the recorded results."""
+    run_tool(session, "tables", *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check style, format, types and the lines between packages."""
+    run_tool(session, "environments", "lint", "ruff", "check")
+    for command in (["ruff", "format", "--check"], ["mypy"], ["lint-imports"]):
+        session.run("python", "-m", "tools.environments", "lint", *command)
+
+
+@nox.session
+def vllm(session: nox.Session) -> None:
+    """Build an environment in which vLLM runs on a CPU, and run tests/vllm there."""
+    folder = session.cache_dir.resolve() / "vllm"
+    session.install(UV)
+    session.run("bash", "tools/vllm_cpu.sh", folder, external=True)
+    session.run("uv", "pip", "install", "-p", folder, "-e", ".", external=True)
+    script = '. "$0/bin/activate" && . "$0/vllm.env" && exec python -m pytest tests/vllm "$@"'
+    session.run("bash", "-c", script, folder, *session.posargs, external=True)

@@ -1,0 +1,1 @@
+"""What the nox sessions run: locks, environments, training across releases, and the tables in docs/."""

@@ -1,0 +1,156 @@
+"""Train stock and patched in one environment per TRL release, and record the results."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+from packaging.utils import canonicalize_name
+
+from regraft import caps
+from tools import results
+from tools.environments import Environment
+from tools.locks import TORCH, lock_file, locked_releases, resolve
+from tools.uv import PYTHON, ROOT, UvFailed
+
+ANCHORS = ("0.22.2", "0.27.1", "1.0.0", "1.20.0")
+ERAS = ("0.18.2", "0.22.2", "0.27.1", "1.0.0", "1.9.2", "1.14.2", "1.20.0")  # each rule trains on one
+SUITES = {"release": "", "families": "families", "options": "options"}  # and the folder of its results
+_MOVING = ("transformers", "peft", "accelerate")
+_TIME_LIMIT = 3600  # seconds; a deadlock must end
+
+
+@dataclass(frozen=True)
+class Plan:
+    companions: tuple[str, ...]
+    newest: bool
+    suites: tuple[str, ...]
+    tests: tuple[str, ...]
+    folder: Path
+
+
+def run_release(release: str, plan: Plan) -> bool:
+    started = time.monotonic()
+    try:
+        name, lock = _name_and_lock(release, plan)
+        environment = Environment(name, lock, "smoke")
+        environment.install()
+    except UvFailed as error:
+        click.echo(f"trl-{release}: could not be installed, so nothing is known: {error}")
+        return False
+    versions = {package: _pinned(lock)[package] for package in results.STACK} | {"python": PYTHON}
+    with environment.shared_bytecode():
+        outcomes = [_run_suite(environment, suite, versions, plan) for suite in plan.suites]
+    for passed, output in outcomes:
+        shown = output.strip().rpartition("\n")[2] if passed else f"FAILED\n{output}"
+        click.echo(f"{name}: {shown}")
+    if not outcomes:
+        click.echo(f"{name}: installed in {time.monotonic() - started:.0f} s")
+    return all(passed for passed, _ in outcomes)
+
+
+def _name_and_lock(release: str, plan: Plan) -> tuple[str, str]:
+    lock, asked = lock_file(release).read_text(), _pinned("\n".join(plan.companions))
+    if plan.newest:
+        ranges = [f"{package}{caps.supported()[package]}" for package in _MOVING if package not in asked]
+        lock = resolve(release, also=[*ranges, *plan.companions])
+    elif asked:
+        lock = resolve(release, also=plan.companions, prefer=lock)
+    named = dict.fromkeys([*(_MOVING if plan.newest else ()), *asked])
+    return "+".join([f"trl-{release}", *(f"{name}-{_pinned(lock)[name]}" for name in named)]), lock
+
+
+def _pinned(lines: str) -> dict[str, str]:
+    pins = (line.partition("==") for line in lines.split())
+    return {canonicalize_name(name): version for name, _, version in pins}
+
+
+def _run_suite(
+    environment: Environment, suite: str, versions: dict[str, str], plan: Plan
+) -> tuple[bool, str]:
+    arguments = [f"tests/parity/test_{suite}.py"]
+    if suite == "release":
+        arguments += [*plan.tests, "-m", "not slow"]
+    with tempfile.TemporaryDirectory() as scratch:
+        junit = Path(scratch, "junit.xml")
+        arguments += ["-q", "--tb=short", "--disable-warnings", "-p", "no:cacheprovider"]
+        arguments += [f"--basetemp={scratch}/tests", f"--junitxml={junit}", "-o", "junit_family=xunit1"]
+        command = [environment.programs / "pytest", *arguments]
+        try:
+            done = subprocess.run(
+                command,
+                cwd=ROOT,
+                env=environment.variables,
+                capture_output=True,
+                text=True,
+                timeout=_TIME_LIMIT,
+            )
+            passed, output = done.returncode == 0, done.stdout + (done.stderr if done.returncode else "")
+        except subprocess.TimeoutExpired:
+            passed, output = False, f"no end after {_TIME_LIMIT} s"
+        cases = results.recorded_cases(junit) if junit.is_file() else []
+    passed = passed and bool(cases)
+    results.write(plan.folder / SUITES[suite] / f"{environment.folder.name}.json", versions, passed, cases)
+    return passed, output
+
+
+def _expand(words: tuple[str, ...]) -> list[str]:
+    locked = locked_releases()
+    groups = {"all": locked, "anchors": ANCHORS}
+    releases = [release for word in words for release in groups.get(word, [word])] or list(ERAS)
+    if unlocked := [release for release in releases if release not in locked]:
+        names = " ".join(unlocked)
+        raise click.UsageError(f"no lock for trl {names}: if it is a release, run `nox -s locks -- {names}`")
+    return list(dict.fromkeys(releases))
+
+
+def _check_pins(_: object, __: object, pins: tuple[str, ...]) -> tuple[str, ...]:
+    for pin in pins:
+        if not re.fullmatch(r"[\w.-]+==[\w.+!]+", pin) or pin.startswith("trl=="):
+            raise click.BadParameter(f"expected a companion of TRL as NAME==VERSION, found {pin!r}")
+    return pins
+
+
+@click.command(epilog=f"Every lock has {TORCH}.")
+@click.argument("releases", nargs=-1)
+@click.option(
+    "--with", "companions", multiple=True, callback=_check_pins, help="NAME==VERSION to use instead."
+)
+@click.option("--newest", is_flag=True, help="Use the newest companions under the caps, not the lock's.")
+@click.option("--suite", "suites", multiple=True, type=click.Choice(list(SUITES)), default=["release"])
+@click.option(
+    "--tests", multiple=True, type=click.Path(exists=True), help="Run these with the release suite."
+)
+@click.option("--results", "folder", type=Path, default=results.RESULTS, help="Where to write the results.")
+@click.option("--install-only", is_flag=True, help="Make the environments and stop.")
+@click.option("--jobs", type=click.IntRange(1), default=min(4, os.cpu_count() or 1), help="Releases at once.")
+def main(
+    releases: tuple[str, ...],
+    companions: tuple[str, ...],
+    newest: bool,
+    suites: tuple[str, ...],
+    tests: tuple[str, ...],
+    folder: Path,
+    install_only: bool,
+    jobs: int,
+) -> None:
+    """Train on RELEASES: versions, `anchors` or `all`. Without any, on one release of each era."""
+    if tests and "release" not in suites:
+        raise click.UsageError("--tests run with the release suite: add --suite release")
+    chosen = _expand(releases)
+    plan = Plan(companions, newest, () if install_only else suites, tests, folder.resolve())
+    with ThreadPoolExecutor(jobs) as pool:
+        outcomes = list(pool.map(lambda release: run_release(release, plan), chosen))
+    failed = [release for release, passed in zip(chosen, outcomes, strict=True) if not passed]
+    click.echo(f"{len(chosen) - len(failed)} of {len(chosen)} passed" + "".join(f"; not {r}" for r in failed))
+    sys.exit(bool(failed))
+
+
+if __name__ == "__main__":
+    main(prog_name="nox -s smoke --")
