@@ -23,6 +23,11 @@ def supported() -> dict[str, SpecifierSet]:
     return {requirement.name: requirement.specifier for requirement in map(Requirement, lines)}
 
 
+def within(version: str, specifier: SpecifierSet) -> bool:
+    """A development or local build counts as the release that it leads to."""
+    return specifier.contains(Version(version).base_version)
+
+
 def above_cap(package: str, version: str) -> bool:
     ceilings = [spec for spec in supported().get(package, ()) if spec.operator in ("<", "<=")]
     return not all(spec.contains(Version(version).base_version) for spec in ceilings)

@@ -1,21 +1,27 @@
 """Apply the declared patches to the installed packages, and say what became of each."""
 
+import contextlib
 import difflib
 import os
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Literal
 
+from packaging.requirements import Requirement
+
 from regraft import caps, hooks, notices
 from regraft.rewriting import Patch, RuleMiss
 from regraft.rewriting.installing import Installer
-from regraft.rules import PATCHES
+from regraft.rules import PATCHES, repairs
 
 State = Literal["applied", "not needed", "refused", "disabled", "not applied"]
 
 installer = Installer(hooks)
 _outcomes: dict[str, tuple[State, str]] = {}
+_in_progress: set[str] = set()  # applying a repair imports its module, which asks for the repair
+_REQUIRED = ("trl", "transformers", "torch")
 
 
 @dataclass(frozen=True)
@@ -47,10 +53,11 @@ def patch() -> Report:
 
 
 def unpatch() -> None:
-    """Give every rewritten method its stock code back."""
+    """Give every rewritten method its stock code back. Repairs stay: TRL would not run without them."""
     installer.undo()
     _outcomes.clear()
     notices.clear()
+    repair_imported_modules()
 
 
 def report() -> Report:
@@ -67,45 +74,79 @@ def is_applied(name: str) -> bool:
 
 
 def apply(patches: Iterable[Patch]) -> None:
-    versions, disabled = installed_versions(), _disabled()
+    versions = installed_versions()
+    if missing := [package for package in _REQUIRED if package not in versions]:
+        raise ImportError(
+            f"regraft's trainers need {', '.join(missing)}, which this environment lacks. "
+            'Install regraft with its "train" extra: in a checkout, pip install ".[train]"'
+        )
     for declared in patches:
-        if is_applied(declared.name):
+        if is_applied(declared.name) or declared.name in _in_progress:
             continue
-        if declared.name in disabled:
-            _outcomes[declared.name] = ("disabled", "by REGRAFT_DISABLE")
-        else:
+        _in_progress.add(declared.name)
+        try:
             _apply_one(declared, versions)
+        finally:
+            _in_progress.remove(declared.name)
 
 
 def installed_versions() -> dict[str, str]:
-    """The version of each installed package that a rule targets."""
+    """The version of each installed package that the trainers need or a rule targets."""
     versions = {}
-    for package in {"trl", "torch", "transformers"} | {rule.package for p in PATCHES for rule in p.rules}:
-        try:
+    for package in {*_REQUIRED, *(rule.package for declared in PATCHES for rule in declared.rules)}:
+        with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            if package in ("trl", "torch", "transformers"):
-                raise ImportError(
-                    "regraft's trainers need TRL, transformers and torch, which are not all installed. "
-                    'Install regraft with its "train" extra: in a checkout, pip install ".[train]"'
-                ) from None
     return versions
 
 
+def repairs_for(module: str) -> list[Patch]:
+    """The repairs of a module that this environment needs and the user allows."""
+    versions = installed_versions()
+    return [
+        repair
+        for repair in repairs.PATCHES
+        if all(package in versions for package in _REQUIRED)
+        and any(repairs.module_of(rule) == module for rule in repair.rules_for(versions))
+        and not _reason_to_skip(repair, versions)
+    ]
+
+
+def repair_imported_modules() -> None:
+    for module in repairs.MODULES:
+        if module in sys.modules and (needed := repairs_for(module)):
+            apply(needed)
+
+
+def _reason_to_skip(declared: Patch, versions: dict[str, str]) -> tuple[State, str] | None:
+    if declared.name in _disabled():
+        return "disabled", "by REGRAFT_DISABLE"
+    if not declared.rules_for(versions):
+        return "not needed", f"no rule is for trl {versions['trl']}"
+    if declared.needed_with:
+        cause = Requirement(declared.needed_with)
+        if cause.name not in versions or not caps.within(versions[cause.name], cause.specifier):
+            return "not needed", f"only with {cause}"
+    return None
+
+
 def _apply_one(declared: Patch, versions: dict[str, str]) -> None:
-    rules, release = declared.rules_for(versions), f"trl {versions['trl']}"
-    if not rules:
-        _outcomes[declared.name] = ("not needed", f"no rule is for {release}")
+    if skipped := _reason_to_skip(declared, versions):
+        _outcomes[declared.name] = skipped
         return
     try:
-        installer.install(rules, versions)
+        installer.install(declared.rules_for(versions), versions)
     except RuleMiss as miss:
         _outcomes[declared.name] = ("refused", str(miss))
         notices.fallback(declared.name, f"refused, so stock code runs: {miss}")
         return
     _outcomes[declared.name] = ("applied", "")
-    if caps.above_cap("trl", versions["trl"]):
-        notices.warn("trl", f"{release} is above regraft's cap: its anchors match, but it was never trained")
+    if not caps.within(versions["trl"], caps.supported()["trl"]):
+        side = (
+            "above regraft's cap" if caps.above_cap("trl", versions["trl"]) else "older than regraft supports"
+        )
+        untrained = f"trl {versions['trl']} is {side}: its anchors match, but it was never trained"
+        _outcomes[declared.name] = ("applied", untrained)
+        notices.warn("trl", untrained)
 
 
 def _disabled() -> set[str]:

@@ -3,11 +3,12 @@
 Modules load on first use, so applying a patch costs no import that its calls do not need.
 """
 
-import importlib
+import importlib.util
 from types import ModuleType
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name.startswith("__"):
-        raise AttributeError(name)
+    # pickle and inspect ask every loaded module for names that it does not have.
+    if not name.isidentifier() or not importlib.util.find_spec(f"{__name__}.{name}"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return importlib.import_module(f"{__name__}.{name}")

@@ -27,6 +27,7 @@ class Rule:
     why: str
     hits: int = 1
     offers: tuple[str, ...] | None = None  # all that may be read from a replaced expression's value
+    obsoletes: str | None = None  # an import of the target's module that may fail, and is now unused
 
     @property
     def package(self) -> str:
@@ -45,6 +46,7 @@ class Patch:
     why: str
     trainers: tuple[str, ...]  # importing one of these from regraft applies the patch
     rules: tuple[Rule, ...]
+    needed_with: str | None = None  # a requirement on another package; without it, nothing is wrong
 
     def rules_for(self, versions: Mapping[str, str]) -> tuple[Rule, ...]:
         """The rules whose window holds their package's version, among the packages given."""

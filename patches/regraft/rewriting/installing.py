@@ -10,6 +10,7 @@ import linecache
 import pkgutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from types import CodeType, FunctionType
 
 from regraft.rewriting.declarations import HOOKS, Rule
@@ -36,16 +37,16 @@ class Installer:
     def install(self, rules: Sequence[Rule], versions: Mapping[str, str]) -> None:
         """Apply every rule, or raise RuleMiss and change nothing."""
         staged: dict[FunctionType, tuple[Site, FunctionSource, CodeType, list[Rule]]] = {}
-        for rule in rules:
-            release = f"{rule.package} {versions[rule.package]}"
-            function = _resolve(rule, release)
+        releases = [f"{rule.package} {versions[rule.package]}" for rule in rules]
+        functions = list(map(_resolve, rules, releases))  # all first: an import may install other rules
+        for rule, release, function in zip(rules, releases, functions, strict=True):
             if function in staged:
                 site, source, _, applied = staged[function]
             else:
                 site = self.sites.get(function) or _read(function, rule, release)
                 source, applied = site.current, site.rules
-            source = rewrite(source, [rule], release)
-            staged[function] = site, source, _compile(site, source, rule, release), [*applied, rule]
+            source, code = _rewritten(site.stock_code, source, rule, release)
+            staged[function] = site, source, code, [*applied, rule]
         for function, (site, source, code, applied) in staged.items():
             text = source.standalone
             linecache.cache[code.co_filename] = (len(text), None, text.splitlines(True), code.co_filename)
@@ -74,17 +75,33 @@ def _resolve(rule: Rule, release: str) -> FunctionType:
 def _read(function: FunctionType, rule: Rule, release: str) -> Site:
     code = function.__code__
     text = "".join(linecache.getlines(code.co_filename, function.__globals__))
-    try:
-        source = FunctionSource.from_module(text, code.co_filename, code.co_qualname)
-    except (LookupError, SyntaxError) as error:
+    if (source := _source_of(code, code.co_filename, text)) is None:
         problem = f"it is now {code.co_qualname} from {code.co_filename}, whose source cannot be read"
-        raise RuleMiss(rule, release, problem) from error
+        raise RuleMiss(rule, release, f"{problem} or is not what was imported")
     return Site(function, code, source, source)
 
 
-def _compile(site: Site, source: FunctionSource, rule: Rule, release: str) -> CodeType:
-    filename = f"{site.stock.path}, {site.stock_code.co_qualname} as rewritten by regraft"
-    code = source.compile(filename, site.stock_code.co_flags & __future__.annotations.compiler_flag)
-    if code.co_freevars != site.stock_code.co_freevars:
+@cache
+def _source_of(code: CodeType, path: str, module_text: str) -> FunctionSource | None:
+    try:
+        source = FunctionSource.from_module(module_text, path, code.co_qualname, code.co_firstlineno)
+        again = source.compile(path, _future_flags(code))
+    except (LookupError, SyntaxError):
+        return None
+    # Not the bytecode, which depends on the rest of the module.
+    return source if (again.co_names, again.co_varnames) == (code.co_names, code.co_varnames) else None
+
+
+@cache  # patching again after an undo is then nearly free
+def _rewritten(
+    stock: CodeType, source: FunctionSource, rule: Rule, release: str
+) -> tuple[FunctionSource, CodeType]:
+    source = rewrite(source, [rule], release)
+    code = source.compile(f"{source.path}, {stock.co_qualname} as rewritten by regraft", _future_flags(stock))
+    if code.co_freevars != stock.co_freevars:
         raise RuleMiss(rule, release, "the result would need another closure")
-    return code
+    return source, code
+
+
+def _future_flags(code: CodeType) -> int:
+    return code.co_flags & __future__.annotations.compiler_flag

@@ -81,8 +81,13 @@ def _expressions(node: ast.AST) -> Iterator[ast.expr]:
 def _blocks(function: ast.AST) -> Iterator[list[ast.stmt]]:
     for node in ast.walk(function):
         for field in ("body", "orelse", "finalbody"):
-            if isinstance(block := getattr(node, field, None), list):
+            if isinstance(block := getattr(node, field, None), list) and not _is_elif(node, block):
                 yield block
+
+
+def _is_elif(parent: ast.AST, block: list[ast.stmt]) -> bool:
+    """An `elif` parses as an `if` statement, but no other statement can take its place."""
+    return isinstance(parent, ast.If) and bool(block) and block[0].col_offset == parent.col_offset
 
 
 def _same(pattern: Any, node: Any, captures: Captures) -> bool:

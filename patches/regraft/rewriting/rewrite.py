@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from regraft.rewriting.declarations import ENTRY, HOOKS, Rule
-from regraft.rewriting.matching import Match, find, nearest
+from regraft.rewriting.matching import WILDCARD, Match, find, nearest
 from regraft.rewriting.source import FunctionSource
 from regraft.rewriting.splicing import Splicer
 
@@ -22,6 +22,9 @@ class RuleMiss(Exception):
     def __init__(self, rule: Rule, release: str, problem: str) -> None:
         super().__init__(f"rule {rule.name} does not fit {rule.target} in {release}: {problem}")
         self.rule, self.release, self.problem = rule, release, problem
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RuleMiss, (self.rule, self.release, self.problem)
 
 
 def rewrite(source: FunctionSource, rules: Iterable[Rule], release: str) -> FunctionSource:
@@ -39,6 +42,10 @@ def rewrite(source: FunctionSource, rules: Iterable[Rule], release: str) -> Func
 
 
 def _apply(source: FunctionSource, rule: Rule, release: str) -> FunctionSource:
+    captured = set() if rule.anchor == ENTRY else {*_wildcards(rule.anchor), "$MATCH"} - {"$_", "$*_"}
+    if unbound := _wildcards(rule.replacement) - captured:
+        names = ", ".join(sorted(unbound))
+        raise RuleMiss(rule, release, f"the replacement uses {names}, which the anchor does not capture")
     if rule.anchor == ENTRY:
         return dataclasses.replace(source, text=Splicer(source).prepend(rule.replacement))
     matches = find(rule.anchor, source.tree)
@@ -48,6 +55,10 @@ def _apply(source: FunctionSource, rule: Rule, release: str) -> FunctionSource:
         names = ", ".join(f".{name}" for name in sorted(unmet))
         raise RuleMiss(rule, release, f"the method reads {names}, which the replacement does not have")
     return dataclasses.replace(source, text=Splicer(source).replace(matches, rule.replacement))
+
+
+def _wildcards(text: str) -> set[str]:
+    return {wildcard[0] for wildcard in WILDCARD.finditer(text)}
 
 
 def _explain_count(source: FunctionSource, rule: Rule, matches: list[Match]) -> str:

@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from types import CodeType
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -15,6 +15,10 @@ def split_lines(text: str) -> list[str]:
     return re.sub(r"\r\n?", "\n", text).split("\n")
 
 
+def first_line(statement: ast.stmt) -> int:
+    return min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
+
+
 @dataclass(frozen=True)
 class FunctionSource:
     text: str  # from `def` to the last line, indented as in the file
@@ -23,12 +27,15 @@ class FunctionSource:
     owner: str | None  # the defining class
 
     @classmethod
-    def from_module(cls, text: str, path: str, qualname: str) -> "FunctionSource":
-        """Find `function` or `Class.method` in a module. As in Python, the last definition wins."""
+    def from_module(cls, text: str, path: str, qualname: str, line: int | None = None) -> "FunctionSource":
+        """Find `function` or `Class.method` in a module: the definition around `line`, else the last."""
         *owners, name = qualname.split(".")
-        scope: ast.AST = ast.parse(text, path)
+        scope: ast.AST = _parse(text, path)
         for part in (*owners, name):
             found = [node for node in _definitions(scope) if node.name == part]
+            found = [
+                node for node in found if line is None or first_line(node) <= line <= (node.end_lineno or 0)
+            ]
             if not found:
                 raise LookupError(f"{path} does not define {qualname}")
             scope = found[-1]
@@ -58,6 +65,11 @@ class FunctionSource:
         for name in filter(None, (self.owner, self.tree.name)):
             code = next(c for c in code.co_consts if isinstance(c, CodeType) and c.co_name == name)
         return code
+
+
+@lru_cache(maxsize=2)  # several rules in a row ask for the same large module
+def _parse(text: str, path: str) -> ast.Module:
+    return ast.parse(text, path)
 
 
 def _definitions(scope: ast.AST) -> Iterator[Function | ast.ClassDef]:

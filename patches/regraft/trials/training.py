@@ -16,7 +16,6 @@ from accelerate.state import AcceleratorState
 
 import regraft
 from regraft import patching
-from regraft.rules import repairs
 from regraft.trials.case import Case
 from regraft.trials.data import hash_reward, make_dataset, make_tokenizer
 from regraft.trials.models import load_model
@@ -81,8 +80,6 @@ def measure(run: Run, **train_arguments: Any) -> Run:
 def classes(trainer: str, *, patched: bool) -> tuple[Any, Any]:
     """The trainer and its config, with a fresh report. Stock keeps the repairs: it may not run without."""
     regraft.unpatch()
-    if not patched:
-        patching.apply(repair for repair in repairs.PATCHES if trainer in repair.trainers)
     package = regraft if patched else importlib.import_module("trl")
     return getattr(package, f"{trainer.upper()}Trainer"), getattr(package, f"{trainer.upper()}Config")
 
