@@ -12,3 +12,9 @@ def __getattr__(name: str) -> ModuleType:
     if not name.isidentifier() or not importlib.util.find_spec(f"{__name__}.{name}"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return importlib.import_module(f"{__name__}.{name}")
+
+
+def reset() -> None:
+    """Undo what training left in place: the probes' findings and the wrapped attention backends."""
+    if probe := sys.modules.get("regraft.scoring.probe"):
+        probe.forget()

@@ -1,0 +1,98 @@
+"""KTO's model calls. A batch is scored twice, with its own and with mismatched completions, and the
+second of the two passes borrows the prompts' keys and values from the first.
+"""
+
+import dataclasses
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+
+from regraft import notices
+from regraft.hooks import calls
+from regraft.scoring import models, scorer
+from regraft.scoring.attention import KeyStore
+from regraft.scoring.batch import Batch, Scores
+from regraft.scoring.plan import Plan
+from regraft.scoring.softmax import Request
+
+LOSSES = frozenset({"kto", "apo_zero_unpaired"})
+
+_METRICS = frozenset({"mean_logits", "entropy"})
+Rows = dict[str, Any]  # TRL's batch
+
+
+@dataclasses.dataclass(frozen=True)
+class _Offer:
+    """Keys are valid for the batch, the model and the adapter that they were computed with."""
+
+    rows: Rows
+    weights: tuple[int, str]
+    keys: KeyStore
+
+
+_offers: weakref.WeakKeyDictionary[Any, _Offer] = weakref.WeakKeyDictionary()
+
+
+def policy(
+    trainer: Any, model: nn.Module, rows: Rows, return_outputs: bool, /, *args: Any, **kwargs: Any
+) -> Any:
+    refusal = "return_outputs asks for the logits themselves" if return_outputs else None
+    call = _call(trainer, model, rows, calls.named(args, kwargs), _METRICS, refusal)
+    return call.logits(_scored(trainer, rows, call))
+
+
+def plain(trainer: Any, model: nn.Module, rows: Rows, /, *args: Any, **kwargs: Any) -> Any:
+    """The reference's rows, and anyone's mismatched rows: only log-probs are read."""
+    call = _call(trainer, model, rows, calls.named(args, kwargs))
+    return call.logits(_scored(trainer, rows, call))
+
+
+def fused_policy(trainer: Any, model: nn.Module, rows: Rows, /, **inputs: Any) -> Any:
+    return _call(trainer, model, rows, inputs, _METRICS).fused()
+
+
+def fused_plain(trainer: Any, model: nn.Module, rows: Rows, /, **inputs: Any) -> Any:
+    return _call(trainer, model, rows, inputs).fused()
+
+
+def after_policy(model: nn.Module) -> nn.Module:
+    """Between a forward pass and its backward pass, DDP must not broadcast buffers."""
+    return models.without_ddp(model)
+
+
+def _call(
+    trainer: Any,
+    model: nn.Module,
+    rows: Rows,
+    inputs: dict[str, Any],
+    extras: frozenset[str] = frozenset(),
+    refusal: str | None = None,
+) -> calls.Call:
+    refusal = refusal or calls.unknown_loss(trainer.loss_type, LOSSES)
+    score = functools.partial(_score_sharing_prompts, trainer, rows)
+    return calls.Call("kto", model, inputs, Request(extras=extras), refusal, score)
+
+
+def _scored(trainer: Any, rows: Rows, call: calls.Call) -> torch.Tensor:
+    mismatched = any(key.startswith("KL_") and rows[key] is call.inputs["input_ids"] for key in rows)
+    prefix = "KL_" if mismatched else ""
+    if f"{prefix}completion_mask" in rows:
+        return rows[f"{prefix}completion_mask"]
+    return rows[f"{prefix}completion_labels"] != getattr(trainer, "label_pad_token_id", -100)
+
+
+def _score_sharing_prompts(
+    trainer: Any, rows: Rows, model: nn.Module, plan: Plan, batch: Batch, request: Request
+) -> Scores:
+    weights = id(models.language_model(model)), models.adapter_state(model)
+    offer = _offers.pop(trainer, None)
+    if offer and offer.rows is rows and offer.weights == weights and not torch.is_grad_enabled():
+        notices.count("kto", "passes that borrowed their prompts")
+        return scorer.score(model, plan, batch, request, lender=offer.keys)
+    scores = scorer.score(model, plan, batch, request, lend=trainer.calculate_KL)
+    if scores.keys is not None:
+        _offers[trainer] = _Offer(rows, weights, scores.keys)
+    return dataclasses.replace(scores, keys=None)

@@ -1,0 +1,171 @@
+"""Share a prompt across small micro-batches.
+
+The first micro-batch of a run scores the rows of all of them in one packed pass. TRL's loss then
+sees each micro-batch as usual, on detached log-probs that collect its gradient, and the last one sends
+it all through the model. A run never holds more tokens than one of stock's padded micro-batches.
+"""
+
+import dataclasses
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from regraft import notices
+from regraft.hooks import grpo_loss
+from regraft.scoring import models, ranks, scorer
+from regraft.scoring.batch import Batch, Scores
+from regraft.scoring.plan import Plan
+from regraft.scoring.softmax import Request
+
+MicroBatch = dict[str, Any]
+
+
+@dataclasses.dataclass
+class _Run:
+    batch: Batch
+    scores: Scores
+    collector: Tensor
+    step: int
+    served: int = 0  # rows
+
+
+_runs: weakref.WeakKeyDictionary[Any, _Run] = weakref.WeakKeyDictionary()
+
+
+def score(
+    trainer: Any, inputs: MicroBatch, model: nn.Module, plan: Plan, batch: Batch, request: Request
+) -> Scores:
+    run = _runs.pop(trainer, None)
+    if run and not (run.step == trainer.state.global_step and _holds(run.batch, run.served, batch)):
+        if run.step == trainer.state.global_step and run.collector.grad is not None:
+            run.scores.values["log_probs"].backward(run.collector.grad)  # another order; nothing is lost
+        run = None
+    if run is None:
+        joined = _joined(trainer, inputs, model, plan, batch, request)
+        scores = scorer.score(model, plan, joined, request)
+        if joined is batch:
+            return scores
+        notices.count("grpo", "passes shared by micro-batches")
+        run = _Run(
+            joined, scores, scores.values["log_probs"].detach().requires_grad_(), trainer.state.global_step
+        )
+
+    rows, width = batch.input_ids.shape
+    slots = run.scores.slots[run.served : run.served + rows, :width]
+    scores = run.scores if run.served == 0 else dataclasses.replace(run.scores, tokens=0, idle_rows=0)
+    run.served += rows
+    if run.served < len(run.batch.input_ids) and not trainer.accelerator.sync_gradients:
+        _runs[trainer], log_probs = run, run.collector
+    else:
+        log_probs = _closing(model, run)
+    return dataclasses.replace(scores, values=scores.values | {"log_probs": log_probs}, slots=slots)
+
+
+def forget(trainer: Any) -> None:
+    """Training may have stopped in the middle of a run."""
+    _runs.pop(trainer, None)
+
+
+def token_counter(prompts: Tensor, attention_mask: Tensor) -> Callable[[slice], int]:
+    """A bound on the tokens that some of these rows pack into."""
+    groups = torch.unique(prompts, dim=0, return_inverse=True)[1]
+    lengths = [part.sum(1) for part in attention_mask.tensor_split([prompts.shape[1]], dim=1)]
+    rows = torch.stack([groups, *lengths], dim=1).tolist()
+    return lambda part: (
+        sum({g: prompt for g, prompt, _ in rows[part]}.values()) + sum(row[2] for row in rows[part])
+    )
+
+
+def _holds(joined: Batch, first_row: int, batch: Batch) -> bool:
+    place = slice(first_row, first_row + len(batch.input_ids)), slice(batch.input_ids.shape[1])
+    same_ids = torch.equal(joined.input_ids[place], batch.input_ids)
+    return same_ids and torch.equal(joined.attention_mask[place], batch.attention_mask)
+
+
+def _closing(model: nn.Module, run: _Run) -> Tensor:
+    log_probs, earlier = run.scores.values["log_probs"], run.collector.grad
+    if isinstance(model, DistributedDataParallel) and model.require_backward_grad_sync:
+        # DDP reduces gradients only after a forward call of its own, so make one that computes nothing.
+        output = CausalLMOutputWithPast(logits=log_probs)
+        with models.overriding(models.language_model(model), "forward", lambda *_, **__: output):
+            log_probs = model(input_ids=run.batch.input_ids).logits
+    if earlier is not None:
+        log_probs.register_hook(lambda gradient: gradient + earlier)
+    return log_probs
+
+
+def _joined(
+    trainer: Any, inputs: MicroBatch, model: nn.Module, plan: Plan, batch: Batch, request: Request
+) -> Batch:
+    """This micro-batch with those that follow it, or itself alone."""
+    if (
+        trainer.accelerator.sync_gradients
+        or not _can_defer(model)
+        or batch.aux_loss
+        or request.entropy_gradient
+    ):
+        return batch
+    parts = _rest_of_step(trainer, inputs)
+    count = 1
+    if len(parts) > 1 and scorer.obstacle(plan, batch) is None:
+        everything = _concatenated(trainer, parts)
+        count = _fitting(everything, inputs["prompt_ids"].shape[1], len(batch.input_ids))
+    if plan.sharded:
+        count = int(-ranks.largest(-count, batch.input_ids.device))
+    if count == 1:
+        return batch
+    joined = _concatenated(trainer, parts[:count])
+    fits = _holds(joined, 0, batch) and scorer.obstacle(plan, joined) is None
+    if plan.sharded:
+        fits = not ranks.largest(not fits, batch.input_ids.device)
+    return joined if fits else batch
+
+
+def _can_defer(model: nn.Module) -> bool:
+    """Whether the wrapper allows micro-steps whose backward pass reaches no weight."""
+    if isinstance(model, DistributedDataParallel):
+        return not model.require_backward_grad_sync and not model.static_graph
+    return not models.wrappers(model) & {"DeepSpeedEngine", "FullyShardedDataParallel"}
+
+
+def _rest_of_step(trainer: Any, inputs: MicroBatch) -> list[MicroBatch]:
+    buffered = trainer._buffered_inputs or []
+    together = grpo_loss.micro_batches_in_step(trainer)
+    for index, part in enumerate(buffered):
+        if part["completion_ids"] is inputs["completion_ids"]:
+            return buffered[index : index - index % together + together][: trainer.num_generations]
+    return []
+
+
+def _concatenated(trainer: Any, parts: list[MicroBatch]) -> Batch:
+    width = max(part["completion_ids"].shape[1] for part in parts)
+
+    def column(kind: str) -> Tensor:
+        completions = [part[f"completion_{kind}"] for part in parts]
+        padded = torch.cat([nn.functional.pad(rows, (0, width - rows.shape[1])) for rows in completions])
+        return torch.cat([torch.cat([part[f"prompt_{kind}"] for part in parts]), padded], dim=1)
+
+    mask = column("mask")
+    scored = mask.clone()
+    scored[:, :-width] = 0
+    idle = [rows for part in parts if (rows := grpo_loss.idle_rows(trainer, part)) is not None]
+    return Batch(column("ids"), mask, scored, idle=torch.cat(idle) if idle else None)
+
+
+def _fitting(batch: Batch, prompt_width: int, rows: int) -> int:
+    """How many micro-batches to join: while each shares a prompt with the earlier ones, and they fit."""
+    tokens = token_counter(batch.input_ids[:, :prompt_width], batch.attention_mask)
+    stop = rows
+    while stop < len(batch.input_ids):
+        joined = tokens(slice(stop + rows))
+        if joined > rows * batch.input_ids.shape[1] or joined == tokens(slice(stop)) + tokens(
+            slice(stop, stop + rows)
+        ):
+            break
+        stop += rows
+    return stop // rows

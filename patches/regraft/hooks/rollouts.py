@@ -1,0 +1,27 @@
+"""GRPO's call of `generate`."""
+
+from typing import Any
+
+import torch
+
+from regraft import notices
+from regraft.hooks import calls
+from regraft.rollouts import generation
+from regraft.scoring.plan import Unsupported
+
+_PATCH = "grpo-rollouts"
+
+
+def generate(trainer: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    inputs = calls.named(args, kwargs)
+    try:
+        plan = generation.plan_for(model, inputs)
+    except Unsupported as reason:
+        calls.stock(_PATCH, str(reason))
+        return model.generate(*args, **kwargs)
+    autocasts = torch.is_autocast_enabled(inputs["input_ids"].device.type)
+    in_float32 = trainer.accelerator.mixed_precision == "no" and not autocasts
+    result, tokens = generation.generate(model, plan, inputs, merge=in_float32)
+    notices.count(_PATCH, "packed")
+    notices.count(_PATCH, "computed tokens", tokens)
+    return result

@@ -1,0 +1,1 @@
+"""Faster sampling that draws the same tokens."""

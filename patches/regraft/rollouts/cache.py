@@ -1,0 +1,77 @@
+"""Keys and values for decoding: written in place, and only for rows that are still going."""
+
+import torch
+from torch import Tensor
+
+from regraft.scoring import masks
+from regraft.scoring.attention import WindowRule
+from regraft.scoring.routing import Backend
+
+_GROWTH = 128  # tokens; the cache is copied this rarely, and is never much larger than it has to be
+
+
+class DecodingCache:
+    """The attention handler for steps of one token per row. Rows are padded on the left."""
+
+    def __init__(
+        self, prompts: list[tuple[Tensor, Tensor]], places: Tensor, real: Tensor, window_of: WindowRule
+    ):
+        """`prompts` are each layer's packed keys and values; `places` [rows, width] index into them."""
+        self.rows, self.length = places.shape
+        self._window_of = window_of
+        self._real = torch.nn.functional.pad(real, (0, _GROWTH), value=True)
+        places = torch.nn.functional.pad(places, (0, _GROWTH))
+        self._layers = []  # of [rows, heads, room, size]
+        while prompts:
+            self._layers.append([x[0][:, places.to(x.device)].transpose(0, 1) for x in prompts.pop(0)])
+        self._masks: dict[tuple[torch.dtype, torch.device], Tensor] = {}
+        self._first = 0
+        self._calls = 0
+
+    def begin_step(self, first_column: int) -> None:
+        """Make room for one more token. No live row has a token before `first_column`."""
+        if self.length == self._real.shape[1]:
+            self._real = torch.nn.functional.pad(self._real, (0, _GROWTH), value=True)
+            for layer in self._layers:
+                layer[:] = [torch.nn.functional.pad(x[: self.rows], (0, 0, 0, _GROWTH)) for x in layer]
+            self._masks.clear()
+        self.length += 1
+        self._first, self._calls = first_column, 0
+
+    def shrink(self, rows: int, sources: list[int], holes: list[int]) -> None:
+        """Keep the first `rows` rows, after moving those at `sources` into the `holes` among them."""
+        if holes:
+            index = torch.tensor([sources, holes], device=self._real.device)
+            self._real[index[1]] = self._real[index[0]]
+            for states in (x[:, :, : self.length] for layer in self._layers for x in layer):
+                source, hole = index.to(states.device)
+                states.index_copy_(0, hole, states.index_select(0, source))
+            self._masks.clear()
+        self.rows = rows
+
+    def __call__(self, backend: Backend, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        keys, values = self._layers[self._calls]
+        self._calls += 1
+        rows, end = self.rows, self.length
+        keys[:rows, :, end - 1 : end], values[:rows, :, end - 1 : end] = key, value
+        window = self._window_of(backend)
+        start = self._first if window is None else max(self._first, end - window)
+        keys, values = keys[:rows, :, start:end], values[:rows, :, start:end]
+        if "flash" in backend.name:
+            return backend(
+                query, keys, values, self._real[:rows, start:end].to(query.device), position_ids=None
+            )
+        mask = self._mask(masks.compute_dtype(query), query.device)[:rows, :, :, start:end]
+        if not backend.is_plain_sdpa:
+            return backend(query, keys, values, mask)
+        # The heads that share a key head go in as its queries, so that no key is repeated.
+        grouped = query.reshape(rows, keys.shape[1], -1, query.shape[-1])
+        output = torch.nn.functional.scaled_dot_product_attention(
+            grouped, keys, values, mask, scale=backend.options.get("scaling")
+        )
+        return output.reshape(rows, 1, query.shape[1], -1)
+
+    def _mask(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        if (dtype, device) not in self._masks:
+            self._masks[dtype, device] = masks.additive(self._real.to(device), dtype)[:, None, None]
+        return self._masks[dtype, device]

@@ -1,0 +1,82 @@
+"""Find the parts of a model under its wrappers, and change them for the length of one call."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from transformers import PreTrainedModel
+
+_ABSENT = object()
+_ADAPTER_STATE = ("_disable_adapters", "_active_adapter")
+
+
+def language_model(model: nn.Module) -> Any:
+    """The transformers model inside DDP, FSDP, DeepSpeed and PEFT wrappers, or None."""
+    return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+
+
+def without_ddp(model: nn.Module) -> nn.Module:
+    """For a pass that other ranks may not make: DDP's own forward can broadcast buffers."""
+    return model.module if isinstance(model, DistributedDataParallel) else model
+
+
+def wrappers(model: nn.Module) -> set[str]:
+    """Class names from the outermost wrapper down to the language model, base classes included."""
+    names = set()
+    for module in model.modules():
+        names |= {cls.__name__ for cls in type(module).__mro__}
+        if isinstance(module, PreTrainedModel):
+            break
+    return names
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """Whether a forward pass talks to other ranks, so that all of them must make the same passes."""
+    if wrappers(model) & {"FSDPModule", "FullyShardedDataParallel", "DeepSpeedEngine"}:
+        return True
+    return any(hasattr(w, "ds_id") or type(w).__name__ == "DTensor" for w in model.parameters())
+
+
+@contextmanager
+def overriding(owner: object, name: str, value: object) -> Iterator[None]:
+    """Shadow an attribute on one instance, and leave no trace afterwards."""
+    attributes = vars(owner)
+    before = attributes.get(name, _ABSENT)
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        if before is _ABSENT:
+            del attributes[name]
+        else:
+            attributes[name] = before
+
+
+def forward_name(module: nn.Module) -> str:
+    """Accelerate's device hooks take over `forward`, and load the weights before they call this."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+def adapter_state(model: nn.Module) -> str:
+    """Differs between PEFT's policy and its reference, which are the same object."""
+    layer = next(_adapted(model), None)
+    return "" if layer is None else repr([getattr(layer, name) for name in _ADAPTER_STATE])
+
+
+def adapter_snapshot(model: nn.Module) -> list[tuple[nn.Module, str, Any]]:
+    return [(layer, name, getattr(layer, name)) for layer in _adapted(model) for name in _ADAPTER_STATE]
+
+
+@contextmanager
+def overriding_all(changes: list[tuple[Any, str, Any]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for change in changes:
+            stack.enter_context(overriding(*change))
+        yield
+
+
+def _adapted(model: nn.Module) -> Iterator[nn.Module]:
+    if "PeftModel" in wrappers(model) or getattr(language_model(model), "_hf_peft_config_loaded", False):
+        yield from (module for module in model.modules() if "_disable_adapters" in vars(module))

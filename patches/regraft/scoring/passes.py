@@ -1,0 +1,109 @@
+"""One forward pass, through the model's own `__call__`, with the tiled head in place of its own."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from regraft.scoring import head, last_layer, models, routing
+from regraft.scoring.attention import PackedAttention
+from regraft.scoring.plan import Plan
+from regraft.scoring.softmax import Request
+
+
+@dataclass(frozen=True)
+class Pass:
+    values: head.Values
+    aux_loss: Tensor | None
+    extra_columns: int  # virtual tokens that an adapter put before each row
+
+
+def quiet_options(language_model: Any, aux_loss: bool = False) -> dict[str, Any]:
+    options = {"use_cache": False}
+    if aux_loss or getattr(language_model.config.get_text_config(), "output_router_logits", False):
+        options["output_router_logits"] = aux_loss
+    return options
+
+
+@contextmanager
+def packed_inputs(
+    language_model: Any, plan: Plan, attention: PackedAttention, device: torch.device, aux_loss: bool = False
+) -> Iterator[dict[str, Any]]:
+    """The arguments that make the model run a layout, valid inside the block."""
+    layout = attention.layout
+    mask = routing.carrier(attention, len(layout.tokens), device)
+    inputs = {
+        "input_ids": torch.from_numpy(layout.tokens).to(device)[None],
+        "position_ids": torch.from_numpy(layout.positions).to(device)[None],
+        "attention_mask": mask,
+        **quiet_options(language_model, aux_loss),
+    }
+    with ExitStack() as stack:
+        if aux_loss:
+            # The model's own balancing loss weighs tokens by its mask, so a shared token counts once per
+            # row that holds it. Only the layers get the carrier.
+            inputs["attention_mask"] = torch.from_numpy(layout.copies).to(device)[None]
+            swap = language_model.base_model.register_forward_pre_hook(
+                lambda _, args, kwargs: (args, kwargs | {"attention_mask": mask}), with_kwargs=True
+            )
+            stack.enter_context(swap)
+        elif plan.trims_last_layer:
+            stack.enter_context(last_layer.trimmed(language_model, attention, device))
+        yield inputs
+    attention.keep_in = None  # layers that run again in the backward pass have nothing new to keep
+    if not attention.calls:
+        raise ValueError("it does not use transformers' attention interface")
+
+
+def run(
+    model: nn.Module, plan: Plan, inputs: dict[str, Any], reads: Tensor, targets: Tensor, request: Request
+) -> Pass:
+    """Score `targets` at `reads`, which are [2, tokens]: rows and columns of the input."""
+    language_model = models.language_model(model)
+    output_layer = language_model.get_output_embeddings()
+    name = models.forward_name(output_layer)
+    project, whole = getattr(output_layer, name), language_model.forward
+    is_matrix = type(output_layer).forward is nn.Linear.forward and (
+        request.float32 or getattr(project, "__func__", None) is nn.Linear.forward
+    )
+    found: dict[str, Any] = {}
+
+    def tiled(hidden: Tensor) -> Tensor:
+        found["extra"] = hidden.shape[1] - inputs["input_ids"].shape[1]
+        rows, columns = reads.to(hidden.device)
+        picked = hidden.flatten(0, 1).index_select(0, rows * hidden.shape[1] + columns + found["extra"])
+        rest = targets.to(hidden.device), plan.squash, request
+        if is_matrix:
+            pair, found["values"] = head.linear_head(picked, output_layer.weight, output_layer.bias, *rest)
+        else:  # sharded submodules gather at each call, and ranks would differ in their number of tiles
+            size = len(picked) if plan.sharded else head.tile_rows(plan.vocabulary, hidden.device)
+            pair, found["values"] = head.opaque_head(picked, project, size, *rest)
+        return pair
+
+    def divert(_: nn.Module, __: Any, pair: Tensor) -> Tensor:
+        found["pair"] = pair
+        return pair.new_zeros(1, 1, plan.vocabulary)
+
+    # The result leaves as the model's logits: DDP and FSDP hang their backward hooks on what it returns.
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        output = whole(*args, **kwargs)
+        output["logits"] = found.pop("pair")
+        return output
+
+    with (
+        models.overriding(output_layer, name, tiled),
+        output_layer.register_forward_hook(divert),
+        models.overriding(language_model, "forward", forward),
+    ):
+        output = model(**inputs)
+    values = {key: value.to(targets.device) for key, value in found["values"].items()}
+    if output.logits.requires_grad:
+        # Zero, but with the gradient: a wrapper may have rounded what passed through it.
+        link = (output.logits - output.logits.detach()).to(targets.device)
+        values["log_probs"] = values["log_probs"] + link[:, 0]
+        if request.entropy_gradient:
+            values["entropy"] = values["entropy"] + link[:, 1]
+    return Pass(values, output.get("aux_loss"), found["extra"])

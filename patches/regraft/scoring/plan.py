@@ -1,0 +1,33 @@
+"""How one model is scored: the probe's findings."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from regraft.scoring.attention import WindowRule
+from regraft.scoring.softmax import Squash
+from regraft.scoring.traits import Traits, no_window
+
+Tier = Literal["packed", "rows", "stock"]
+
+
+class Unsupported(Exception):
+    """This call has to run the model's own code. The message says why."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    tier: Tier
+    traits: Traits
+    reason: str = ""  # why the tier is no better
+    sharded: bool = False
+    vocabulary: int = 0
+    squash: Squash = Squash()  # noqa: RUF009 (frozen)
+    window_of: WindowRule = no_window
+    positions: Literal["either", "padded", "unpadded"] = "padded"  # whether left padding counts
+    trims_last_layer: bool = False
+    trims_columns: bool = False
+
+    def counts_padding(self, width: int) -> bool:
+        if self.positions == "either":
+            return width > self.traits.plain_positions_up_to
+        return self.positions == "padded"

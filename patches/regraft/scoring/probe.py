@@ -1,0 +1,235 @@
+"""Choose how a model is scored by trying it against the model's own forward pass on a tiny batch."""
+
+import dataclasses
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from regraft.scoring import laboratory, models, passes, ranks, routing, traits
+from regraft.scoring.batch import Batch
+from regraft.scoring.laboratory import Laboratory, Reading
+from regraft.scoring.plan import Plan, Unsupported
+from regraft.scoring.softmax import Squash
+
+
+@dataclasses.dataclass(frozen=True)
+class Rival:
+    """The caller's own way to score a batch, where that is not through the model's logits."""
+
+    score: Callable[[nn.Module, Batch], tuple[Tensor, Tensor | None]]  # [rows, width - 1], balancing loss
+    temperature: float
+
+
+_plans: weakref.WeakKeyDictionary[nn.Module, dict[Any, Plan]] = weakref.WeakKeyDictionary()
+
+
+def plan_for(
+    model: nn.Module, device: torch.device, aux_loss: bool = False, rival: Rival | None = None
+) -> Plan:
+    """The plan for this model in the current gradient mode. The first call is made on all ranks."""
+    language_model = models.language_model(model)
+    if language_model is None:
+        raise Unsupported("the model is not a transformers model")
+    setting = language_model.config._attn_implementation, language_model.dtype, device
+    key = (*setting, torch.is_grad_enabled(), aux_loss, rival)
+    plans = _plans.setdefault(language_model, {})
+    if key not in plans:
+        model = models.without_ddp(model)
+        with laboratory.undisturbed(model, device):
+            plans[key] = _Probe(model, device, aux_loss, rival).run()
+    if plans[key].tier == "stock":
+        raise Unsupported(plans[key].reason)
+    return plans[key]
+
+
+def forget() -> None:
+    _plans.clear()
+    routing.uninstall()
+
+
+class _Probe:
+    """Every verdict is the worst of all ranks', so they take the same branches and end on one plan."""
+
+    def __init__(self, model: nn.Module, device: torch.device, aux_loss: bool, rival: Rival | None) -> None:
+        self.sharded, self.rival = models.is_sharded(model), rival
+        # A sharded model's backward pass would reduce gradients, so there only values are compared.
+        gradients = torch.is_grad_enabled() and not self.sharded
+        self.lab = Laboratory(model, device, gradients, aux_loss, rival.temperature if rival else 1.0)
+        self.tolerance = math.inf
+        self.failure = ""
+
+    def run(self) -> Plan:
+        lab = self.lab
+        plan = Plan("stock", traits.read(lab.language_model), sharded=self.sharded)
+        if reason := _ruled_out(lab.model, lab.language_model):
+            return dataclasses.replace(plan, reason=reason)
+        found: dict[str, Any] = {}
+
+        def calibrate() -> float:
+            found["squash"], found["vocabulary"] = self._find_squash()
+            found["own"] = self._steady_reading()
+            self.tolerance = laboratory.tolerance(lab.language_model, lab.device, lab.autocasts)
+            return 0.0 if self.rival is None else self._rival_error(self.rival, found["own"])
+
+        if self._worst(calibrate) >= self.tolerance:
+            return dataclasses.replace(
+                plan, reason=self.failure or "the trainer's head differs from the model's"
+            )
+        own = found.pop("own")
+        plan = dataclasses.replace(plan, tier="rows", trims_columns=True, **found)
+        if not self._holds(plan, own):
+            plan = dataclasses.replace(plan, trims_columns=False)
+            if not self._holds(plan, own):
+                return dataclasses.replace(plan, tier="stock", reason=f"with the tiled head, {self.failure}")
+        return self._pack(plan, own) or dataclasses.replace(plan, reason=self.failure)
+
+    def _pack(self, plan: Plan, own: Reading) -> Plan | None:
+        lab = self.lab
+        if plan.traits.mixes_outside_attention:
+            self.failure = "its convolution or state-space layers would carry one row into the next"
+            return None
+        if getattr(getattr(lab.model, "active_peft_config", None), "is_prompt_learning", False):
+            self.failure = "its adapter adds virtual tokens to each row"
+            return None
+        routing.install(lab.model)
+        plan = dataclasses.replace(plan, tier="packed")
+        packed = None
+        if plan.traits.window is not None:
+            with laboratory.small_windows(lab.language_model):
+                narrow = lab.own()
+                for rule in (traits.window_by_keyword, traits.window_by_config, traits.no_window):
+                    if packed := self._with_positions(dataclasses.replace(plan, window_of=rule), narrow):
+                        break
+            if packed is None or not self._holds(packed, own):
+                limit = min(plan.traits.window, plan.traits.packs_up_to)
+                packed, plan = (
+                    None,
+                    dataclasses.replace(plan, traits=dataclasses.replace(plan.traits, packs_up_to=limit)),
+                )
+        packed = packed or self._with_positions(plan, own)
+        if packed is None:
+            self.failure = f"when packed, {self.failure}"
+            return None
+        if self._worst(lambda: self._leak(packed)) >= self.tolerance / (1 if plan.traits.has_experts else 50):
+            self.failure = "when packed, one row's tokens change another row's results"
+            return None
+        trimmed = dataclasses.replace(packed, trims_last_layer=True)
+        return trimmed if len(traits.layers(lab.language_model)) and self._holds(trimmed, own) else packed
+
+    def _with_positions(self, plan: Plan, own: Reading) -> Plan | None:
+        padded, unpadded = (
+            self._error(dataclasses.replace(plan, positions=positions), own)
+            for positions in ("padded", "unpadded")
+        )
+        if min(padded, unpadded) >= self.tolerance:
+            return None
+        # Half precision's tolerance could hide a weak dependence on position, so compare the two errors.
+        noise = min(3 * min(padded, unpadded) + self.tolerance / 10, self.tolerance)
+        if max(padded, unpadded) < noise:
+            return dataclasses.replace(plan, positions="either")
+        return dataclasses.replace(plan, positions="padded" if padded < unpadded else "unpadded")
+
+    def _leak(self, plan: Plan) -> float:
+        """How far the other rows move when the first row's completion changes. Shapes stay the same."""
+        lab, batch = self.lab, self.lab.batch
+        changed = batch.input_ids.clone()
+        own_tokens = batch.scored[0].nonzero()[1:, 0]  # the first one decides the row's place in the layout
+        changed[0, own_tokens] = batch.input_ids[3, own_tokens]
+        others = slice(int(batch.scored[0].sum()), None)
+        before, after = (
+            lab.ours(plan, dataclasses.replace(batch, input_ids=ids)) for ids in (batch.input_ids, changed)
+        )
+        return laboratory.relative_error(after.log_probs[others], before.log_probs[others])
+
+    def _steady_reading(self) -> Reading:
+        reading = self.lab.own()
+        if self.lab.checkpoints and not torch.equal(reading.log_probs, self.lab.own().log_probs):
+            self.lab.checkpoints = False  # these layers drop out whenever they checkpoint
+            return self.lab.own()
+        return reading
+
+    def _rival_error(self, rival: Rival, own: Reading) -> float:
+        with torch.no_grad():
+            log_probs, aux_loss = rival.score(self.lab.model, self.lab.batch)
+        scored = self.lab.batch.scored[:, 1:]
+        theirs = Reading(log_probs[:, -scored.shape[1] :].to(scored.device)[scored], None, aux_loss)
+        return max(_errors(theirs, own).values())
+
+    @torch.no_grad()
+    def _find_squash(self) -> tuple[Squash, int]:
+        """Put known numbers in place of the head's output, and see what the model makes of them."""
+        lab, seen = self.lab, []
+        whole, tiny, huge = lab.language_model.forward, 2.0**-14, 2.0**30
+
+        def plant(_: nn.Module, __: Any, raw: Tensor) -> Tensor:
+            planted = torch.zeros_like(raw, dtype=torch.float32)
+            planted[..., raw.shape[-1] // 3] = tiny
+            planted[..., raw.shape[-1] // 3 + 1] = huge
+            return planted
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            output = whole(*args, **kwargs)
+            seen.append(output.logits[0, -1])  # before a wrapper can round it
+            return output
+
+        with (
+            lab.language_model.get_output_embeddings().register_forward_hook(plant),
+            models.overriding(lab.language_model, "forward", forward),
+        ):
+            ids = lab.batch.input_ids[:1, -4:]
+            lab.model(
+                input_ids=ids, attention_mask=torch.ones_like(ids), **passes.quiet_options(lab.language_model)
+            )
+        size = len(seen[0])
+        low, high = seen[0][size // 3 : size // 3 + 2].tolist()
+        return Squash(low / tiny, high if high < huge * low / tiny / 2 else None), size
+
+    def _holds(self, plan: Plan, own: Reading) -> bool:
+        return self._error(plan, own) < self.tolerance
+
+    def _error(self, plan: Plan, own: Reading) -> float:
+        def compare() -> float:
+            errors = _errors(self.lab.ours(plan), own)
+            worst = max(errors, key=errors.__getitem__)
+            self.failure = f"{worst} would differ from the model's own"
+            return errors[worst]
+
+        return self._worst(compare)
+
+    def _worst(self, experiment: Callable[[], float]) -> float:
+        try:
+            error = experiment()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as failure:  # an unknown model can fail in any way; a lower tier then serves
+            message = str(failure).strip().partition("\n")[0]
+            self.failure, error = f"the probe failed ({type(failure).__name__}: {message})", math.inf
+        return ranks.largest(error, self.lab.device)
+
+
+def _errors(found: Reading, own: Reading) -> dict[str, float]:
+    errors = {"its log-probs": laboratory.relative_error(found.log_probs, own.log_probs)}
+    if own.gradient is not None and found.gradient is not None:  # these gather more rounding
+        errors["its gradients"] = laboratory.relative_error(found.gradient, own.gradient) / 3
+    if own.aux_loss is not None and found.aux_loss is not None:
+        errors["its balancing loss"] = laboratory.relative_error(found.aux_loss, own.aux_loss)
+    elif own.aux_loss is not found.aux_loss:
+        errors["its balancing loss"] = math.inf
+    return errors
+
+
+def _ruled_out(model: nn.Module, language_model: Any) -> str | None:
+    if language_model.config.is_encoder_decoder:
+        return "the model is an encoder-decoder"
+    wrappers = models.wrappers(model)
+    if "OptimizedModule" in wrappers or any(getattr(m, "_compiled_call_impl", None) for m in model.modules()):
+        return "the model is compiled, and packed shapes change at every step"
+    if "DataParallel" in wrappers:
+        return "DataParallel splits a batch by rows; launch one process per device"
+    if language_model.get_output_embeddings() is None:
+        return "the model has no output layer"
+    return None

@@ -1,0 +1,87 @@
+"""What a tiny batch cannot show about a model, read from its configuration."""
+
+import inspect
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from regraft.scoring.routing import Backend
+
+# Settings by which attention changes beyond some length, other than a plain sliding window.
+_LENGTH_SETTING = re.compile(
+    r"window_size|attention_window|attention_chunk|local_att|index_topk|floor_scale|sparse_block|_block_size$"
+)
+
+
+@dataclass(frozen=True)
+class Traits:
+    window: int | None
+    packs_up_to: float  # tokens in a packed pass, or in a padded row
+    plain_positions_up_to: float  # beyond it, a token's treatment may depend on its absolute position
+    rope_follows_length: bool  # frequencies depend on the largest position in the batch
+    has_experts: bool
+    mixes_outside_attention: bool
+    has_dropout: bool
+
+
+def read(model: Any) -> Traits:
+    config = model.config.get_text_config()
+    settings = list(_settings(config.to_dict()))
+    numbers = [(name, value) for name, value in settings if type(value) in (int, float) and value > 0]
+    limits = [value for name, value in numbers if _LENGTH_SETTING.search(name)]
+    original = [value for name, value in numbers if name == "original_max_position_embeddings"]
+    follows = any(n in ("rope_type", "type") and v in ("dynamic", "longrope", "su") for n, v in settings)
+    if follows:
+        original.append(config.max_position_embeddings)
+        rotaries = [module for module in model.modules() if "Rotary" in type(module).__name__]
+        if not all("position_ids" in inspect.signature(module.forward).parameters for module in rotaries):
+            limits += original
+    window = getattr(config, "sliding_window", None)
+    return Traits(
+        window=window if isinstance(window, int) and window > 0 else None,
+        packs_up_to=min(limits, default=math.inf),
+        plain_positions_up_to=min(original, default=math.inf),
+        rope_follows_length=follows,
+        has_experts=any("experts" in name and value > 1 for name, value in numbers),
+        has_dropout=any(isinstance(module, nn.Dropout) and module.p > 0 for module in model.modules())
+        or any(name == "attention_dropout" for name, _ in numbers),
+        mixes_outside_attention=any(isinstance(module, nn.Conv1d) for module in layers(model).modules()),
+    )
+
+
+def layers(model: Any) -> nn.ModuleList:
+    """The decoder's layers; empty if they cannot be told from a vision tower's."""
+    count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    for root in (model.get_decoder() if hasattr(model.config, "text_config") else model, model):
+        for module in root.modules():
+            if isinstance(module, nn.ModuleList) and len(module) == count:
+                return module
+    return nn.ModuleList()
+
+
+def window_by_keyword(backend: Backend) -> int | None:
+    return backend.options.get("sliding_window") or None
+
+
+def window_by_config(backend: Backend) -> int | None:
+    config: Any = backend.module.config
+    kinds = getattr(config, "layer_types", None)
+    if kinds and "sliding" not in kinds[backend.module.layer_idx]:
+        return None
+    return config.sliding_window
+
+
+def no_window(backend: Backend) -> None:
+    return None
+
+
+def _settings(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in config.items():
+        if isinstance(value, dict) and name != "quantization_config":
+            yield from _settings(value)
+        elif not isinstance(value, dict | list):
+            yield str(name), value
