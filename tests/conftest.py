@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -19,3 +20,9 @@ def stock_process(monkeypatch):
     monkeypatch.delenv("REGRAFT_STRICT", raising=False)
     yield
     regraft.unpatch()
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """Every `train()` collects garbage. Walking all that torch imported would be half of its time."""
+    gc.freeze()

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from importlib import metadata
 from typing import Literal
 
@@ -22,6 +23,7 @@ installer = Installer(hooks)
 _outcomes: dict[str, tuple[State, str]] = {}
 _in_progress: set[str] = set()  # applying a repair imports its module, which asks for the repair
 _REQUIRED = ("trl", "transformers", "torch")
+_version = cache(metadata.version)  # a package that is missing is looked for again
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ def patch() -> Report:
 def unpatch() -> None:
     """Give every rewritten method its stock code back. Repairs stay: TRL would not run without them."""
     installer.undo()
+    hooks.reset()
     _outcomes.clear()
     notices.clear()
     repair_imported_modules()
@@ -95,7 +98,7 @@ def installed_versions() -> dict[str, str]:
     versions = {}
     for package in {*_REQUIRED, *(rule.package for declared in PATCHES for rule in declared.rules)}:
         with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
+            versions[package] = _version(package)
     return versions
 
 

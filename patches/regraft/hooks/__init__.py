@@ -4,6 +4,7 @@ Modules load on first use, so applying a patch costs no import that its calls do
 """
 
 import importlib.util
+import sys
 from types import ModuleType
 
 

@@ -1,0 +1,57 @@
+"""Model families, each with the trait that a fast path most easily gets wrong."""
+
+from dataclasses import dataclass, field
+
+PROMPT_TUNING = "prompt tuning"
+IMAGES = "images in the batch"
+WINDOW = {"sliding_window": 8}  # shorter than most rows
+BALANCING = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
+MIXED_LAYERS = {"layer_types": ["sliding_attention", "full_attention"]}
+SOFT_CAPS = {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 4}
+LONG_ROPE = {"rope_type": "dynamic", "factor": 4.0}
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    model_type: str
+    trait: str
+    traits: dict = field(default_factory=dict)
+    tier: str | None = "packed"  # None: whichever is exact
+    attention: str | None = None
+    lora: bool = True
+    quick: bool = False  # also in the default test run
+
+
+FAMILIES = [
+    Family("Llama", "llama", "tied embeddings", {"tie_word_embeddings": True}, lora=False, quick=True),
+    Family("Llama, eager", "llama", "eager attention", attention="eager"),
+    Family("Llama, dynamic RoPE", "llama", "frequencies follow the length",
+           {"rope_scaling": LONG_ROPE, "max_position_embeddings": 16}, tier=None),
+    Family("Qwen2", "qwen2", "attention biases", lora=False),
+    Family("Qwen3", "qwen3", "normalised queries and keys"),
+    Family("Mistral", "mistral", "sliding window", WINDOW, quick=True),
+    Family("Mistral, eager", "mistral", "sliding window", WINDOW, attention="eager"),
+    Family("Gemma 2", "gemma2", "soft caps, window", WINDOW | SOFT_CAPS, quick=True),
+    Family("Gemma 2, eager", "gemma2", "soft caps, window", WINDOW | SOFT_CAPS, attention="eager"),
+    Family("Gemma 3", "gemma3_text", "local and global layers", WINDOW | MIXED_LAYERS),
+    Family("Phi", "phi", "partial rotary, head bias", lora=False),
+    Family("Phi-3", "phi3", "fused projections, window", WINDOW),
+    Family("GPT-2", "gpt2", "absolute positions", lora=False, quick=True),
+    Family("GPT-2, eager", "gpt2", "scale by layer", {"scale_attn_by_inverse_layer_idx": True}, attention="eager"),
+    Family("GPT-NeoX", "gpt_neox", "parallel residual"),
+    Family("Granite", "granite", "logit scale", {"logits_scaling": 0.5, "attention_multiplier": 0.2}, quick=True),
+    Family("Cohere", "cohere", "logit scale", {"logit_scale": 0.5}),
+    Family("Mixtral", "mixtral", "auxiliary loss", BALANCING, lora=False, quick=True),
+    Family("Qwen2 MoE", "qwen2_moe", "auxiliary loss, shared expert", BALANCING, lora=False),
+    Family("Qwen3 MoE", "qwen3_moe", "auxiliary loss", BALANCING, lora=False),
+    Family("LFM2", "lfm2", "convolution layers", {"layer_types": ["conv", "full_attention"]}, tier=None, quick=True),
+    Family("Qwen3.5", "qwen3_5_text", "linear attention",
+           {"layer_types": ["linear_attention", "full_attention"]}, tier=None),
+    Family("Mamba", "mamba", "state space", tier=None, lora=False),
+    Family("BLOOM", "bloom", "ALiBi", tier=None),
+    Family("OPT", "opt", "positions from the mask", tier=None),
+    Family("LLaVA-NeXT", "llava_next", IMAGES, tier=None, lora=False),
+    Family("T5", "t5", "encoder-decoder", tier="stock"),
+    Family("Llama, prompt tuning", "llama", PROMPT_TUNING, tier=None),
+]  # fmt: skip

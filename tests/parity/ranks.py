@@ -1,0 +1,113 @@
+"""Run under torchrun: train each scenario stock and patched, and write what each rank saw.
+
+torchrun --nproc-per-node 2 -m parity.ranks LAUNCH FOLDER SCENARIO...
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from accelerate import DistributedType
+from accelerate.state import AcceleratorState
+
+from parity.checks import TRAINERS, tier
+from regraft.trials import Case, build, differences, measure
+from regraft.trials.training import trained_weights
+
+RANK = int(os.environ.get("RANK", 0))
+WRAPPERS = {"ddp": "DistributedDataParallel", "fsdp2": "FSDPModule", "zero3": "DeepSpeedEngine"}
+CHECKPOINTING = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": False}}
+
+
+def equal_rewards_on_second_rank(completions, **_):
+    return [0.0 if RANK else float(len(text) % 5) for text in completions]
+
+
+def mask_everything_on_second_rank(trainer):
+    if RANK:
+        trainer.generation_config.suppress_tokens = [trainer.processing_class.eos_token_id]
+
+
+def mix_rows_on_second_rank(trainer):
+    """Here, and only here, tokens see their neighbours outside attention, so packing is not exact."""
+
+    def mix(module, inputs, output):
+        return output + 0.5 * torch.nn.functional.pad(output, (0, 0, 1, -1))
+
+    if RANK:
+        trainer.model.model.layers[0].mlp.register_forward_hook(mix)
+
+
+# Each is a case, a change to its trainer, and the tier that both ranks must use.
+SCENARIOS = {
+    **{f"{name}-lora": (Case(name, options={"beta": 0.1}), None, "packed") for name in TRAINERS},
+    **{f"{name}-full": (Case(name, lora=False, options=CHECKPOINTING), None, "packed") for name in TRAINERS},
+    "no-advantage": (Case("grpo", lora=False, rewards=[equal_rewards_on_second_rank]), None, "packed"),
+    "nothing-to-score": (
+        Case("grpo", lora=False, options={"mask_truncated_completions": True}),
+        mask_everything_on_second_rank,
+        "packed",
+    ),
+    "other-tier": (Case("dpo", lora=False), mix_rows_on_second_rank, "rows"),
+}
+
+
+def launch_options(launch):
+    if launch == "zero3":
+        zero = {"stage": 3, "stage3_param_persistence_threshold": 0, "stage3_prefetch_bucket_size": 0}
+        automatic = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+        config = {"zero_optimization": zero, "zero_allow_untested_optimizer": True}
+        return {"deepspeed": config | dict.fromkeys(automatic, "auto")}
+    if launch == "fsdp2":
+        return {"fsdp": "full_shard auto_wrap", "fsdp_config": {"version": 2, "fsdp_version": 2}}
+    return {}
+
+
+def allow_fsdp_on_a_cpu():
+    """FSDP2 works over gloo, but accelerate chooses it for accelerators only."""
+    initialise = AcceleratorState.__init__
+
+    def initialise_as_fsdp(self, *arguments, fsdp_plugin=None, **options):
+        initialise(self, *arguments, fsdp_plugin=fsdp_plugin, **options)
+        if fsdp_plugin is not None:
+            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+
+    AcceleratorState.__init__ = initialise_as_fsdp
+    os.environ["FSDP_VERSION"] = "2"
+
+
+def run_scenario(name, launch, folder):
+    case, change, expected = SCENARIOS[name]
+    runs = []
+    for patched in (False, True):
+        run = build(case.with_options(**launch_options(launch)), folder / "output", patched=patched)
+        if change:
+            change(run.trainer)
+        runs.append(measure(run))
+    trainer = run.trainer
+    weights = [None] * dist.get_world_size()
+    dist.all_gather_object(weights, trained_weights(trainer.model))
+    return {
+        "ranks": trainer.accelerator.num_processes,
+        "wrapped": WRAPPERS[launch] in [base.__name__ for base in type(trainer.model_wrapped).__mro__],
+        "differences": differences(*runs),
+        "equal weights": torch.equal(*weights),
+        "tier": "as expected" if tier(run) == expected else str(run.report[case.trainer]),
+    }
+
+
+def main(launch, folder, *names):
+    if launch == "fsdp2":
+        allow_fsdp_on_a_cpu()
+    for name in names:
+        outcome = run_scenario(name, launch, Path(folder))
+        Path(folder, f"{name}-{RANK}.json").write_text(json.dumps(outcome))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,49 @@
+"""What `nox -s smoke` trains on each release of TRL."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from parity.checks import TRL, every_trainer, same_run
+from regraft.trials import Case
+
+
+def checkpointing(reentrant):
+    return {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
+
+
+@every_trainer
+def test_lora_with_reentrant_checkpointing(trainer, row, monkeypatch):
+    monkeypatch.setenv("REGRAFT_STRICT", "1")
+    row.update(trainer=trainer, name="lora")
+    stock, patched = same_run(Case(trainer, options=checkpointing(True)), row=row)
+    row["tokens"] = [stock.step_tokens[-1], patched.step_tokens[-1]]  # the first step has the probe's too
+    assert patched.step_tokens[-1] < 0.8 * stock.step_tokens[-1]
+
+
+@every_trainer
+def test_full_with_a_reference_model_and_evaluation(trainer, row, monkeypatch):
+    monkeypatch.setenv("REGRAFT_STRICT", "1")
+    row.update(trainer=trainer, name="full")
+    case = Case(trainer, lora=False, chat=True, evaluate=True, accumulation=1, options=checkpointing(False))
+    if trainer == "grpo":
+        case = case.but(batch=8).with_options(beta=0.1, temperature=0.8, num_iterations=2)
+    same_run(case, row=row)
+
+
+@pytest.mark.skipif(str(TRL) != "1.15.0", reason="only this release needs Triton")
+def test_patched_needs_no_triton(row):
+    row.update(trainer="all", name="without triton")
+    script = (
+        "import sys; sys.modules['triton'] = None\n"
+        "from regraft.trials import Case, train\n"
+        "for name in ('grpo', 'dpo', 'kto'):\n"
+        "    run = train(Case(name), patched=True)\n"
+        "    assert run.update.norm() > 0 and run.report[name].counts['packed']\n"
+    )
+    variables = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    done = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    row["tier"] = "packed"
