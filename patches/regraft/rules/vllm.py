@@ -1,3 +1,91 @@
-from regraft.rewriting import Patch
+"""How TRL starts vLLM and keeps its weights in step with the policy."""
 
-PATCHES: tuple[Patch, ...] = ()
+from regraft.rewriting import ENTRY, Patch, Rule
+
+_GRPO = "trl.GRPOTrainer"
+_GENERATION = "trl.generation.vllm_generation.VLLMGeneration"
+
+
+def _engine(era: str, target: str, window: str) -> Rule:
+    return Rule(
+        name=f"vllm-engine-{era}",
+        target=target,
+        window=window,
+        anchor="LLM($*arguments)",
+        replacement="LLM($*arguments, **_regraft.vllm.engine_options(self))",
+        why="The engine needs the trainer's precision, and no image cache where sleep would split it.",
+    )
+
+
+def _note_sync(era: str, window: str, *, wake: bool) -> Rule:
+    return Rule(
+        name=f"vllm-sleep-sync-{era}",
+        target=f"{_GENERATION}.sync_weights",
+        window=window,
+        anchor=ENTRY,
+        replacement=f"_regraft.vllm.before_sync(self, wake={wake})",
+        why="A sync needs an engine that is awake, and spares the next generation its own.",
+    )
+
+
+ENGINE = Patch(
+    name="vllm-engine",
+    why="Starts a colocated vLLM with the keywords that its release needs.",
+    trainers=("grpo",),
+    rules=(
+        _engine("trainer", f"{_GRPO}.__init__", ">=0.18.2,<0.28.0"),
+        _engine("generation", f"{_GENERATION}._init_vllm", ">=0.28.0"),
+    ),
+)
+
+SYNC = Patch(
+    name="vllm-sync",
+    why="With LoRA, sends vLLM only the weights that changed, in one call.",
+    trainers=("grpo",),
+    rules=(
+        Rule(
+            name="vllm-sync-trainer",
+            target=f"{_GRPO}._move_model_to_vllm",
+            window=">=0.18.2,<0.28.0",
+            anchor=ENTRY,
+            replacement="if _regraft.vllm.sync_lora(self):\n    return",
+            why="TRL sends every weight at every step, one call each.",
+        ),
+        Rule(
+            name="vllm-sync-generation",
+            target=f"{_GENERATION}.sync_weights",
+            window=">=0.28.0",
+            anchor="accelerator = self.accelerator",
+            replacement="if _regraft.vllm.sync_lora(self):\n    return\n$MATCH",
+            why="TRL sends every weight at every step, one call each. By here it has woken the engine.",
+        ),
+    ),
+)
+
+SLEEP = Patch(
+    name="vllm-sleep",
+    why="After a sleep, vLLM samples from the trained weights and not from those on disk.",
+    trainers=("grpo",),
+    rules=(
+        Rule(
+            name="vllm-sleep-same-step",
+            target=f"{_GRPO}._generate_single_turn",
+            window=">=0.25.0,<0.28.0",
+            anchor="self.state.global_step != self._last_loaded_step",
+            replacement="$MATCH or _regraft.vllm.sleeps(self)",
+            why="Sleep discards the weights after each generation, but TRL syncs only once in a step.",
+        ),
+        _note_sync("asleep", ">=0.28.0,<0.29.0", wake=True),
+        _note_sync("awake", ">=0.29.0,<1.10.0", wake=False),
+        Rule(
+            name="vllm-sleep-reload",
+            target=f"{_GENERATION}.generate",
+            window=">=0.28.0,<1.10.0",
+            anchor="self.llm.collective_rpc('reload_weights')",
+            replacement="_regraft.vllm.restore_weights(self)",
+            why="Reloading puts the checkpoint on disk over the weights that were just synced.",
+        ),
+    ),
+)
+
+PATCHES: tuple[Patch, ...] = (ENGINE, SYNC, SLEEP)

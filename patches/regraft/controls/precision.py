@@ -1,0 +1,48 @@
+"""`grpo_fp16`: float16 arithmetic in the trainer, its adapters and the sampler."""
+
+import threading
+from typing import Any
+
+import torch
+
+_entered = threading.local()
+
+
+def use_float16(trainer: Any) -> None:
+    accelerator = trainer.accelerator
+    if accelerator.mixed_precision != "fp16":
+        raise ValueError(
+            f"grpo_fp16 conflicts with accelerate's mixed_precision={accelerator.mixed_precision!r}. "
+            "Set it to fp16, or leave it out."
+        )
+    if accelerator.device.type == "cpu":  # where accelerate accepts fp16 and then does nothing
+        accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
+    accelerator._regraft_float16 = True  # for vLLM, whose owner shares the accelerator but not the config
+    cast(trainer.model, trains=True)
+    if hasattr(trainer.model, "get_base_model"):
+        # PEFT generates with the inner model, past the autocast that accelerate puts on the outer one.
+        inner = trainer.model.get_base_model()
+        inner.register_forward_pre_hook(_enter_autocast)
+        inner.register_forward_hook(_leave_autocast, always_call=True)
+
+
+def cast(model: torch.nn.Module, *, trains: bool) -> None:
+    """Trained weights keep a float32 master, which loss scaling needs; autocast computes with them in float16."""
+    for weight in model.parameters():
+        if weight.dtype in (torch.float32, torch.bfloat16, torch.float16) and not hasattr(
+            weight, "quant_state"
+        ):
+            weight.data = weight.data.to(torch.float32 if trains and weight.requires_grad else torch.float16)
+    for module in model.modules():
+        if isinstance(getattr(module, "compute_dtype", None), torch.dtype):  # bitsandbytes
+            vars(module)["compute_dtype"] = torch.float16
+
+
+def _enter_autocast(model: Any, _: object) -> None:
+    _entered.autocast = torch.autocast(model.device.type, torch.float16)
+    _entered.autocast.__enter__()
+
+
+def _leave_autocast(*_: object) -> None:
+    if autocast := vars(_entered).pop("autocast", None):
+        autocast.__exit__(None, None, None)

@@ -1,0 +1,51 @@
+"""A second trainer object for background sampling, whose model is a snapshot of the policy."""
+
+import copy
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+_TABLES = ("_logs", "_textual_logs")  # the completions that TRL prints, under its name in each era
+_COLLECTED = ("_metrics", "_pending_metrics", "_pending_extra_logs", *_TABLES)
+
+
+def stand_in(trainer: Any, model: torch.nn.Module, *, scores_reference: bool) -> Any:
+    double = copy.copy(trainer)
+    double.model = double.model_wrapped = model
+    double.state = copy.copy(trainer.state)
+    for name in _COLLECTED:
+        if name in vars(trainer):
+            setattr(double, name, _emptied(vars(trainer)[name]))
+    if not scores_reference:
+        double.beta = 0.0
+    return double
+
+
+@contextmanager
+def sampler_lent(trainer: Any, double: Any) -> Iterator[None]:
+    """vLLM takes its weights from the snapshot meanwhile."""
+    generation = getattr(trainer, "vllm_generation", None)
+    if generation is not None:
+        own_model, generation.model = generation.model, double.model
+    try:
+        yield
+    finally:
+        if generation is not None:
+            generation.model = own_model
+        if trainer.use_vllm:
+            trainer._last_loaded_step = double._last_loaded_step
+
+
+def show_completions(trainer: Any, double: Any) -> None:
+    vars(trainer).update({name: vars(double)[name] for name in _TABLES if name in vars(double)})
+
+
+def _emptied(collection: Any) -> Any:
+    if isinstance(collection, defaultdict):
+        return defaultdict(collection.default_factory)
+    if isinstance(collection, dict):
+        return {key: _emptied(value) for key, value in collection.items()}
+    return deque(maxlen=collection.maxlen) if isinstance(collection, deque) else []

@@ -1,0 +1,1 @@
+"""Early errors for training that would otherwise go wrong in silence."""

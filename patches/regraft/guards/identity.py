@@ -1,0 +1,82 @@
+"""What makes a base model the same model: its architecture and a sample of its weights, never its path."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+_ARCHITECTURE = (
+    *("model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
+    *("num_key_value_heads", "n_embd", "n_layer", "n_head", "d_model", "num_layers"),
+)
+_MOST_TENSORS, _VALUES = 48, 4
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_SMALLEST = 1e-7  # float16 cannot tell apart values closer than this
+
+
+@dataclass(frozen=True)
+class Identity:
+    name: str  # only for messages
+    architecture: dict[str, Any]
+    weights: dict[str, list[float]]  # empty where they are sharded, quantised or not on disk
+
+    @property
+    def rounding(self) -> float:
+        """That of the coarsest float type through which the values can have passed."""
+        values = torch.tensor([value for sample in self.weights.values() for value in sample]).float()
+        exact = (kind for kind in _FLOATS if values.to(kind).float().equal(values))
+        return max((torch.finfo(kind).eps for kind in exact), default=0.0)
+
+    def difference(self, other: "Identity") -> str | None:
+        """The first thing in which they differ. A cast to another float type is no difference."""
+        for key in sorted(self.architecture.keys() & other.architecture.keys()):
+            if self.architecture[key] != other.architecture[key]:
+                return f"{key} is {self.architecture[key]!r} there and {other.architecture[key]!r} here"
+        rounding = max(self.rounding, other.rounding)
+        for name in sorted(self.weights.keys() & other.weights.keys()):
+            for one, another in zip(self.weights[name], other.weights[name], strict=False):
+                if abs(one - another) > rounding * abs(one) + _SMALLEST:
+                    return f"the values of {name} differ"
+        return None
+
+
+def of_model(model: Any) -> Identity:
+    """For an adapted model, that of its base."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    # PiSSA and its kin start by moving part of each adapted weight into the adapter.
+    starts = [
+        getattr(config, "init_lora_weights", True) for config in getattr(model, "peft_config", {}).values()
+    ]
+    is_split = any(start not in (True, False, "gaussian") for start in starts)
+    adapters = tuple(
+        f"{prefix}.{part}."
+        for prefix, module in base.named_modules()
+        for part in (*getattr(module, "adapter_layer_names", ()), "modules_to_save")
+        if hasattr(module, part)
+    )
+    weights = (
+        (name.replace(".base_layer", "").replace(".original_module", ""), weight)
+        for name, weight in base.named_parameters()
+        if not name.startswith(adapters) and not (is_split and ".base_layer" in name) and _is_whole(weight)
+    )
+    return identify(str(base.config.name_or_path), base.config.to_dict(), weights)
+
+
+def identify(
+    name: str, config: Mapping[str, Any], weights: Iterable[tuple[str, torch.Tensor]] = ()
+) -> Identity:
+    settings = {**config, **(config.get("text_config") or {})}
+    named = sorted((pair for pair in weights if pair[1].dtype in _FLOATS), key=lambda pair: pair[0])
+    chosen = named[:: math.ceil(len(named) / _MOST_TENSORS) or 1]
+    # The first values, which stay in place when a vocabulary grows.
+    sample = {key: weight.detach().flatten()[:_VALUES].float().tolist() for key, weight in chosen}
+    return Identity(
+        name, {key: settings[key] for key in _ARCHITECTURE if settings.get(key) is not None}, sample
+    )
+
+
+def _is_whole(weight: torch.Tensor) -> bool:
+    is_packed_or_sharded = any(hasattr(weight, mark) for mark in ("quant_state", "ds_id", "placements"))
+    return not weight.is_meta and weight.numel() > 0 and not is_packed_or_sharded

@@ -1,0 +1,78 @@
+"""`owner` is whatever holds vLLM: the GRPO trainer, or from TRL 0.28.0 its `VLLMGeneration`."""
+
+import contextlib
+from importlib import metadata
+from typing import Any
+
+from regraft import notices
+from regraft.rollouts import vllm_engine, vllm_sync
+
+
+def engine_options(owner: Any) -> dict[str, Any]:
+    float16 = getattr(owner.accelerator, "_regraft_float16", False)
+    try:
+        version = metadata.version("vllm")
+    except metadata.PackageNotFoundError:  # a source tree on the path
+        import vllm
+
+        version = vllm.__version__
+    options = vllm_engine.options(version, sleeps=sleeps(owner), float16=float16)
+    for keyword, value in options.items():
+        notices.note("vllm-engine", f"vLLM {version} starts with {keyword}={value!r}")
+    return options
+
+
+def sync_lora(owner: Any) -> bool:
+    """Sync an adapted model, or return False to leave it to TRL."""
+    model = owner.model
+    if not hasattr(model, "get_base_model"):
+        return False
+    if reason := _obstacle(owner):
+        notices.note(vllm_sync.PATCH, f"every weight is sent: {reason}")
+        return False
+    ledger = vars(owner.accelerator).setdefault("_regraft_ledger", vllm_sync.Ledger())
+    if sleeps(owner):
+        ledger.forget()
+    listed = getattr(owner, "_iter_named_params", None)
+    with contextlib.closing(listed() if listed else vllm_sync.merged_weights(model)) as weights:
+        changed = ledger.changed(model, weights)
+        if _mode(owner) == "colocate":
+            owner.llm.llm_engine.model_executor.driver_worker.model_runner.model.load_weights(changed)
+            owner.llm.reset_prefix_cache()
+        elif owner.accelerator.is_main_process:
+            for name, weight in changed:
+                owner.vllm_client.update_named_param(name, weight)
+            owner.vllm_client.reset_prefix_cache()
+    ledger.delivered()
+    return True
+
+
+def sleeps(owner: Any) -> bool:
+    enabled = getattr(getattr(owner, "args", None), "vllm_enable_sleep_mode", False)
+    return _mode(owner) == "colocate" and bool(getattr(owner, "enable_sleep_mode", enabled))
+
+
+def before_sync(generation: Any, *, wake: bool) -> None:
+    if wake and sleeps(generation):
+        generation.llm.wake_up(tags=["weights"])
+    generation._regraft_synced = True
+
+
+def restore_weights(generation: Any) -> None:
+    """Every call of `generate` ends in a sleep, so each needs one sync since the call before."""
+    if not getattr(generation, "_regraft_synced", False):
+        generation.sync_weights()
+    generation._regraft_synced = False
+
+
+def _mode(owner: Any) -> str:
+    return str(getattr(owner, "vllm_mode", None) or owner.mode)
+
+
+def _obstacle(owner: Any) -> str | None:
+    state = owner.accelerator.state
+    if getattr(state, "fsdp_plugin", None) or getattr(state.deepspeed_plugin, "zero_stage", 0) == 3:
+        return "the model is sharded"
+    if _mode(owner) == "server" and hasattr(owner, "_iter_named_params"):
+        return "this release's server takes one fixed list of weights"
+    return None
