@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from regraft.scoring import masks, softmax
+from regraft.scoring import masks
+from regraft.scoring.gpu import fused_softmax
 from regraft.scoring.softmax import Request, Squash
 
 Values = dict[str, Tensor]  # each [tokens]
@@ -19,7 +20,9 @@ _FLOAT16_GAIN = 1024.0
 def tile_rows(vocabulary: int, device: torch.device) -> int:
     if device.type == "cpu":  # near the cache's size, with enough rows to pay for reading the weights
         return max(48, 2**21 // vocabulary)
-    return max(128, 2**28 // vocabulary // 128 * 128)
+    # An H100's products are bound by arithmetic from about 300 rows, and 1024 programs of the softmax
+    # kernel fill its 132 multiprocessors almost eight times. Whole blocks of 128, for the tensor cores.
+    return max(1024, 2**27 // vocabulary // 128 * 128)
 
 
 def linear_head(
@@ -87,7 +90,7 @@ class _LinearHead(torch.autograd.Function):
         matrix, parts = weight.to(dtype), []
         jacobian = hidden.new_empty(hidden.shape if at_once else 0, dtype=dtype)
         for tile, raw in _projections(hidden.to(dtype), matrix, bias):
-            part, slope = softmax.statistics(raw, targets[tile], squash, request, gain)
+            part, slope = fused_softmax.statistics(raw, targets[tile], squash, request, gain)
             parts.append(part)
             if slope is not None:
                 torch.mm(slope.to(dtype), matrix, out=jacobian[tile])
@@ -109,9 +112,9 @@ class _LinearHead(torch.autograd.Function):
         grad_bias = torch.zeros_like(bias, dtype=grad.dtype) if ctx.needs_input_grad[2] else None
         with torch.autocast(hidden.device.type, enabled=False):
             for tile, raw in _projections(inputs, matrix, bias):
-                slope = softmax.gradient(raw, targets[tile], squash, request, *grad[tile].unbind(1))
+                slope = fused_softmax.gradient(raw, targets[tile], squash, request, *grad[tile].unbind(1))
                 if grad_bias is not None:
-                    grad_bias += slope.sum(0)
+                    grad_bias += slope.sum(0, dtype=grad_bias.dtype)
                 slope = slope.to(dtype)
                 torch.mm(slope, matrix, out=grad_hidden[tile])
                 if grad_weight is not None and grad_weight.dtype == dtype:
@@ -126,11 +129,11 @@ class _Softmax(torch.autograd.Function):
     def forward(ctx: Any, raw: Tensor, settings: Any, values: Values) -> Tensor:
         ctx.save_for_backward(raw)
         ctx.settings = settings
-        values.update(softmax.statistics(raw.clone(), *settings)[0])
+        values.update(fused_softmax.statistics(raw.clone(), *settings)[0])
         return _pair(values)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         targets, squash, request = ctx.settings
         raw = ctx.saved_tensors[0].clone()
-        return softmax.gradient(raw, targets, squash, request, grad[:, 0], grad[:, 1]), None, None
+        return fused_softmax.gradient(raw, targets, squash, request, grad[:, 0], grad[:, 1]), None, None
