@@ -1,0 +1,1 @@
+"""Questions put to releases: pins, scan, history and cap."""

@@ -1,0 +1,199 @@
+"""Does every pin hold on every tracked release?"""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from regraft_compat.checks import usage
+from regraft_compat.claims import whereabouts
+from regraft_compat.claims.evaluation import FAULT, Evaluator, Verdict, Verdicts
+from regraft_compat.claims.pins import KnownBreak, Pin, Status, any_of, label
+from regraft_compat.claims.rewrites import NOT_NEEDED
+from regraft_compat.errors import BadUsage, Exit, Unavailable, nearest_hint
+from regraft_compat.project.config import Config
+from regraft_compat.scanning.project import Usage, scan_source
+from regraft_compat.sources.catalog import Catalog
+from regraft_compat.sources.files import Release
+from regraft_compat.versions import ceiling, floor, within
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    package: str
+    version: str
+    pin: str
+    status: Status
+    message: str
+    group: str = "pins"
+    why: str = ""
+    above_cap: bool = False
+    fault: bool = False  # it is unknown because something could not be fetched or read
+
+    def is_warning(self, strict: bool) -> bool:
+        return self.status in ("broken", "unknown") and self.above_cap and not (strict or self.fault)
+
+
+@dataclass
+class CheckReport:
+    results: list[Result]
+    strict: bool = False
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def exit(self) -> Exit:
+        counted = {result.status for result in self.results if not result.is_warning(self.strict)}
+        return (
+            Exit.BROKEN if "broken" in counted else Exit.UNDETERMINED if "unknown" in counted else Exit.HOLDS
+        )
+
+
+def check(
+    config: Config,
+    evaluator: Evaluator,
+    packages: Sequence[str] = (),
+    against: Sequence[tuple[str, str]] = (),
+    strict: bool = False,
+) -> CheckReport:
+    """`against` pairs a package with a version, path or git ref, where a break counts whatever the cap."""
+    catalog, source = evaluator.catalog, scan_project(config)
+    modules = {pin.forms[0].module for pin in config.pins} | {use.claim.module for use in source.uses}
+    pinned = [name for name, package in catalog.packages.items() if package.module in modules]
+    named = [*packages, *(name for name, _ in against)]
+    if unpinned := [name for name in named if name not in pinned] or (
+        not pinned and not source.unread and ["upstream"]
+    ):
+        raise BadUsage(f"nothing of {unpinned[0]} is pinned, so there is nothing to check")
+    chosen = [(name, None) for name in (packages or (() if against else pinned))]
+    catalog.prefetch(named or pinned)
+    releases, failures = [], []
+    for name, place in [*chosen, *against]:
+        try:
+            releases += [catalog.find(name, place)] if place else supported_and_newer(catalog, name)
+            if strict and not place and name in catalog.index.stale:
+                raise Unavailable(f"new releases cannot be looked for: {catalog.index.stale[name]}")
+        except Unavailable as error:
+            failures.append(Result(name, "", "releases", "unknown", str(error), "releases", fault=True))
+    results = check_releases(config, evaluator, list(dict.fromkeys(releases)), source)
+    if not named and not failures:
+        _refuse_idle_known_breaks(config, results)
+    return CheckReport(failures + results, strict or bool(against), list(catalog.warnings))
+
+
+def scan_project(config: Config) -> Usage:
+    return scan_source(config.scan, [p.module for p in config.packages.values()], config.root, config.exclude)
+
+
+def supported_and_newer(catalog: Catalog, name: str) -> list[Release]:
+    package = catalog.packages[name]
+    below = floor(package.supported)
+    releases = [r for r in catalog.tracked(name, "0" if ">" in below else None) if within(r.version, below)]
+    if not releases:
+        raise Unavailable(f"the index has no release of {name}{below}")
+    return releases
+
+
+def check_releases(
+    config: Config, evaluator: Evaluator, releases: Sequence[Release], source: Usage
+) -> list[Result]:
+    pins: dict[str, list[Pin]] = defaultdict(list)
+    for pin in config.pins:
+        pins[evaluator.package_of(pin.forms[0])].append(pin)
+    claims = {
+        name: [
+            *(form for pin in pins[name] for form in pin.forms),
+            *sorted(usage.claims_of(source.uses, package.module), key=repr),
+        ]
+        for name, package in config.packages.items()
+    }
+    answers = evaluator.ask_all({release: claims[release.package] for release in releases})
+    rows = [*_pinned(pins, answers), *_derived(config, usage.judge(evaluator, source.uses, answers))]
+    rows = _with_new_homes(evaluator, rows)
+    order, known = {release: place for place, release in enumerate(releases)}, defaultdict(list)
+    for entry in config.known:
+        known[entry.pin].append(entry)
+    results = [
+        _result(release, pin, verdict, known[pin.name], config.packages[release.package].supported)
+        for release, pin, verdict in sorted(rows, key=lambda row: order[row[0]])
+    ]
+    return results + [
+        Result("", "", "source", "unknown", problem, "source", fault=True) for problem in source.unread
+    ]
+
+
+Row = tuple[Release, Pin, Verdict]
+
+
+def _pinned(pins: Mapping[str, list[Pin]], answers: Mapping[Release, Verdicts]) -> Iterator[Row]:
+    for release, verdicts in answers.items():
+        for pin in pins[release.package]:
+            verdict = any_of([verdicts[form] for form in pin.forms])
+            if within(release.version, pin.only) and verdict.kind != NOT_NEEDED:
+                yield release, pin, verdict
+
+
+def _derived(config: Config, judged: Iterable[usage.Judged]) -> Iterator[Row]:
+    """One pin for each thing that the project's source uses. Of its uses, the worst verdict counts."""
+    pins: dict[str, Pin] = {}
+    worst: dict[tuple[str, Release], Verdict] = {}
+    for each in judged:
+        name, first = f"uses:{label(each.claim)}", min(each.places)
+        where = replace(first, file=os.path.relpath(first.file, config.root))
+        pins.setdefault(name, Pin(name, (each.claim,), "source", f"used at {where}"))
+        for release, verdict in each.verdicts.items():
+            earlier = worst.get((name, release))
+            if not usage.is_undecidable_by_nature(each.claim, verdict) and (
+                earlier is None or earlier.holds or verdict.holds is False
+            ):
+                worst[name, release] = verdict
+    return ((release, pins[name], verdict) for (name, release), verdict in worst.items())
+
+
+def _with_new_homes(evaluator: Evaluator, rows: list[Row]) -> list[Row]:
+    """Where a lost name went is looked up once, in the last release that lacks it."""
+
+    def is_loss(release: Release, pin: Pin, verdict: Verdict) -> bool:
+        return verdict.kind == "removed" and within(release.version, pin.window)
+
+    last = {verdict.subject: release for release, pin, verdict in rows if is_loss(release, pin, verdict)}
+    homes = whereabouts.locate(evaluator, ((release, symbol) for symbol, release in last.items()))
+    moves = {symbol: whereabouts.moved_to(found, release) for (release, symbol), found in homes.items()}
+    return [
+        (release, pin, verdict._replace(message=verdict.message + moves[verdict.subject]))
+        if is_loss(release, pin, verdict)
+        else (release, pin, verdict)
+        for release, pin, verdict in rows
+    ]
+
+
+def _result(release: Release, pin: Pin, verdict: Verdict, known: list[KnownBreak], supported: str) -> Result:
+    excuses = [f"known break: {entry.reason}" for entry in known if within(release.version, entry.versions)]
+    if not within(release.version, pin.window):
+        excuses.append(f"outside the pin's window {pin.window}")
+    status: Status = "unknown" if verdict.holds is None else "ok" if verdict.holds else "broken"
+    message = verdict.message
+    if excuses and status == "broken":
+        status, message = "expected", f"{excuses[0]} ({message})"
+    elif excuses and status == "ok":
+        status, message = "broken", f"it holds here, so this no longer applies and must go: {excuses[0]}"
+    above = not within(release.version, ceiling(supported))
+    return Result(
+        release.package,
+        release.version,
+        pin.name,
+        status,
+        message,
+        pin.group,
+        pin.why,
+        above,
+        verdict.kind == FAULT,
+    )
+
+
+def _refuse_idle_known_breaks(config: Config, results: list[Result]) -> None:
+    names = {result.pin for result in results} | {pin.name for pin in config.pins}
+    for entry in config.known:
+        if entry.pin not in names and not any(result.fault for result in results):
+            raise BadUsage(
+                f"a known break is listed for {entry.pin!r}, which is no pin{nearest_hint(entry.pin, names)}"
+            )

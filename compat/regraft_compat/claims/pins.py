@@ -1,0 +1,90 @@
+"""A pin: what must hold, in which releases, and who needs it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from regraft.rewriting import Patch
+from regraft.rules import PATCHES
+from regraft_compat.claims.companions import Companion
+from regraft_compat.claims.evaluation import FAULT, Claim, Verdict
+from regraft_compat.claims.names import (
+    Anchor,
+    Call,
+    Default,
+    Exists,
+    Importable,
+    Keyword,
+    NotDeprecated,
+    Returns,
+)
+from regraft_compat.claims.overrides import Override
+from regraft_compat.claims.rewrites import Fits
+
+Status = Literal["ok", "broken", "expected", "unknown"]
+
+KINDS: dict[str, type[Claim]] = {
+    "exists": Exists,
+    "module": Importable,
+    "not-deprecated": NotDeprecated,
+    "keyword": Keyword,
+    "call": Call,
+    "default": Default,
+    "returns": Returns,
+    "override": Override,
+    "anchor": Anchor,
+    "companion": Companion,
+}
+_ALWAYS_NEEDED = ("grpo", "dpo", "kto")
+
+
+@dataclass(frozen=True)
+class Pin:
+    name: str
+    forms: tuple[Claim, ...]  # any one of them will do
+    group: str = "pins"  # its row in the grid
+    why: str = ""
+    window: str = ""  # exactly the releases in which it holds
+    only: str = ""  # the releases in which it is needed; the others are not checked
+
+
+@dataclass(frozen=True)
+class KnownBreak:
+    pin: str
+    versions: str
+    reason: str
+
+
+def label(claim: Claim) -> str:
+    kind = next(name for name, cls in KINDS.items() if type(claim) is cls)
+    if isinstance(claim, Keyword | Default):
+        return f"{kind}:{claim.symbol}({claim.keyword})"
+    if isinstance(claim, Call):
+        arguments = (
+            ["_"] * claim.positional + [f"{name}=" for name in claim.keywords] + ["..."] * claim.spread
+        )
+        return f"{kind}:{claim.symbol}({', '.join(arguments)})"
+    return claim.symbol if kind == "exists" else f"{kind}:{claim.symbol}"
+
+
+def any_of(verdicts: Sequence[Verdict]) -> Verdict:
+    for wanted in (True, None):
+        if matching := [verdict for verdict in verdicts if verdict.holds is wanted]:
+            return next((verdict for verdict in matching if verdict.kind == FAULT), matching[0])
+    return verdicts[0]._replace(message="; ".join(verdict.message for verdict in verdicts))
+
+
+def patch_pins() -> list[Pin]:
+    """One for each of regraft's patches and each package that it rewrites."""
+    pins = []
+    for place, patch in enumerate(PATCHES):
+        required = patch.name in _ALWAYS_NEEDED
+        for package in sorted({rule.package for rule in patch.rules} | ({"trl"} if required else set())):
+            claim = Fits(
+                package, patch=patch, earlier=PATCHES[:place], required=required and package == "trl"
+            )
+            pins.append(Pin(f"patch:{patch.name}", (claim,), patch.name, patch.why))
+    for name in sorted(set(_ALWAYS_NEEDED) - {patch.name for patch in PATCHES}):
+        absent = Patch(name=name, why="", trainers=(), rules=())
+        pins.append(Pin(f"patch:{name}", (Fits("trl", patch=absent, earlier=(), required=True),), name))
+    return pins

@@ -1,0 +1,23 @@
+import click
+
+from regraft_compat.checks.check import CheckReport, check
+from regraft_compat.cli.shared import ALL_FORMATS, Invocation, against_option, harness_command
+from regraft_compat.project.config import for_checking
+
+
+@harness_command("check", ALL_FORMATS, {"results": []})
+@against_option
+@click.option(
+    "--package", "packages", multiple=True, metavar="NAME", help="Only this package. May be repeated."
+)
+@click.option("--strict", is_flag=True, help="A break above the cap is an error, not a warning.")
+def command(
+    run: Invocation, against: tuple[str, ...], packages: tuple[str, ...], strict: bool
+) -> CheckReport:
+    """Check every pin and rule on every tracked release.
+
+    Exit status: 0 holds, 1 broken, 2 bad usage or configuration, 3 could not be determined.
+    """
+    config = for_checking(run.config_file)
+    chosen = [config.tracked(name) for name in packages]
+    return check(config, run.evaluator(config), chosen, config.read_against(against), strict)

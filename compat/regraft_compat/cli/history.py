@@ -1,0 +1,33 @@
+from dataclasses import replace
+from pathlib import Path
+
+import click
+from packaging.version import InvalidVersion, Version
+
+from regraft_compat.checks.history import HistoryReport, history
+from regraft_compat.cli.shared import Invocation, harness_command
+from regraft_compat.errors import BadUsage
+from regraft_compat.project.config import for_project
+
+
+@harness_command("history", ("table", "json", "markdown", "html"), {"releases": []})
+@click.argument("symbol")
+@click.option("--since", metavar="VERSION", help="Start at this release, not at the oldest tracked one.")
+def command(run: Invocation, symbol: str, since: str | None) -> HistoryReport:
+    """Show which releases have a name, how it changed and where it went.
+
+    SYMBOL is a dotted name, such as trl.GRPOConfig.beta. The exit status is 1 if no release has it.
+    """
+    symbol = symbol.replace(":", ".")
+    if not all(part.isidentifier() for part in symbol.split(".")):
+        raise BadUsage(f"{symbol!r} is not a dotted name such as trl.GRPOConfig.beta")
+    try:
+        Version(since or "0")
+    except InvalidVersion:
+        raise BadUsage(f"--since takes a version, not {since!r}") from None
+    config = for_project(Path.cwd(), run.config_file)
+    module, dot, rest = symbol.partition(".")
+    module = config.packages[config.track(module)].module
+    # A name's history is the same whichever project asks.
+    config.packages = {name: replace(package, supported="") for name, package in config.packages.items()}
+    return history(run.evaluator(config), module + dot + rest, since)

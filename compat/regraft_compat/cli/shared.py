@@ -1,0 +1,145 @@
+"""What check, history, scan and cap have in common: options, progress, output and exit status."""
+
+import functools
+import gc
+import importlib
+import json
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from regraft_compat.claims.evaluation import Evaluator
+from regraft_compat.errors import BadUsage, Exit, Unavailable
+from regraft_compat.project.config import Config
+from regraft_compat.reports import contents, data
+from regraft_compat.reports.document import printable
+from regraft_compat.sources.catalog import Access, Catalog
+
+ALL_FORMATS = ("table", "json", "markdown", "junit", "html")
+
+against_option = click.option(
+    "--against",
+    multiple=True,
+    metavar="PACKAGE=RELEASE",
+    help="Only this release: a version, a folder, a wheel or git+URL@REF. May be repeated.",
+)
+
+
+@dataclass(frozen=True)
+class Invocation:
+    access: Access
+    config_file: Path | None
+
+    def evaluator(self, config: Config) -> Evaluator:
+        progress = click.get_current_context().with_resource(_progress())
+        return Evaluator(Catalog(config.packages, self.access), progress)
+
+
+def harness_command(
+    name: str, formats: Sequence[str], empty: dict[str, Any]
+) -> Callable[[Callable], click.Command]:
+    """Make a command of a function that returns a report. `empty` is its JSON when it gets no answer."""
+
+    def decorate(answer: Callable) -> click.Command:
+        @click.option(
+            "--format", "form", type=click.Choice(formats), default="table", help="How to print the report."
+        )
+        @click.option(
+            "--config",
+            type=click.Path(exists=True, dir_okay=False, path_type=Path),
+            help="A matrix file or a pyproject.toml.",
+        )
+        @click.option(
+            "--index-url",
+            metavar="URL",
+            help="The package index. By default, the one that pip or uv is set to.",
+        )
+        @click.option(
+            "--cache-dir",
+            type=click.Path(file_okay=False, path_type=Path),
+            envvar="REGRAFT_CACHE_DIR",
+            show_envvar=True,
+            help="Where releases and verdicts are kept.",
+        )
+        @click.option("--offline", is_flag=True, help="Use only what is in the cache.")
+        @click.option(
+            "--timeout",
+            type=click.FloatRange(0, 3600, min_open=True),
+            default=Access.timeout,
+            metavar="SECONDS",
+            help="How long a silent server is waited for.",
+        )
+        @functools.wraps(answer)
+        def command(
+            form: str,
+            config: Path | None,
+            index_url: str | None,
+            cache_dir: Path | None,
+            offline: bool,
+            timeout: float,
+            **own: Any,
+        ) -> None:
+            gc.set_threshold(200_000, 20, 100)  # syntax trees are many small objects with no cycles
+            try:
+                report = answer(Invocation(Access(index_url, cache_dir, offline, timeout), config), **own)
+            except (BadUsage, Unavailable, KeyboardInterrupt) as error:
+                cause = str(error) or "interrupted before there was an answer"
+                click.get_current_context().close()
+                click.echo(f"Error: {printable(cause)}", err=True)
+                if form == "json":
+                    _print(json.dumps({"schema": data.SCHEMA, **empty, "error": cause}))
+                sys.exit(Exit.BAD_USAGE if isinstance(error, BadUsage) else Exit.UNDETERMINED)
+            click.get_current_context().close()
+            _publish(name, form, report)
+            sys.exit(report.exit)
+
+        return click.command(name)(command)
+
+    return decorate
+
+
+def _publish(name: str, form: str, report: Any) -> None:
+    for warning in report.warnings:
+        click.echo(f"warning: {printable(warning)}", err=True)
+    document = getattr(contents, f"of_{name}")(report)
+    if form == "json":
+        _print(
+            json.dumps(
+                {"schema": data.SCHEMA, **getattr(data, f"of_{name}")(report), "warnings": report.warnings}
+            )
+        )
+    else:
+        renderer = importlib.import_module(
+            f"regraft_compat.reports.{'terminal' if form == 'table' else form}"
+        )
+        _print(renderer.render(document), as_utf8=form != "table")
+    if form != "table":  # the report goes to a program or a file, so the log gets the gist
+        for item in [item for item in document.items if item.state in ("unknown", "warning")][:10] * (
+            name == "check"
+        ):
+            click.echo(printable(f"{item.state}: {item.title}: {item.text}".partition("\n")[0]), err=True)
+        click.echo(printable(document.summary), err=True)
+
+
+def _print(text: str, as_utf8: bool = True) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    click.echo(text.encode() if as_utf8 else text.encode(encoding, "backslashreplace").decode(encoding))
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[int, int], None]]:
+    if not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+    columns = ("Reading releases", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

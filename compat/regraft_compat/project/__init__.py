@@ -1,0 +1,1 @@
+"""What a project says about itself: its requirements, its configuration and its pins."""

@@ -1,0 +1,167 @@
+"""A project's configuration: `[tool.regraft]` in pyproject.toml, or a matrix file with the same keys."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+import regraft
+from regraft import caps
+from regraft_compat.claims.companions import Companion
+from regraft_compat.claims.pins import KnownBreak, Pin, patch_pins
+from regraft_compat.errors import BadUsage, nearest_hint
+from regraft_compat.project.requirements import declared_windows, find_root, read_toml
+from regraft_compat.project.tables import Place, read_pin
+from regraft_compat.sources.catalog import Package
+
+MATRIX_FILE = "regraft.toml"
+_SCHEMA = 1
+_KEYS = {"schema": int, "packages": dict, "pins": list, "known": list, "scan": list, "exclude": list}
+_KEYS |= {"training": str, "matrix": str}
+
+
+@dataclass
+class Config:
+    root: Path
+    training: Path  # the folder of training results
+    packages: dict[str, Package] = field(default_factory=dict)
+    declared: dict[str, str] = field(default_factory=dict)  # the project's own ranges
+    pins: list[Pin] = field(default_factory=list)
+    known: list[KnownBreak] = field(default_factory=list)
+    scan: list[Path] = field(default_factory=list)
+    exclude: list[str] = field(default_factory=list)
+    configured: bool = False
+
+    def track(self, name: str) -> str:
+        """The package of this name or module. A new one is tracked from its first release."""
+        for package in self.packages.values():
+            if canonicalize_name(name) == package.name or name == package.module:
+                return package.name
+        name = canonicalize_name(name)
+        self.packages[name] = Package(name, name.replace("-", "_"), supported=self.declared.get(name, ""))
+        return name
+
+    def tracked(self, name: str) -> str:
+        if canonicalize_name(name) not in self.packages:
+            hint = nearest_hint(name, self.packages)
+            raise BadUsage(f"{name!r} is not a tracked package ({', '.join(self.packages)}){hint}")
+        return canonicalize_name(name)
+
+    def read_against(self, given: Sequence[str]) -> list[tuple[str, str]]:
+        """Each `PACKAGE=RELEASE` as a pair. A release alone is one of TRL."""
+        pairs = []
+        for text in given:
+            name, separator, place = text.partition("=")
+            if not separator:
+                name, place = "trl", text
+            if not place.lstrip("=") or "/" in name:
+                raise BadUsage("--against takes PACKAGE=RELEASE, as in trl=1.0.0")
+            pairs.append((self.tracked(name), place.removeprefix("=")))
+        return pairs
+
+
+def shipped_matrix() -> Path:
+    package = Path(__file__).parents[1]
+    return package / "matrix" if (package / "matrix").is_dir() else package.parents[1] / "matrix"
+
+
+def for_checking(file: Path | None = None, start: Path | None = None) -> Config:
+    """The configuration in force here. Where the project has none, it is regraft's own."""
+    config = for_project(start or Path.cwd(), file)
+    return config if config.configured else _own(shipped_matrix(), None)
+
+
+def for_project(start: Path, file: Path | None = None) -> Config:
+    start = (file.parent if file else start).resolve()
+    root = find_root(start) or (start if start.is_dir() else start.parent)
+    pyproject = root / "pyproject.toml"
+    document = read_toml(pyproject) if pyproject.is_file() else {}
+    chosen = file if file and file.resolve() != pyproject else None
+    if document.get("project", {}).get("name") == "regraft" and not chosen:
+        return _own(root / "matrix" if (root / "matrix/pins.toml").is_file() else shipped_matrix(), root)
+    config = _defaults(shipped_matrix(), root, declared_windows(root))
+    if chosen and chosen.name == "pyproject.toml":
+        pyproject, document, chosen = chosen, read_toml(chosen), None
+    if chosen:
+        _read(config, read_toml(chosen), Place(chosen))
+    else:
+        table = document.get("tool", {}).get("regraft")
+        if table is not None:
+            _read(config, table, Place(pyproject, "tool.regraft"))
+        if (root / MATRIX_FILE).is_file() and (table or {}).get("matrix") != MATRIX_FILE:
+            _read(config, read_toml(root / MATRIX_FILE), Place(root / MATRIX_FILE))
+    if not config.pins and not config.scan:
+        config.scan = [root]
+    return config
+
+
+def _defaults(matrix: Path, root: Path, declared: dict[str, str]) -> Config:
+    config = Config(root, matrix / "training", declared=declared)
+    _read(config, read_toml(matrix / "packages.toml"), Place(matrix / "packages.toml"))
+    config.configured = False
+    return config
+
+
+def _own(matrix: Path, checkout: Path | None) -> Config:
+    declared = declared_windows(checkout) if checkout else {n: str(s) for n, s in caps.supported().items()}
+    config = _defaults(matrix, checkout or Path(regraft.__file__).parents[1], declared)
+    config.pins += patch_pins()
+    _read(config, read_toml(matrix / "pins.toml"), Place(matrix / "pins.toml"))
+    config.scan = [Path(regraft.__file__).parent]
+    return config
+
+
+def _read(config: Config, table: Any, place: Place) -> None:
+    place.check(table, _KEYS)
+    if table.get("schema", _SCHEMA) != _SCHEMA:
+        place.fail(f"schema {table['schema']} needs a newer regraft; this one reads schema {_SCHEMA}")
+    config.configured, folder = True, place.file.parent
+    for name, settings in table.get("packages", {}).items():
+        _read_package(config, name, settings, place.inside(f"packages.{name}"))
+    for number, entry in enumerate(table.get("pins", []), 1):
+        _add_pin(config, entry, place.inside(f"pins[{number}]"))
+    for number, entry in enumerate(table.get("known", []), 1):
+        here = place.inside(f"known[{number}]")
+        here.check(entry, {"pin": str, "versions": str, "reason": str}, ("pin", "versions", "reason"))
+        config.known.append(KnownBreak(entry["pin"], here.window(entry, "versions"), entry["reason"]))
+    for path in (folder / name for name in place.strings(table, "scan")):
+        if not path.exists():
+            place.fail(f"scan names {path}, which does not exist")
+        config.scan.append(path)
+    config.exclude += place.strings(table, "exclude")
+    if "training" in table:
+        config.training = folder / table["training"]
+    if "matrix" in table:
+        if place.file.name != "pyproject.toml":
+            place.fail("only pyproject.toml can name a matrix file")
+        _read(config, read_toml(folder / table["matrix"]), Place(folder / table["matrix"]))
+
+
+def _read_package(config: Config, name: str, settings: object, place: Place) -> None:
+    given = place.check(settings, {"since": str, "module": str})
+    try:
+        Version(given.get("since", "0"))
+    except InvalidVersion:
+        place.fail(f"since = {given['since']!r} is not a version")
+    name = config.track(name)
+    config.packages[name] = replace(config.packages[name], **given)
+
+
+def _add_pin(config: Config, entry: object, place: Place) -> None:
+    pin = read_pin(entry, place)
+    modules = [package.module for package in config.packages.values()]
+    if (module := pin.forms[0].module) not in modules:
+        place.fail(
+            f"{module!r} is not tracked{nearest_hint(module, modules)}; add [packages.{module}] to track it"
+        )
+    for form in pin.forms:
+        if isinstance(form, Companion) and form.companion not in config.packages:
+            place.fail(
+                f"companion {form.companion!r} is not tracked{nearest_hint(form.companion, config.packages)}"
+            )
+    if any(other.name == pin.name for other in config.pins):
+        place.fail(f"another pin is named {pin.name!r}; give this one its own name")
+    config.pins.append(pin)

@@ -1,0 +1,155 @@
+"""The content of each command's report."""
+
+from collections import Counter, defaultdict
+from itertools import groupby
+
+from regraft_compat import versions
+from regraft_compat.checks.cap import CapReport
+from regraft_compat.checks.check import CheckReport, Result
+from regraft_compat.checks.history import Era, HistoryReport
+from regraft_compat.checks.scan import ScanReport
+from regraft_compat.reports.document import Cell, Document, Grid, Item, Row, State
+
+_SCAN_STATES: dict[str, State] = {"error": "broken", "warning": "warning", "unknown": "unknown"}
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def of_check(report: CheckReport) -> Document:
+    def state(result: Result) -> State:
+        return "warning" if result.is_warning(report.strict) else result.status
+
+    listed: dict[str, dict[str, None]] = defaultdict(dict)
+    rows: dict[str, dict[str, Row]] = defaultdict(dict)
+    problems: dict[tuple[str, str, State], list[Result]] = defaultdict(list)
+    for result in report.results:
+        if result.version:
+            listed[result.package][result.version] = None
+            row = rows[result.package].setdefault(result.pin, Row(result.pin, result.group))
+            row.cells[result.version] = Cell(state(result), result.message)
+        if result.status in ("broken", "unknown"):
+            # One failed download leaves every pin open, and is told once.
+            problems[result.package, result.message if result.fault else result.pin, state(result)].append(
+                result
+            )
+    items = []
+    for (package, _, outcome), results in problems.items():
+        first, pins = results[0], {result.pin for result in results}
+        where = versions.describe({result.version for result in results}, list(listed[package]))
+        title = f"{first.pin if len(pins) == 1 else plural(len(pins), 'pin')}: {package} {where}".strip(": ")
+        causes = {r.message.replace(r.version, "").partition("\n")[0]: r for r in reversed(results)}
+        text = "\n".join(r.message for r in results if r in causes.values())
+        why = f"\nneeded because: {first.why}" if first.why and not first.fault else ""
+        items.append(Item(outcome, title + " (above the cap)" * (outcome == "warning"), text + why))
+    counts = Counter(map(state, report.results))
+    tally = ", ".join(
+        f"{counts[s]:,} {s}" for s in ("ok", "expected", "warning", "unknown", "broken") if counts[s]
+    )
+    summary = (
+        f"{plural(sum(map(len, listed.values())), 'release')} of {plural(len(rows), 'package')}: {tally}"
+    )
+    grids = [Grid(package, list(listed[package]), list(by_pin.values())) for package, by_pin in rows.items()]
+    return Document("regraft check", summary, grids, items)
+
+
+def of_history(report: HistoryReport) -> Document:
+    items, before = [], {}
+    row = Row(report.symbol, report.symbol)
+    for era in report.eras:
+        state: State = "unknown" if era.present is None else "broken"
+        if era.present:
+            state = "warning" if "deprecated" in era.details else "ok"
+        label = {"ok": "present", "warning": "deprecated", "broken": "absent"}.get(state, state)
+        text = _changes(era, before)
+        items.append(Item(state, versions.span(era.versions), text, label))
+        row.cells |= dict.fromkeys(era.versions, Cell(state, text))
+        before = era.details
+    listed = list(row.cells)
+    present = versions.describe([v for era in report.eras if era.present for v in era.versions], listed)
+    summary = f"{report.symbol} is in {report.package} {present}"
+    if not present:
+        summary = f"{report.symbol} was not found in {report.package} {versions.span(listed)}"
+    return Document(f"regraft history {report.symbol}", summary, [Grid(report.package, listed, [row])], items)
+
+
+def _changes(era: Era, before: dict[str, str]) -> str:
+    lines = [
+        f"{key.replace('_', ' ')}: {value}" for key, value in era.details.items() if before.get(key) != value
+    ]
+    lines += [f"no longer: {key}" for key in before if era.details and key not in era.details]
+    if era.moved_to:
+        lines.append(f"now at: {' or '.join(era.moved_to)}")
+    return "\n".join(lines + [era.message] * (era.present is None))
+
+
+def of_scan(report: ScanReport) -> Document:
+    items = []
+    rows: dict[str, dict[str, Row]] = {package: {} for package in report.releases}
+    shown = report.findings + report.undecided * report.strict
+    # The same drift in many places is told once.
+    shown.sort(key=lambda finding: (finding.severity, finding.symbol, finding.message, finding.versions))
+    for _, same in groupby(shown, lambda finding: (finding.message, finding.versions)):
+        places = list(same)
+        finding = places[0]
+        state, listed = _SCAN_STATES[finding.severity], report.versions(finding.package)
+        where = f"{finding.package} {versions.describe(finding.versions, listed)}"
+        text = "\n".join([finding.message, *(f"also at {other.where}" for other in places[1:])])
+        items.append(Item(state, f"{finding.where}: {where}", text, finding.kind))
+        name = f"{finding.kind}: {finding.symbol}"
+        row = rows[finding.package].setdefault(
+            name, Row(name, finding.kind, dict.fromkeys(listed, Cell("ok")))
+        )
+        row.cells |= dict.fromkeys(finding.versions, Cell(state, f"{finding.where}: {finding.message}"))
+    items += [Item("unknown", "not checked", fault) for fault in report.faults]
+    counts = Counter(finding.severity for finding in report.findings)
+    used = len({each.claim.symbol for each in report.judged})
+    ranges = "; ".join(f"{name} {versions.span(report.versions(name))}" for name in report.releases)
+    summary = (
+        f"{plural(report.files, 'file')}, {plural(used, 'upstream name')}{f' ({ranges})' if ranges else ''}: "
+    )
+    summary += f"{plural(counts['error'], 'error')}, {plural(counts['warning'], 'warning')}"
+    if report.undecided:
+        summary += f", {len(report.undecided)} that source alone cannot decide" + " (--strict lists them)" * (
+            not report.strict
+        )
+    grids = [
+        Grid(name, report.versions(name), list(by_name.values())) for name, by_name in rows.items() if by_name
+    ]
+    return Document("regraft scan", summary, grids, items)
+
+
+def of_cap(report: CapReport) -> Document:
+    items = [
+        Item(r.status, f"{r.pin}: {report.package} {report.blocked_at}", r.message) for r in report.blockers
+    ]
+    if report.untrained:
+        items.append(Item("warning", "no passing training result", ", ".join(report.untrained), "untrained"))
+    if report.conflict:
+        items.append(
+            Item(
+                "broken",
+                "cannot be installed with the project's other requirements",
+                report.conflict,
+                "conflict",
+            )
+        )
+    elif report.highest_safe != report.current:
+        items.append(
+            Item(
+                "ok", f"{report.package} {report.highest_safe} resolves with the project's other requirements"
+            )
+        )
+    if report.written:
+        items.append(
+            Item("ok", f"pyproject.toml now allows {report.package} {report.written}", label="written")
+        )
+    if report.refusal:
+        items.append(Item("broken", "pyproject.toml is unchanged", report.refusal, "refused"))
+    summary = (
+        f"{report.package} is capped at {report.current}; the highest safe version is {report.highest_safe}"
+    )
+    if report.blocked_at:
+        summary += f"; {report.blocked_at} is blocked"
+    return Document(f"regraft cap {report.package}", summary, items=items, diffs=list(report.diffs.values()))

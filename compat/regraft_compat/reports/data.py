@@ -1,0 +1,56 @@
+"""Reports as JSON. Keys may be added; the schema number rises if one changes or goes."""
+
+from dataclasses import asdict
+from typing import Any
+
+from regraft_compat.checks.cap import CapReport
+from regraft_compat.checks.check import CheckReport, Result
+from regraft_compat.checks.history import HistoryReport
+from regraft_compat.checks.scan import Finding, ScanReport
+
+SCHEMA = 1
+
+
+def _result(result: Result) -> dict[str, Any]:
+    return {
+        key: getattr(result, key) for key in ("package", "version", "pin", "status", "message", "above_cap")
+    }
+
+
+def of_check(report: CheckReport) -> dict[str, Any]:
+    return {"results": [_result(result) for result in report.results]}
+
+
+def of_history(report: HistoryReport) -> dict[str, Any]:
+    return {
+        "symbol": report.symbol,
+        "package": report.package,
+        "releases": [{"version": v, "present": era.present} for era in report.eras for v in era.versions],
+        "ranges": [
+            {"first": era.versions[0], "last": era.versions[-1], "present": era.present}
+            | {**era.details, "moved_to": era.moved_to, "message": era.message}
+            for era in report.eras
+        ],
+    }
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    where = {"file": finding.where.file, "line": finding.where.line, "cell": finding.where.cell or None}
+    return where | {
+        key: getattr(finding, key) for key in ("symbol", "kind", "severity", "package", "versions", "message")
+    }
+
+
+def of_scan(report: ScanReport) -> dict[str, Any]:
+    return {
+        "findings": [_finding(finding) for finding in report.findings],
+        "undecided": [_finding(finding) for finding in report.undecided],
+        "errors": report.faults,
+        "releases": {package: report.versions(package) for package in report.releases},
+        "symbols": sorted({each.claim.symbol for each in report.judged}),
+    }
+
+
+def of_cap(report: CapReport) -> dict[str, Any]:
+    fields = {key: value for key, value in asdict(report).items() if key not in ("exit", "warnings")}
+    return fields | {"blockers": [_result(result) for result in report.blockers]}

@@ -1,0 +1,1 @@
+"""What a project's source uses from upstream, and under which conditions."""

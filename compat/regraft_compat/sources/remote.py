@@ -1,0 +1,219 @@
+"""Read a release on the index: whole when it is small, by range requests when it is large."""
+
+import hashlib
+import io
+import re
+import struct
+import threading
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+from regraft_compat.errors import Unavailable
+from regraft_compat.sources import unpacking
+from regraft_compat.sources.cache import Cache
+from regraft_compat.sources.files import Files, read_metadata
+from regraft_compat.sources.http import Http, Reply, Transient
+from regraft_compat.sources.index import Archive
+
+SMALL = 4 << 20
+_DOWNLOAD_LIMIT = 96 << 20
+_TAIL = 1 << 16
+_GAP, _SPAN = 1 << 16, 4 << 20  # neighbouring files are fetched together within these
+_large_download = threading.Lock()
+
+
+class _Entry(NamedTuple):
+    start: int
+    end: int
+    method: int
+    size: int
+    crc: int
+
+
+class RemoteFiles(Files):
+    def __init__(self, archive: Archive, package: str, module: str, http: Http, cache: Cache) -> None:
+        self._archive, self._http, self._cache = archive, http, cache
+        self._origin = "/".join(archive.url.split("/")[:3])
+        identity = f"{archive.url} {archive.hash} {archive.size}"
+        self._copy = cache.path("archives", identity)
+        self._unsaved: bytes | None = None  # the archive, if the cache could not take it
+        self._size = archive.size
+        self._lock = threading.RLock()
+        listing = cache.remember("listings", f"{identity} {module}", lambda: self._list(package, module))
+        self._entries: dict[str, list[int]] = listing["entries"]
+        self.paths, self.requires, self._size = self._entries.keys(), listing["requires"], listing["size"]
+
+    def key(self, path: str) -> str:
+        entry = _Entry(*self._entries[path])
+        return f"{self._origin} {path} {entry.size} {entry.crc}"
+
+    def checksum(self, path: str) -> int:
+        return _Entry(*self._entries[path]).crc
+
+    def read(self, path: str) -> bytes:
+        content = self._cache.read("files", self.key(path))
+        if content is None:
+            content = self._read_entries([_Entry(*self._entries[path])])[0]
+            if not self._copy.exists():
+                self._cache.write("files", self.key(path), content)
+        return content
+
+    def read_many(self, paths: Iterable[str]) -> Iterator[tuple[str, bytes]]:
+        batches: list[dict[str, _Entry]] = []
+        start = end = -_SPAN
+        for path in sorted(paths, key=self._entries.__getitem__):
+            entry = _Entry(*self._entries[path])
+            if entry.start - end > _GAP or entry.end - start > _SPAN:
+                batches.append({})
+                start = entry.start
+            batches[-1][path], end = entry, entry.end
+        for batch in batches:
+            yield from zip(batch, self._read_entries(list(batch.values())), strict=True)
+
+    def _list(self, package: str, module: str) -> dict:
+        name = self._archive.filename
+        if self._size is None and name.endswith(".whl"):
+            self._slice(0, 1)  # the reply tells the size
+        if not self._has_copy() and (not name.endswith(".whl") or (self._size or 0) <= SMALL):
+            self._download()
+        try:
+            with zipfile.ZipFile(_Seekable(self._slice, self._length())) as archive:  # type: ignore[call-overload]
+                starts = sorted([info.header_offset for info in archive.infolist()] + [archive.start_dir])
+                ends = dict(pairwise(starts))
+                found = {
+                    e.filename: _Entry(
+                        e.header_offset, ends[e.header_offset], e.compress_type, e.file_size, e.CRC
+                    )
+                    for e in unpacking.zip_entries(archive, name)
+                }
+        except (*unpacking.DAMAGE, KeyError) as error:
+            self._discard()
+            raise Unavailable(f"{name} is corrupt: {error}") from None
+        metadata = unpacking.metadata_path(found, package)
+        return {
+            "entries": {p: found[n] for p, n in unpacking.import_paths(found, module, name).items()},
+            "requires": read_metadata(self._read_entries([found[metadata]])[0])[1] if metadata else [],
+            "size": self._size,
+        }
+
+    def _read_entries(self, entries: list[_Entry], retry: bool = True) -> list[bytes]:
+        start = entries[0].start
+        span = memoryview(self._slice(start, entries[-1].end))
+        try:
+            return [_inflate(span[entry.start - start : entry.end - start], entry) for entry in entries]
+        except (ValueError, struct.error, zlib.error) as error:
+            self._discard()
+            if retry:
+                return self._read_entries(entries, retry=False)
+            raise Unavailable(f"{self._archive.filename} is corrupt: {error}") from None
+
+    def _has_copy(self) -> bool:
+        return self._unsaved is not None or self._copy.exists()
+
+    def _length(self) -> int:
+        if self._unsaved is not None:
+            return len(self._unsaved)
+        return self._copy.stat().st_size if self._copy.exists() else self._size or 0
+
+    def _discard(self) -> None:
+        self._unsaved = None
+        if self._copy.exists():
+            self._copy.unlink(missing_ok=True)
+
+    def _slice(self, start: int, end: int) -> bytes:
+        if not self._has_copy():
+            if self._archive.filename.endswith(".whl") and (self._size is None or self._size > SMALL):
+                if (content := self._fetch_range(start, end)) is not None:
+                    return content
+            else:
+                self._download()
+        if self._unsaved is not None:
+            return self._unsaved[start:end]
+        try:
+            with self._copy.open("rb") as stream:
+                stream.seek(start)
+                return stream.read(end - start)
+        except OSError as error:
+            raise Unavailable(f"cannot read the cached {self._archive.filename}: {error.strerror}") from None
+
+    def _fetch_range(self, start: int, end: int) -> bytes | None:
+        """None if the server sent the whole archive instead."""
+
+        def verify(reply: Reply) -> None:
+            if reply.status != 206:
+                return self._verify(reply)
+            sent = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", reply.headers.get("Content-Range", ""))
+            if not sent or int(sent[1]) != start or len(reply.body) != end - start:
+                raise Transient("the server sent another range than was asked for")
+            if self._size not in (None, int(sent[2])):
+                raise Transient(f"its size is {sent[2]} bytes, but the index states {self._size}")
+            self._size = int(sent[2])
+
+        headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        reply = self._http.get(self._archive.url, _DOWNLOAD_LIMIT, headers, verify)
+        if reply.status == 206:
+            return reply.body
+        self._keep(reply.body)
+        return None
+
+    def _download(self) -> None:
+        limit = min(self._archive.size or _DOWNLOAD_LIMIT, _DOWNLOAD_LIMIT)
+        with _large_download if limit > SMALL < (self._size or 0) else self._lock:
+            if not self._has_copy():
+                headers = {"Accept-Encoding": "identity"}
+                self._keep(self._http.get(self._archive.url, limit, headers, self._verify).body)
+
+    def _verify(self, reply: Reply) -> None:
+        if self._archive.size not in (None, len(reply.body)):
+            raise Transient(f"its size is {len(reply.body)} bytes, but the index states {self._archive.size}")
+        algorithm, _, expected = self._archive.hash.partition("=")
+        if algorithm and hashlib.new(algorithm, reply.body).hexdigest() != expected.lower():
+            raise Transient(f"its {algorithm} hash is not the one that the index states", attempts=2)
+
+    def _keep(self, content: bytes) -> None:
+        self._size = len(content)
+        if not self._archive.filename.endswith(".whl"):
+            content = unpacking.as_zip(unpacking.unpack(io.BytesIO(content), self._archive.filename))
+        if not self._cache.write_file(self._copy, content):
+            self._unsaved = content
+
+
+def _inflate(record: memoryview, entry: _Entry) -> bytes:
+    name_length, extra_length = struct.unpack_from("<HH", record, 26)
+    data = record[30 + name_length + extra_length :]
+    if entry.method == zipfile.ZIP_DEFLATED:
+        content = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, entry.size + 1)
+    elif entry.method == zipfile.ZIP_STORED:
+        content = bytes(data[: entry.size])
+    else:
+        raise ValueError(f"compression method {entry.method} is not supported")
+    if len(content) != entry.size or zlib.crc32(content) != entry.crc:
+        raise ValueError("a file has another size or checksum than the archive states")
+    return content
+
+
+class _Seekable(io.RawIOBase):
+    """Enough of a file for `zipfile` to read the directory at an archive's end."""
+
+    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
+        self._fetch, self._size, self._position = fetch, size, 0
+        self._held, self._held_from = b"", size
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise OSError("the archive is too short")
+        self._position = position
+        return position
+
+    def read(self, size: int = -1) -> bytes:
+        if self._position < self._held_from:
+            start = max(0, min(self._position, self._size - _TAIL))
+            self._held, self._held_from = self._fetch(start, self._held_from) + self._held, start
+        offset = self._position - self._held_from
+        content = self._held[offset:] if size < 0 else self._held[offset : offset + size]
+        self._position += len(content)
+        return content

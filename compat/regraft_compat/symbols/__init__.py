@@ -1,0 +1,1 @@
+"""What a dotted name means in a release, read with `ast`."""
