@@ -56,10 +56,10 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def vllm(session: nox.Session) -> None:
-    """Build an environment in which vLLM runs on a CPU, and run tests/vllm there."""
+    """Build an environment in which vLLM runs on a CPU, and run its tests there."""
     folder = session.cache_dir.resolve() / "vllm"
     session.install(UV)
     session.run("bash", "tools/vllm_cpu.sh", folder, external=True)
     session.run("uv", "pip", "install", "-p", folder, "-e", ".", external=True)
-    script = '. "$0/bin/activate" && . "$0/vllm.env" && exec python -m pytest tests/vllm "$@"'
+    script = '. "$0/bin/activate" && . "$0/vllm.env" && exec python -m pytest tests/real_vllm "$@"'
     session.run("bash", "-c", script, folder, *session.posargs, external=True)

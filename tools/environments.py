@@ -12,15 +12,16 @@ from pathlib import Path
 
 import click
 
+from tools import ROOT
 from tools.locks import lock_file, locked_releases
-from tools.uv import PYTHON, ROOT, UvFailed, uv
+from tools.uv import PYTHON, UvFailed, uv
 
 HOME = ROOT / ".nox" / "releases"
 _BYTECODE = HOME / "bytecode"
-_TESTING = ("pytest==9.2.0", "hypothesis==6.177.3")
+_TESTING = ("pytest==9.2.0", "hypothesis==6.177.3", "jmespath==1.0.1")
 TOOLS = {
     "smoke": _TESTING,
-    "tests": (*_TESTING, "uv", "triton==3.7.1; sys_platform == 'linux'"),
+    "tests": (*_TESTING, "triton==3.7.1; sys_platform == 'linux'"),
     "lint": ("ruff==0.17.8", "mypy==2.5.0", "import-linter==2.18", "types-requests"),
 }
 

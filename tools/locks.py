@@ -10,7 +10,8 @@ from packaging.version import Version
 from pypi_simple import PyPISimple
 
 from regraft import caps
-from tools.uv import PYTHON, ROOT, UvFailed, uv
+from tools import ROOT
+from tools.uv import PYTHON, UvFailed, uv
 
 LOCKS = ROOT / "matrix" / "locks"
 TORCH = "torch==2.13.0"  # one for all, so that the environments share its files

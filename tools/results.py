@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 from packaging.version import Version
 
-from tools.uv import ROOT
+from tools import ROOT
 
 RESULTS = ROOT / "matrix" / "training"
 SCHEMA = 1

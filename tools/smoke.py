@@ -14,10 +14,10 @@ import click
 from packaging.utils import canonicalize_name
 
 from regraft import caps
-from tools import results
+from tools import ROOT, results
 from tools.environments import Environment
 from tools.locks import TORCH, lock_file, locked_releases, resolve
-from tools.uv import PYTHON, ROOT, UvFailed
+from tools.uv import PYTHON, UvFailed
 
 ANCHORS = ("0.22.2", "0.27.1", "1.0.0", "1.20.0")
 ERAS = ("0.18.2", "0.22.2", "0.27.1", "1.0.0", "1.9.2", "1.14.2", "1.20.0")  # each rule trains on one

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
-ROOT = Path(__file__).parents[1]
 PYTHON = "3.11"  # the locks are resolved for it; uv fetches it where it is missing
 
 

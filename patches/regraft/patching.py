@@ -66,8 +66,10 @@ def unpatch() -> None:
 def report() -> Report:
     """What became of each patch, and what its fast path has done so far."""
     result = Report()
-    for name in (declared.name for declared in PATCHES):
-        state, reason = _outcomes.get(name, ("not applied", ""))
+    declared = [patch.name for patch in PATCHES]
+    parts = [name for name, notes in notices.notes.items() if notes and name not in (*declared, "trl")]
+    for name in (*declared, *parts):  # a part, such as the GPU kernels, serves several patches
+        state, reason = _outcomes.get(name, ("applied" if name in parts else "not applied", ""))
         result[name] = PatchReport(name, state, reason, (*notices.notes[name],), {**notices.counts[name]})
     return result
 

@@ -20,6 +20,7 @@ class Family:
     tier: str | None = "packed"  # None: whichever is exact
     attention: str | None = None
     lora: bool = True
+    packed_from: int = 4  # the major version of transformers that gave it the attention interface
     quick: bool = False  # also in the default test run
 
 
@@ -38,14 +39,17 @@ FAMILIES = [
     Family("Phi", "phi", "partial rotary, head bias", lora=False),
     Family("Phi-3", "phi3", "fused projections, window", WINDOW),
     Family("GPT-2", "gpt2", "absolute positions", lora=False, quick=True),
-    Family("GPT-2, eager", "gpt2", "scale by layer", {"scale_attn_by_inverse_layer_idx": True}, attention="eager"),
+    Family("GPT-2, eager", "gpt2", "scale by layer", {"scale_attn_by_inverse_layer_idx": True},
+           attention="eager"),
     Family("GPT-NeoX", "gpt_neox", "parallel residual"),
-    Family("Granite", "granite", "logit scale", {"logits_scaling": 0.5, "attention_multiplier": 0.2}, quick=True),
+    Family("Granite", "granite", "logit scale", {"logits_scaling": 0.5, "attention_multiplier": 0.2},
+           quick=True),
     Family("Cohere", "cohere", "logit scale", {"logit_scale": 0.5}),
     Family("Mixtral", "mixtral", "auxiliary loss", BALANCING, lora=False, quick=True),
-    Family("Qwen2 MoE", "qwen2_moe", "auxiliary loss, shared expert", BALANCING, lora=False),
+    Family("Qwen2 MoE", "qwen2_moe", "auxiliary loss, shared expert", BALANCING, lora=False, packed_from=5),
     Family("Qwen3 MoE", "qwen3_moe", "auxiliary loss", BALANCING, lora=False),
-    Family("LFM2", "lfm2", "convolution layers", {"layer_types": ["conv", "full_attention"]}, tier=None, quick=True),
+    Family("LFM2", "lfm2", "convolution layers", {"layer_types": ["conv", "full_attention"]},
+           tier=None, quick=True),
     Family("Qwen3.5", "qwen3_5_text", "linear attention",
            {"layer_types": ["linear_attention", "full_attention"]}, tier=None),
     Family("Mamba", "mamba", "state space", tier=None, lora=False),

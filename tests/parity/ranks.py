@@ -15,11 +15,13 @@ from accelerate.state import AcceleratorState
 
 from parity.checks import TRAINERS, tier
 from regraft.trials import Case, build, differences, measure
+from regraft.trials.models import model_folder
 from regraft.trials.training import trained_weights
 
 RANK = int(os.environ.get("RANK", 0))
 WRAPPERS = {"ddp": "DistributedDataParallel", "fsdp2": "FSDPModule", "zero3": "DeepSpeedEngine"}
 CHECKPOINTING = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": False}}
+REENTRANT = CHECKPOINTING | {"gradient_checkpointing_kwargs": {"use_reentrant": True}}
 
 
 def equal_rewards_on_second_rank(completions, **_):
@@ -45,6 +47,12 @@ def mix_rows_on_second_rank(trainer):
 SCENARIOS = {
     **{f"{name}-lora": (Case(name, options={"beta": 0.1}), None, "packed") for name in TRAINERS},
     **{f"{name}-full": (Case(name, lora=False, options=CHECKPOINTING), None, "packed") for name in TRAINERS},
+    "small-batches": (Case("grpo", batch=2, accumulation=4), None, "packed"),
+    "small-batches-full": (
+        Case("grpo", batch=2, accumulation=4, lora=False, options=REENTRANT),
+        None,
+        "packed",
+    ),
     "no-advantage": (Case("grpo", lora=False, rewards=[equal_rewards_on_second_rank]), None, "packed"),
     "nothing-to-score": (
         Case("grpo", lora=False, options={"mask_truncated_completions": True}),
@@ -102,6 +110,9 @@ def run_scenario(name, launch, folder):
 def main(launch, folder, *names):
     if launch == "fsdp2":
         allow_fsdp_on_a_cpu()
+    for name in names:  # now, because once the ranks have met, only the first one saves a model
+        case = SCENARIOS[name][0]
+        model_folder(case), model_folder(case.but(seed=case.seed + 1))
     for name in names:
         outcome = run_scenario(name, launch, Path(folder))
         Path(folder, f"{name}-{RANK}.json").write_text(json.dumps(outcome))

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -22,7 +23,7 @@ def test_two_ranks_make_stocks_update(launched, scenario):
     folder, job = launched
     for rank in (0, 1):
         outcome = folder / f"{scenario}-{rank}.json"
-        assert outcome.exists(), job.stdout[-6000:]
+        assert outcome.exists(), "\n".join(re.findall(r"^\[rank.*", job.stdout, re.M)[-40:]) or job.stdout
         assert json.loads(outcome.read_text()) == {
             "ranks": 2,
             "wrapped": True,

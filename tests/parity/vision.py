@@ -45,4 +45,5 @@ def with_images(case):
             row[column][0]["content"] = [*parts, {"type": "text", "text": row[column][0]["content"]}]
         row |= {"image": image} if case.trainer == "grpo" else {"images": [image]}
     options = {"generation_kwargs": {"suppress_tokens": [image_token]}} if case.trainer == "grpo" else {}
+    options["remove_unused_columns"] = False  # or old DPO drops the pixels
     return case.but(traits=traits, rows=rows, arguments={"processing_class": processor}, options=options)

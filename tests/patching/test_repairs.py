@@ -1,4 +1,7 @@
-"""An old TRL beside transformers 5: `nox -s smoke -- 0.22.2 --newest --tests tests/patching/test_repairs.py`."""
+"""Most of these need an old TRL beside transformers 5.
+
+nox -s smoke -- 0.22.2 --newest --tests tests/patching/test_repairs.py
+"""
 
 import os
 import subprocess

@@ -5,15 +5,12 @@ import shlex
 import sys
 import traceback
 from collections.abc import Mapping
-from pathlib import Path
 
 import click
 
 import regraft
 from regraft import caps, diagnosing
-
-_PACKAGE = Path(__file__).parents[1]
-_MATRIX = next(path for path in (_PACKAGE / "matrix", _PACKAGE.parents[1] / "matrix") if path.is_dir())
+from regraft_compat.project.config import shipped_matrix
 
 
 @click.command("doctor")
@@ -79,7 +76,7 @@ def _root_cause(error: BaseException) -> str:
 
 def _known_good(installed: Mapping[str, str | None]) -> list[str]:
     """What differs from the environment that this release of TRL was trained in."""
-    lock = _MATRIX / "locks" / f"trl-{installed['trl']}.txt"
+    lock = shipped_matrix() / "locks" / f"trl-{installed['trl']}.txt"
     if not lock.is_file():
         return [f"trl{caps.supported()['trl']}"]
     pins = dict(line.split("==") for line in lock.read_text("utf-8").split())

@@ -50,7 +50,7 @@ def small_config(model_type: str, case: Case, traits: dict[str, Any]) -> Any:
         if name in stored and not isinstance(stored[name], list):
             values[name] = size
     values |= {name: 0.0 for name in stored if "drop" in name and isinstance(stored[name], float)}
-    values |= {"pad_token_id": PAD, "eos_token_id": EOS, "bos_token_id": None}
+    values |= {"pad_token_id": PAD, "eos_token_id": EOS, "bos_token_id": None, "tie_word_embeddings": False}
     if defaults.is_encoder_decoder:
         values["decoder_start_token_id"] = PAD
     if "text_config" in stored:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import os
 import tempfile
 import time
 from collections.abc import Callable
@@ -49,7 +50,8 @@ def train(case: Case, *, patched: bool) -> Run:
 def build(case: Case, output: Path, *, patched: bool) -> Run:
     """A run whose trainer has not trained yet. The process stays patched, or stock, until the next."""
     trainer_class, config_class = classes(case.trainer, patched=patched)
-    AcceleratorState._reset_state(reset_partial_state=False)  # it would keep the last case's precision
+    AcceleratorState._reset_state(reset_partial_state=False)  # both would keep the last case's precision
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
     run = Run(case, trainer=None)
     fields = {known.name for known in dataclasses.fields(config_class)}
     options = {name: value for name, value in _options(case, output).items() if name in fields}

@@ -1,0 +1,42 @@
+"""What the docs say was trained, was."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from packaging.version import Version
+
+from regraft import caps
+
+ROOT = Path(__file__).parents[2]
+LOCKS = sorted((ROOT / "matrix" / "locks").glob("trl-*.txt"))
+RESULTS = {path: json.loads(path.read_text()) for path in (ROOT / "matrix" / "training").rglob("*.json")}
+
+
+def test_the_tables_are_those_of_the_results():
+    done = subprocess.run(
+        [sys.executable, "-m", "tools.tables", "--check"], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_every_recorded_run_passed():
+    assert [str(path) for path, result in RESULTS.items() if not result["passed"]] == []
+
+
+def test_every_lock_is_plain_and_was_trained_as_it_stands():
+    assert len(LOCKS) >= 47
+    for lock in LOCKS:
+        lines = lock.read_text().splitlines()
+        assert all(re.fullmatch(r"[a-z0-9-]+==[\w.]+", line) for line in lines), lock.name
+        versions = RESULTS[ROOT / "matrix" / "training" / f"{lock.stem}.json"]["versions"]
+        assert {f"{name}=={version}" for name, version in versions.items() if name != "python"} <= set(lines)
+
+
+@pytest.mark.parametrize("package", ["trl", "transformers", "peft", "accelerate", "torch"])
+def test_each_cap_was_trained(package):
+    [cap] = (Version(spec.version) for spec in caps.supported()[package] if spec.operator == "<=")
+    assert cap in {Version(result["versions"][package]) for result in RESULTS.values() if result["passed"]}

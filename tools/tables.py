@@ -1,0 +1,127 @@
+"""Write the tables in docs/ from the recorded training results."""
+
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import click
+
+from tools import ROOT, results
+
+Case = dict[str, Any]
+
+_TRAINERS = ("grpo", "dpo", "kto")
+_GENERATED = re.compile(r"(<!-- written by `nox -s tables` -->\n).*(<!-- end -->\n)", re.DOTALL)
+
+
+def releases() -> str:
+    locked, others = [], []
+    for name, result in results.read(results.RESULTS).items():
+        versions = [result["versions"][package] for package in results.STACK]
+        cells = [_release_cell(result, trainer) for trainer in _TRAINERS]
+        error = max((case.get("error", 0) for case in result["cases"]), default=0)
+        row = [*versions, *cells, f"{error:.0e}" if result["passed"] else "**failed**"]
+        (others if "+" in name else locked).append(row)
+    header = ["TRL", *results.STACK[1:], "GRPO", "DPO", "KTO", "Update error"]
+    return _sections({"With the companions of its day": locked, "With other companions": others}, header)
+
+
+def _release_cell(result: results.Result, trainer: str) -> str:
+    cases = [case for case in result["cases"] if case["trainer"] == trainer]
+    savings = [f", {case['tokens'][0] / case['tokens'][1]:.1f}x" for case in cases if "tokens" in case]
+    return _cell(cases) + "".join(savings)
+
+
+def families() -> str:
+    recorded = results.read(results.RESULTS / "families").values()
+    cases = _by_row(recorded, lambda case: (case["name"], case["trait"]))
+    header = [f"TRL {r['versions']['trl']}, transformers {r['versions']['transformers']}" for r in recorded]
+    rows = [[*key, *(_cell(column) for column in columns)] for key, columns in cases.items()]
+    reasons = [[name, reason] for (name, _), columns in cases.items() for reason in _reasons(columns)]
+    tiers = _sections({"Tiers": rows}, ["Family", "Tested for", *header])
+    return f"{tiers}\n{_sections({'Why not packed': reasons}, ['Family', 'What was said'])}"
+
+
+def options() -> str:
+    recorded = results.read(results.RESULTS / "options").values()
+    cases = _by_row(recorded, lambda case: (case["trainer"], case["name"]) if "name" in case else None)
+    tiers: dict[str, list[list[str]]] = {trainer.upper(): [] for trainer in _TRAINERS}
+    reasons = []
+    for (trainer, name), columns in sorted(cases.items()):
+        values = dict.fromkeys(f"`{case['value']}`" for column in columns for case in column)
+        cells = [_cell(column, label="value") for column in columns]
+        tiers[trainer.upper()].append([f"`{name}`", ", ".join(values), *cells])
+        reasons += [[f"{trainer.upper()} `{name}`", reason] for reason in _reasons(columns)]
+    left: dict[str, set[str]] = defaultdict(set)
+    for case in (case for result in recorded for case in result["cases"]):
+        for name, reason in case.get("not_tried", {}).items():
+            left[reason or "**overlooked**"].add(f"`{name}`")
+    untried = [[", ".join(sorted(names)), reason] for reason, names in sorted(left.items())]
+    return "\n".join(
+        [
+            _sections(tiers, ["Option", "Values tried", *(f"TRL {r['versions']['trl']}" for r in recorded)]),
+            _sections({"Why not packed": reasons}, ["Option", "What was said"]),
+            _sections({"Not in this table": untried}, ["Options", "Why"]),
+        ]
+    )
+
+
+def _by_row(recorded: Iterable[results.Result], key: Callable[[Case], Any]) -> dict[Any, list[list[Case]]]:
+    """For each row of a table, the cases of each result."""
+    columns = [result["cases"] for result in recorded]
+    keys = dict.fromkeys(filter(None, (key(case) for column in columns for case in column)))
+    return {row: [[case for case in column if key(case) == row] for column in columns] for row in keys}
+
+
+def _cell(cases: list[Case], label: str = "trainer") -> str:
+    """The commonest outcome, then the exceptions by name."""
+    by_outcome = defaultdict(list)
+    for case in cases:
+        outcome = case.get("tier", "unknown") if case["passed"] else "**failed**"
+        by_outcome[outcome].append(case[label].upper() if label == "trainer" else f"`{case[label]}`")
+    usual, *rare = sorted(by_outcome, key=lambda outcome: -len(by_outcome[outcome])) or ["absent"]
+    return "; ".join([usual, *(f"{', '.join(by_outcome[outcome])}: {outcome}" for outcome in rare)])
+
+
+def _reasons(columns: list[list[Case]]) -> list[str]:
+    cases = [case for column in columns for case in column if case.get("tier") != "packed"]
+    said = (
+        f"refused by stock TRL: {note}" if case["tier"] == "refused" else note.removeprefix("tier: ")
+        for case in cases
+        for note in case.get("notes", ())
+        if note != "tier: packed"
+    )
+    return [re.sub(r"([\\*_<\[`])", r"\\\1", text) for text in dict.fromkeys(said)]
+
+
+def _sections(tables: dict[str, list[list[str]]], header: list[str]) -> str:
+    def line(cells: list[str]) -> str:
+        return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |\n"
+
+    top = line(header) + "|---" * len(header) + "|\n"
+    return "\n".join(f"## {title}\n\n{top}{''.join(map(line, rows))}" for title, rows in tables.items())
+
+
+@click.command()
+@click.option("--check", is_flag=True, help="Write nothing; fail if a table is out of date.")
+def main(check: bool) -> None:
+    """Write the tables of releases, families and options."""
+    stale = False
+    for table in (releases, families, options):
+        page = ROOT / "docs" / f"{table.__name__}.md"
+        before = page.read_text("utf-8")
+        if not (marks := _GENERATED.search(before)):
+            raise click.ClickException(f"{page} has lost the two comments that enclose its table")
+        after = f"{before[: marks.end(1)]}\n{table()}\n{before[marks.start(2) :]}"
+        if after != before:
+            stale = True
+            click.echo(f"docs/{page.name} " + ("is out of date: run `nox -s tables`" if check else "written"))
+            if not check:
+                page.write_text(after, "utf-8")
+    sys.exit(stale and check)
+
+
+if __name__ == "__main__":
+    main()
