@@ -12,7 +12,7 @@ from packaging.version import Version
 from torch import Tensor, nn
 
 from regraft import notices
-from regraft.scoring import models, probe, ranks, scorer
+from regraft.scoring import models, probe, ranks, scorer, traits
 from regraft.scoring.batch import Batch, Scores
 from regraft.scoring.lazy_logits import LazyLogits
 from regraft.scoring.plan import Plan, Unsupported
@@ -76,10 +76,10 @@ class Call:
             plan = probe.plan_for(self.model, device, aux_loss, rival)
         except Unsupported as reason:
             return stock(self.patch, str(reason))
-        refusal = self.refusal
+        refusal = self.refusal or traits.passing_obstacle(self.model)
         if unknown := set(inputs) - handled - _UNREAD - _MEDIA:
             refusal = refusal or f"the model is called with {', '.join(sorted(unknown))}"
-        if plan.sharded and ranks.largest(refusal is not None, device):
+        if plan.sharded and ranks.anyone(refusal is not None):
             refusal = refusal or "another rank's batch needs it"
         if refusal:
             return stock(self.patch, refusal)

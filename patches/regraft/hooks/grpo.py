@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from regraft import notices
 from regraft.hooks import calls, grpo_loss, lookahead
-from regraft.scoring import models, probe, ranks, scorer
+from regraft.scoring import models, probe, ranks, scorer, traits
 from regraft.scoring.batch import Batch, Scores
 from regraft.scoring.plan import Plan, Unsupported
 from regraft.scoring.softmax import Request
@@ -58,12 +58,16 @@ def rows_per_pass(
     scored[:, :-completion_width] = 0
     best = rows
     is_text = extra is None and not hasattr(models.language_model(model).config, "vision_config")
-    if is_text and scorer.obstacle(plan, Batch(ids, mask, scored)) is None:
+    if (
+        is_text
+        and not traits.passing_obstacle(model)
+        and scorer.obstacle(plan, Batch(ids, mask, scored)) is None
+    ):
         count = lookahead.token_counter(ids[:, :-completion_width], mask)
         for size in range(2 * rows, min(len(ids), max(rows, trainer.num_generations)) + 1, rows):
             if all(count(slice(at, at + size)) <= rows * ids.shape[1] for at in range(0, len(ids), size)):
                 best = size
-    return int(-ranks.largest(-best, ids.device)) if plan.sharded else best
+    return ranks.smallest(best) if plan.sharded else best
 
 
 def _call(

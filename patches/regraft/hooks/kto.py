@@ -12,7 +12,7 @@ from torch import nn
 
 from regraft import notices
 from regraft.hooks import calls
-from regraft.scoring import models, scorer
+from regraft.scoring import models, scorer, traits
 from regraft.scoring.attention import KeyStore
 from regraft.scoring.batch import Batch, Scores
 from regraft.scoring.plan import Plan
@@ -56,6 +56,12 @@ def fused_policy(trainer: Any, model: nn.Module, rows: Rows, /, **inputs: Any) -
 
 def fused_plain(trainer: Any, model: nn.Module, rows: Rows, /, **inputs: Any) -> Any:
     return _call(trainer, model, rows, inputs).fused()
+
+
+def kl_goes_last(trainer: Any) -> bool:
+    """Whether the order of the passes is free. Dynamic RoPE remembers the widths that it has seen."""
+    known = traits.of(trainer.model)
+    return known is not None and not known.rope_follows_length and not traits.passing_obstacle(trainer.model)
 
 
 def after_policy(model: nn.Module) -> nn.Module:

@@ -116,13 +116,14 @@ def _joined(
         everything = _concatenated(trainer, parts)
         count = _fitting(everything, inputs["prompt_ids"].shape[1], len(batch.input_ids))
     if plan.sharded:
-        count = int(-ranks.largest(-count, batch.input_ids.device))
+        count = ranks.smallest(count)
     if count == 1:
         return batch
     joined = _concatenated(trainer, parts[:count])
     fits = _holds(joined, 0, batch) and scorer.obstacle(plan, joined) is None
+    fits = fits and not plan.traits.width_matters(joined.input_ids.shape[1])
     if plan.sharded:
-        fits = not ranks.largest(not fits, batch.input_ids.device)
+        fits = not ranks.anyone(not fits)
     return joined if fits else batch
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from regraft import notices
 from regraft.hooks import grpo_loss
+from regraft.scoring import traits
 
 _PATCH = "grpo-regroup"
 
@@ -16,8 +17,7 @@ def regroup(trainer: Any, batch: dict[str, Any]) -> dict[str, Any]:
     together = grpo_loss.micro_batches_in_step(trainer)
     if together == 1:
         return batch
-    reason = "the batch has images" if "pixel_values" in batch else grpo_loss.why_split_matters(trainer)
-    if reason:
+    if reason := grpo_loss.why_split_matters(trainer) or _why_batch_stays(trainer, batch):
         notices.note(_PATCH, f"rows stay where TRL put them, because {reason}")
         return batch
     count = len(batch["prompt_ids"])
@@ -27,6 +27,15 @@ def regroup(trainer: Any, batch: dict[str, Any]) -> dict[str, Any]:
     order = _order(batch["prompt_ids"], batch["completion_mask"].any(1), rows_in_step)
     notices.count(_PATCH, "regrouped")
     return {key: _reordered(value, order) for key, value in batch.items()}
+
+
+def _why_batch_stays(trainer: Any, batch: dict[str, Any]) -> str | None:
+    if "pixel_values" in batch:
+        return "the batch has images"
+    known = traits.of(trainer.model)
+    if known is None or known.width_matters(batch["prompt_ids"].shape[1] + batch["completion_ids"].shape[1]):
+        return "the model's result may depend on the width of each micro-batch"
+    return traits.passing_obstacle(trainer.model)
 
 
 def _order(prompts: Tensor, has_tokens: Tensor, rows_in_step: int) -> list[int]:

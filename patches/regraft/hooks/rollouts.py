@@ -14,14 +14,14 @@ _PATCH = "grpo-rollouts"
 
 def generate(trainer: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     inputs = calls.named(args, kwargs)
+    autocasts = torch.is_autocast_enabled(inputs["input_ids"].device.type)
+    in_float32 = trainer.accelerator.mixed_precision == "no" and not autocasts
     try:
-        plan = generation.plan_for(model, inputs)
+        plan = generation.plan_for(model, inputs, in_float32)
     except Unsupported as reason:
         calls.stock(_PATCH, str(reason))
         return model.generate(*args, **kwargs)
-    autocasts = torch.is_autocast_enabled(inputs["input_ids"].device.type)
-    in_float32 = trainer.accelerator.mixed_precision == "no" and not autocasts
-    result, tokens = generation.generate(model, plan, inputs, merge=in_float32)
+    result, tokens = generation.generate(model, plan, inputs, in_float32)
     notices.count(_PATCH, "packed")
     notices.count(_PATCH, "computed tokens", tokens)
     return result

@@ -33,7 +33,7 @@ class DecodingCache:
         if self.length == self._real.shape[1]:
             self._real = torch.nn.functional.pad(self._real, (0, _GROWTH), value=True)
             for layer in self._layers:
-                layer[:] = [torch.nn.functional.pad(x[: self.rows], (0, 0, 0, _GROWTH)) for x in layer]
+                layer[:] = [torch.nn.functional.pad(x, (0, 0, 0, _GROWTH)) for x in layer]
             self._masks.clear()
         self.length += 1
         self._first, self._calls = first_column, 0
@@ -46,26 +46,26 @@ class DecodingCache:
             for states in (x[:, :, : self.length] for layer in self._layers for x in layer):
                 source, hole = index.to(states.device)
                 states.index_copy_(0, hole, states.index_select(0, source))
-            self._masks.clear()
-        self.rows = rows
+        self.rows, self._real = rows, self._real[:rows]
+        self._layers = [[states[:rows] for states in layer] for layer in self._layers]
+        self._masks.clear()
 
     def __call__(self, backend: Backend, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         keys, values = self._layers[self._calls]
         self._calls += 1
         rows, end = self.rows, self.length
-        keys[:rows, :, end - 1 : end], values[:rows, :, end - 1 : end] = key, value
+        keys.narrow(2, end - 1, 1).copy_(key)
+        values.narrow(2, end - 1, 1).copy_(value)
         window = self._window_of(backend)
         start = self._first if window is None else max(self._first, end - window)
-        keys, values = keys[:rows, :, start:end], values[:rows, :, start:end]
+        keys, values = keys.narrow(2, start, end - start), values.narrow(2, start, end - start)
         if "flash" in backend.name:
-            return backend(
-                query, keys, values, self._real[:rows, start:end].to(query.device), position_ids=None
-            )
-        mask = self._mask(masks.compute_dtype(query), query.device)[:rows, :, :, start:end]
+            return backend(query, keys, values, self._real[:, start:end].to(query.device), position_ids=None)
+        mask = self._mask(masks.compute_dtype(query), query.device).narrow(3, start, end - start)
         if not backend.is_plain_sdpa:
             return backend(query, keys, values, mask)
         # The heads that share a key head go in as its queries, so that no key is repeated.
-        grouped = query.reshape(rows, keys.shape[1], -1, query.shape[-1])
+        grouped = query.contiguous().view(rows, keys.shape[1], -1, query.shape[-1])
         output = torch.nn.functional.scaled_dot_product_attention(
             grouped, keys, values, mask, scale=backend.options.get("scaling")
         )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from regraft.rollouts import sampling
 from regraft.rollouts.cache import DecodingCache
 from regraft.scoring import models, passes, routing
 from regraft.scoring.attention import KeyStore, PackedAttention
@@ -37,10 +38,13 @@ class Decoder:
         return models.overriding(self._model, "forward", forward)
 
     def _step(self, input_ids: Tensor) -> CausalLMOutputWithPast:
-        logits = (
-            self._prefill(input_ids) if self._cache is None else self._decode(self._cache, input_ids[:, -1:])
-        )
-        return CausalLMOutputWithPast(logits=logits)
+        if self._cache is None:
+            logits = self._prefill(input_ids)
+        else:
+            # Small operations start faster in inference mode. Gathered weights must outlive it.
+            with torch.inference_mode(not self._plan.sharded), torch.no_grad():
+                logits = self._decode(self._cache, input_ids[:, -1:])
+        return CausalLMOutputWithPast(logits=sampling.marked(logits, self._live_index))
 
     def _prefill(self, input_ids: Tensor) -> Tensor:
         device, width = input_ids.device, input_ids.shape[1]

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
+from regraft.rollouts import linears
 from regraft.rollouts.decoding import Decoder
-from regraft.rollouts.merging import merged_adapters
 from regraft.scoring import laboratory, models, probe, ranks
 from regraft.scoring.plan import Plan, Unsupported
+from regraft.scoring.traits import passing_obstacle
 
 _PROMPTS = ("..012345", "..012345", "01234678", ".....987")
 _ARGUMENTS = {"input_ids", "attention_mask", "generation_config", "disable_compile", "logits_processor"}
@@ -25,7 +26,7 @@ _OTHER_MODES = (
 _verdicts: weakref.WeakKeyDictionary[nn.Module, dict[Plan, str | None]] = weakref.WeakKeyDictionary()
 
 
-def plan_for(model: Any, inputs: dict[str, Any]) -> Plan:
+def plan_for(model: Any, inputs: dict[str, Any], float32: bool) -> Plan:
     """Raises Unsupported where this call needs the model's own cache."""
     device = inputs["input_ids"].device
     with torch.no_grad():
@@ -34,22 +35,22 @@ def plan_for(model: Any, inputs: dict[str, Any]) -> Plan:
         raise Unsupported(plan.reason)
     verdicts = _verdicts.setdefault(models.language_model(model), {})
     if plan not in verdicts:
-        verdicts[plan] = _rehearse(model, plan, device)
-    if reason := verdicts[plan] or _obstacle(model, plan, inputs):
+        verdicts[plan] = _rehearse(model, plan, device, float32)
+    if reason := verdicts[plan] or passing_obstacle(model) or _obstacle(model, plan, inputs):
         raise Unsupported(reason)
     return plan
 
 
 @torch.no_grad()
-def generate(model: Any, plan: Plan, inputs: dict[str, Any], merge: bool) -> tuple[Any, int]:
+def generate(model: Any, plan: Plan, inputs: dict[str, Any], float32: bool) -> tuple[Any, int]:
     """The result of `model.generate(**inputs)`, and the number of tokens that were computed for it."""
     config = copy.deepcopy(inputs["generation_config"])
     config.use_cache, config.cache_implementation = False, None
     ends = torch.as_tensor([] if config.eos_token_id is None else config.eos_token_id).flatten().tolist()
     language_model = models.language_model(model)
     decoder = Decoder(language_model, plan, inputs["attention_mask"], ends)
-    merged = merged_adapters(language_model) if merge and not plan.sharded else []
-    with decoder.installed(), models.overriding_all(merged):
+    faster = linears.overrides(language_model) if float32 and not plan.sharded else []
+    with decoder.installed(), models.overriding_all(faster):
         return model.generate(**inputs | {"generation_config": config}), decoder.tokens
 
 
@@ -75,7 +76,7 @@ def _obstacle(model: Any, plan: Plan, inputs: dict[str, Any]) -> str | None:
     return None
 
 
-def _rehearse(model: Any, plan: Plan, device: torch.device) -> str | None:
+def _rehearse(model: Any, plan: Plan, device: torch.device, float32: bool) -> str | None:
     """Generate a few forced tokens both ways, and compare the logits."""
     language_model = models.language_model(model)
     batch = laboratory.tiny_batch(language_model, device, _PROMPTS)
@@ -94,8 +95,8 @@ def _rehearse(model: Any, plan: Plan, device: torch.device) -> str | None:
             "attention_mask": batch.attention_mask,
             "generation_config": config,
         }
-        inputs |= {"logits_processor": [force], "disable_compile": True}
-        generate(model, plan, inputs, merge=False) if fast else model.generate(**inputs)
+        config.disable_compile, inputs["logits_processor"] = True, [force]
+        generate(model, plan, inputs, float32) if fast else model.generate(**inputs)
         return torch.stack(seen).nan_to_num(neginf=0)
 
     def notice_autocast(*_: Any) -> None:
@@ -110,11 +111,11 @@ def _rehearse(model: Any, plan: Plan, device: torch.device) -> str | None:
         models.overriding(language_model, "generation_config", GenerationConfig()),
     ):
         try:
-            error = laboratory.relative_error(logits(fast=True), logits(fast=False))
+            error = laboratory.relative_error(logits(fast=True), logits(fast=False), least_spread=0.1)
             if not error < laboratory.tolerance(language_model, device, autocasts):
                 reason = "its logits would differ from those of the model's own cache"
         except Exception as failure:  # an unknown model can fail in any way; stock code then serves
             reason = f"the probe failed ({type(failure).__name__}: {str(failure).strip().splitlines()[:1]})"
-    if ranks.largest(reason is not None, device):
+    if ranks.anyone(reason is not None):
         return reason or "another rank's probe failed"
     return None

@@ -64,7 +64,8 @@ def _kl_last(era: str, target: str, window: str, variable: str) -> tuple[Rule, R
             target=target,
             window=window,
             anchor="completion_logps = $_",
-            replacement=f"$MATCH\n{variable} = self._compute_kl_logps(_regraft.kto.after_policy(model), batch)",
+            replacement="$MATCH\nif _regraft.kto.kl_goes_last(self):\n"
+            f"    {variable} = self._compute_kl_logps(_regraft.kto.after_policy(model), batch)",
             why=why,
         ),
         Rule(
@@ -72,7 +73,7 @@ def _kl_last(era: str, target: str, window: str, variable: str) -> tuple[Rule, R
             target=target,
             window=window,
             anchor=f"{variable} = self._compute_kl_logps(model, batch)",
-            replacement="pass",
+            replacement="if not _regraft.kto.kl_goes_last(self):\n    $MATCH",
             why=why,
         ),
     )

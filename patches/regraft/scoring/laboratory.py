@@ -81,11 +81,11 @@ def tolerance(language_model: Any, device: torch.device, autocasts: bool) -> flo
     return 0.02 if device.type != "cpu" and torch.get_float32_matmul_precision() != "highest" else 5e-4
 
 
-def relative_error(found: Tensor, wanted: Tensor) -> float:
+def relative_error(found: Tensor, wanted: Tensor, least_spread: float = 1e-12) -> float:
     """Against the spread of the wanted values. Means, so that one token's flipped expert does not decide."""
     found, wanted = found.float(), wanted.float()
     spread = (wanted - wanted.mean() if wanted.numel() > 1 else wanted).abs().mean()
-    error = float((found - wanted).abs().mean() / spread.clamp(min=1e-12))
+    error = float((found - wanted).abs().mean() / spread.clamp(min=least_spread))
     return math.inf if math.isnan(error) else error
 
 

@@ -41,7 +41,7 @@ def trimmed(language_model: nn.Module, attention: PackedAttention, device: torch
 
 def _controls_checkpointing(language_model: Any, layer: nn.Module) -> bool:
     """A layer that something else runs again in the backward pass would run there untrimmed."""
-    if any(type(module).__name__ == "CheckpointWrapper" for module in layer.modules()):
+    if models.recomputed_from_outside(layer):
         return False
     return hasattr(layer, "gradient_checkpointing") or not language_model.is_gradient_checkpointing
 

@@ -1,7 +1,7 @@
 """Find the parts of a model under its wrappers, and change them for the length of one call."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from torch import nn
@@ -39,19 +39,29 @@ def is_sharded(model: nn.Module) -> bool:
     return any(hasattr(w, "ds_id") or type(w).__name__ == "DTensor" for w in model.parameters())
 
 
-@contextmanager
-def overriding(owner: object, name: str, value: object) -> Iterator[None]:
+def overriding(owner: object, name: str, value: object) -> AbstractContextManager[None]:
     """Shadow an attribute on one instance, and leave no trace afterwards."""
-    attributes = vars(owner)
-    before = attributes.get(name, _ABSENT)
-    attributes[name] = value
+    return overriding_all([(owner, name, value)])
+
+
+@contextmanager
+def overriding_all(changes: Sequence[tuple[Any, str, Any]]) -> Iterator[None]:
+    before = [(vars(owner), name, vars(owner).get(name, _ABSENT)) for owner, name, _ in changes]
     try:
+        for owner, name, value in changes:
+            vars(owner)[name] = value
         yield
     finally:
-        if before is _ABSENT:
-            del attributes[name]
-        else:
-            attributes[name] = before
+        for attributes, name, value in before:
+            if value is _ABSENT:
+                attributes.pop(name, None)
+            else:
+                attributes[name] = value
+
+
+def recomputed_from_outside(module: nn.Module) -> bool:
+    """Whether torch's own wrapper, rather than transformers, checkpoints a part of this module."""
+    return any(type(part).__name__ == "CheckpointWrapper" for part in module.modules())
 
 
 def forward_name(module: nn.Module) -> str:
@@ -67,14 +77,6 @@ def adapter_state(model: nn.Module) -> str:
 
 def adapter_snapshot(model: nn.Module) -> list[tuple[nn.Module, str, Any]]:
     return [(layer, name, getattr(layer, name)) for layer in _adapted(model) for name in _ADAPTER_STATE]
-
-
-@contextmanager
-def overriding_all(changes: list[tuple[Any, str, Any]]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for change in changes:
-            stack.enter_context(overriding(*change))
-        yield
 
 
 def _adapted(model: nn.Module) -> Iterator[nn.Module]:

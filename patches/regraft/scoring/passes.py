@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from regraft.scoring import head, last_layer, models, routing
+from regraft.scoring import head, last_layer, lora, models, routing
 from regraft.scoring.attention import PackedAttention
-from regraft.scoring.plan import Plan
+from regraft.scoring.plan import Plan, Unsupported
 from regraft.scoring.softmax import Request
 
 
@@ -42,6 +42,8 @@ def packed_inputs(
         **quiet_options(language_model, aux_loss),
     }
     with ExitStack() as stack:
+        if plan.fuses_lora:
+            stack.enter_context(lora.fused(language_model))
         if aux_loss:
             # The model's own balancing loss weighs tokens by its mask, so a shared token counts once per
             # row that holds it. Only the layers get the carrier.
@@ -55,7 +57,7 @@ def packed_inputs(
         yield inputs
     attention.keep_in = None  # layers that run again in the backward pass have nothing new to keep
     if not attention.calls:
-        raise ValueError("it does not use transformers' attention interface")
+        raise Unsupported("its attention goes through neither transformers' interface nor SDPA")
 
 
 def run(

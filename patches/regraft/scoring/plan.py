@@ -25,6 +25,7 @@ class Plan:
     window_of: WindowRule = no_window
     positions: Literal["either", "padded", "unpadded"] = "padded"  # whether left padding counts
     trims_last_layer: bool = False
+    fuses_lora: bool = False
     trims_columns: bool = False
 
     def counts_padding(self, width: int) -> bool:

@@ -24,6 +24,8 @@ class Rival:
     temperature: float
 
 
+_LEAST_SPREAD = 0.1  # of log-probs: a model that rates all tokens alike still rounds
+
 _plans: weakref.WeakKeyDictionary[nn.Module, dict[Any, Plan]] = weakref.WeakKeyDictionary()
 
 
@@ -117,8 +119,21 @@ class _Probe:
         if self._worst(lambda: self._leak(packed)) >= self.tolerance / (1 if plan.traits.has_experts else 50):
             self.failure = "when packed, one row's tokens change another row's results"
             return None
-        trimmed = dataclasses.replace(packed, trims_last_layer=True)
-        return trimmed if len(traits.layers(lab.language_model)) and self._holds(trimmed, own) else packed
+        return self._with_shortcuts(packed, own)
+
+    def _with_shortcuts(self, plan: Plan, own: Reading) -> Plan:
+        language_model = self.lab.language_model
+        # Sharding gathers weights in the calls of the submodules that the fused layer goes around.
+        can_fuse = not self.sharded and not models.recomputed_from_outside(language_model)
+        has_adapters = any(hasattr(module, "lora_A") for module in language_model.modules())
+        for shortcut, possible in (
+            ("trims_last_layer", len(traits.layers(language_model)) > 0),
+            ("fuses_lora", can_fuse and has_adapters),
+        ):
+            changes: dict[str, Any] = {shortcut: True}
+            if possible and self._holds(faster := dataclasses.replace(plan, **changes), own):
+                plan = faster
+        return plan
 
     def _with_positions(self, plan: Plan, own: Reading) -> Plan | None:
         padded, unpadded = (
@@ -143,7 +158,7 @@ class _Probe:
         before, after = (
             lab.ours(plan, dataclasses.replace(batch, input_ids=ids)) for ids in (batch.input_ids, changed)
         )
-        return laboratory.relative_error(after.log_probs[others], before.log_probs[others])
+        return laboratory.relative_error(after.log_probs[others], before.log_probs[others], _LEAST_SPREAD)
 
     def _steady_reading(self) -> Reading:
         reading = self.lab.own()
@@ -205,14 +220,16 @@ class _Probe:
             error = experiment()
         except torch.OutOfMemoryError:
             raise
+        except Unsupported as reason:
+            self.failure, error = str(reason), math.inf
         except Exception as failure:  # an unknown model can fail in any way; a lower tier then serves
             message = str(failure).strip().partition("\n")[0]
             self.failure, error = f"the probe failed ({type(failure).__name__}: {message})", math.inf
-        return ranks.largest(error, self.lab.device)
+        return ranks.largest(error)
 
 
 def _errors(found: Reading, own: Reading) -> dict[str, float]:
-    errors = {"its log-probs": laboratory.relative_error(found.log_probs, own.log_probs)}
+    errors = {"its log-probs": laboratory.relative_error(found.log_probs, own.log_probs, _LEAST_SPREAD)}
     if own.gradient is not None and found.gradient is not None:  # these gather more rounding
         errors["its gradients"] = laboratory.relative_error(found.gradient, own.gradient) / 3
     if own.aux_loss is not None and found.aux_loss is not None:

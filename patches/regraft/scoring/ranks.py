@@ -1,13 +1,20 @@
-"""Decisions that every rank must make alike."""
+"""Decisions that every rank must make alike. Every rank must call these, or none."""
 
-import torch
 import torch.distributed as dist
+from accelerate.utils import gather_object
 
 
-def largest(value: float, device: torch.device) -> float:
-    """The largest of all ranks' values. Every rank must call this, or none."""
-    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
-        return value
-    shared = torch.tensor(float(value), device=device)
-    dist.all_reduce(shared, op=dist.ReduceOp.MAX)
-    return shared.item()
+def largest(value: float) -> float:
+    return max(_everyones(value))
+
+
+def smallest(count: int) -> int:
+    return min(_everyones(count))
+
+
+def anyone(flag: bool) -> bool:
+    return any(_everyones(flag))
+
+
+def _everyones(value: float) -> list:
+    return gather_object([value]) if dist.is_available() and dist.is_initialized() else [value]

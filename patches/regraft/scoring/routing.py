@@ -13,9 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 _EAGER = "eager_attention_forward"
+_NO_MODULE = nn.Module()
 _undo: list[Callable[[], None]] = []
 
 
@@ -51,12 +54,28 @@ class Carrier(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.functional.scaled_dot_product_attention:
+            return _route_sdpa(*args, **kwargs or {})
         result = super().__torch_function__(func, types, args, kwargs)
-        if isinstance(result, Carrier) and "handler" not in vars(result):
-            source = next((a for a in (*args, *(kwargs or {}).values()) if isinstance(a, Carrier)), None)
-            if source is not None:
-                result.handler = source.handler
+        for made in result if isinstance(result, tuple | list) else (result,):
+            if isinstance(made, Carrier) and "handler" not in vars(made):
+                made.handler = next(a for a in tree_leaves((args, kwargs)) if isinstance(a, Carrier)).handler
         return result
+
+
+def _route_sdpa(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Any,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **more: Any,
+) -> Tensor:
+    """For models from before the attention interface, which call SDPA themselves."""
+    options = {"dropout": dropout_p, "scaling": more.get("scale"), "is_causal": False}
+    backend = Backend("sdpa", sdpa_attention_forward, _NO_MODULE, (), options)
+    return attn_mask.handler(backend, query, key, value).transpose(1, 2)
 
 
 def carrier(handler: Handler, length: int, device: torch.device) -> Carrier:

@@ -28,8 +28,7 @@ def score(
     reason = obstacle(plan, batch)
     splits = reason is None and _splits(plan, batch)
     if plan.sharded and batch.idle is not None:  # the number of passes must be the same on all ranks
-        unable = ranks.largest(reason is not None, batch.input_ids.device)
-        splits = bool(ranks.largest(splits, batch.input_ids.device)) and not unable
+        splits = not ranks.anyone(reason is not None) and ranks.anyone(splits)
     if reason is not None:
         return dataclasses.replace(_score_rows(model, plan, batch, request), reason=reason)
 
@@ -73,7 +72,7 @@ def _layout(plan: Plan, batch: Batch, chosen: np.ndarray, lender: KeyStore | Non
     any_token = batch.on_host[0][0, -1:]
     if not any(len(row.reads) for row in rows):  # all weights still get a gradient, of zeros
         rows.append(Row(any_token, 0, _FIRST))
-    if plan.traits.rope_follows_length and width > plan.traits.plain_positions_up_to:
+    if plan.traits.width_matters(width):
         rows.append(Row(any_token, width - 1))  # the frequencies are then those of the padded batch
     layout = pack(rows, lender.loans if lender else ())
     if batch.aux_loss:

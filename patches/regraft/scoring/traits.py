@@ -3,12 +3,14 @@
 import inspect
 import math
 import re
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
+from regraft.scoring import models
 from regraft.scoring.routing import Backend
 
 # Settings by which attention changes beyond some length, other than a plain sliding window.
@@ -26,6 +28,29 @@ class Traits:
     has_experts: bool
     mixes_outside_attention: bool
     has_dropout: bool
+
+    def width_matters(self, width: int) -> bool:
+        """Whether a batch this wide is computed with frequencies of its own."""
+        return self.rope_follows_length and width > self.plain_positions_up_to
+
+
+_known: weakref.WeakKeyDictionary[nn.Module, Traits] = weakref.WeakKeyDictionary()
+
+
+def of(model: nn.Module) -> Traits | None:
+    """The traits of a model under any wrappers, read once."""
+    language_model = models.language_model(model)
+    if language_model is not None and language_model not in _known:
+        _known[language_model] = read(language_model)
+    return None if language_model is None else _known[language_model]
+
+
+def passing_obstacle(model: nn.Module) -> str | None:
+    """What rules a fast pass out for now, though the probe, with dropout and noise off, saw nothing."""
+    embeddings = models.language_model(model).get_input_embeddings()
+    if embeddings.training and any(hasattr(part, "neftune_noise_alpha") for part in embeddings.modules()):
+        return "NEFTune scales its noise by the padded length"
+    return None
 
 
 def read(model: Any) -> Traits:
