@@ -57,7 +57,7 @@ def softmax_rows(  # type: ignore[no-untyped-def]
     picked, _ = _squashed(tl.load(raw + target, mask=known, other=0.0), inner, outer, CAPPED)
     picked = tl.where(known, picked, float("nan"))
 
-    # Sums over exp(logit - top), rescaled whenever the top rises. It starts finite, for rows that open with -inf.
+    # Sums over exp(logit - top), rescaled when the top rises. It starts finite: a row may open with -inf.
     top = tl.full((), -1e30, tl.float32)
     top_token = tl.full((), 0, tl.int32)
     total = tl.full((), 0.0, tl.float32)

@@ -64,7 +64,7 @@ class TorchFlash(_Sequences):
             *(by_token(x).contiguous() for x in states),
             *(self.query_ends, self.key_ends, self.most_queries, self.most_keys),
             dropout_p=0.0,
-            is_causal=True,
+            is_causal=window is None,
             return_debug_mask=False,
             scale=backend.options.get("scaling"),
             window_size_left=-1 if window is None else window - 1,

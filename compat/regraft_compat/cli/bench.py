@@ -1,0 +1,101 @@
+"""`regraft bench`: how much faster and lighter is training here, and is it the same run?"""
+
+import contextlib
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from regraft.bench import chart, tables
+from regraft_compat.cli.settings import format_option, require, set_option
+from regraft_compat.errors import Exit
+
+
+@click.command("bench")
+@click.argument("workloads", nargs=-1)
+@click.option("--model", help="A model's name or folder, in place of the built-in workloads.")
+@click.option("--data", help="For --model: a JSON, CSV or Parquet file, or a data set's name or folder.")
+@click.option(
+    "--trainer",
+    type=click.Choice(["grpo", "dpo", "kto"]),
+    help="For --model. Default: by the data's columns.",
+)
+@set_option
+@click.option(
+    "--repeat", type=click.IntRange(min=1), default=1, help="Timed pairs of runs; the median counts."
+)
+@format_option
+@click.option(
+    "--output",
+    type=click.Path(file_okay=False, writable=True, path_type=Path),
+    help="A folder for bench.json and bench.svg.",
+)
+def command(
+    workloads: tuple[str, ...],
+    model: str | None,
+    data: str | None,
+    trainer: str | None,
+    settings: dict[str, Any],
+    repeat: int,
+    form: str,
+    output: Path | None,
+) -> None:
+    """Train stock and patched in turn, and compare time, memory and what they learn.
+
+    \b
+    Without WORKLOADS, all that need no network:
+      parity grpo grpo-reasoning grpo-small-batches dpo kto dense wide-vocab long head
+    These download a model:
+      smollm2-grpo smollm2-dpo
+
+    Exits 1 if two runs differ, and 3 if one fails.
+    """
+    if model and workloads:
+        raise click.UsageError("give either WORKLOADS or --model")
+    if not model and (data or trainer):
+        raise click.UsageError("--data and --trainer need --model")
+    require("torch", "transformers", "trl", "peft")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # a request in a timed step would be timed too
+
+    def announce(name: str, so_far: dict[str, Any]) -> None:
+        _save(so_far, output)  # an interrupted run keeps what it has measured
+        click.echo(f"Running {name}", err=True)
+
+    with contextlib.redirect_stdout(sys.stderr):
+        from regraft.bench import suite
+
+        try:
+            jobs = suite.own(model, data, trainer, settings) if model else suite.built_in(workloads, settings)
+        except ValueError as error:
+            raise click.UsageError(str(error)) from error
+        document = suite.run(jobs, repeat, announce)
+    if form == "json":
+        click.echo(json.dumps(document, indent=2))
+    else:
+        tables.show(document)
+    _save(document, output)
+    sys.exit(_status(document))
+
+
+def _save(document: dict[str, Any], folder: Path | None) -> None:
+    if folder is None:
+        return
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if document["parity"] or document["workloads"] or document["heads"]:
+            (folder / "bench.json").write_text(json.dumps(document, indent=2) + "\n", "utf-8")
+            (folder / "bench.svg").write_text(chart.svg(document), "utf-8")
+    except OSError as error:
+        raise click.BadParameter(str(error), param_hint="--output") from error
+
+
+def _status(document: dict[str, Any]) -> Exit:
+    compared = document["parity"] + document["workloads"]
+    if any(result.get("agree") is False for result in compared):
+        return Exit.BROKEN
+    runs = [result[side] for result in document["workloads"] for side in ("stock", "patched")]
+    runs += document["parity"] + [result for result in document["heads"] if result["head"] == "regraft"]
+    return Exit.UNDETERMINED if any("error" in run for run in runs) else Exit.HOLDS

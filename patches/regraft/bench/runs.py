@@ -1,0 +1,126 @@
+"""One training run, stock or patched, with what was measured in it."""
+
+import dataclasses
+import functools
+import itertools
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from regraft import notices, trials
+from regraft.bench.isolation import Scale, on_gpu
+from regraft.bench.products import ProductClock
+from regraft.trials import Case, Run
+from regraft.trials.models import model_folder
+
+
+@dataclass
+class Measured:
+    run: Run  # without its trainer
+    data_tokens: list[int]  # of each step's rows, without padding: the same work for both sides
+    weight_bytes: int
+    added_bytes: int | None
+    product_seconds: float  # of the last step, if they were timed
+    exact: bool  # float32 and no dropout, so that two runs can be compared
+    notes: list[str]
+
+
+def train(case: Case, patched: bool, time_products: bool = False) -> Measured:
+    if case.pretrained:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(case.pretrained)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        tokenizer.padding_side = "left" if case.trainer == "grpo" else tokenizer.padding_side
+        case = case.but(arguments={"processing_class": tokenizer})
+    elif on_gpu():
+        with torch.device("cuda"):  # random weights of this size take a CPU half a minute
+            model_folder(case)
+    with tempfile.TemporaryDirectory(prefix="regraft-bench-") as folder:
+        run = trials.build(case, Path(folder), patched=patched)
+        trainer, watcher = run.trainer, _Watcher(run.trainer, time_products)
+        trainer.add_callback(watcher)
+        with watcher.timing:
+            trials.measure(run)
+    trainer.accelerator.free_memory()
+    only_settings = SimpleNamespace(args=SimpleNamespace(gradient_accumulation_steps=case.accumulation))
+    return Measured(
+        dataclasses.replace(run, trainer=only_settings, case=case.but(arguments={})),
+        watcher.data_tokens,
+        watcher.weight_bytes,
+        watcher.added_bytes,
+        watcher.clock.seconds(),
+        _is_exact(case, trainer),
+        [f"{topic}: {text}" for topic, texts in notices.notes.items() for text in texts],
+    )
+
+
+def weigh(case: Case, patched: bool) -> Measured:
+    """After a tiny run, so that code which is loaded on first use is not taken for training's memory."""
+    precision = {"bf16": case.options.get("bf16", False)}
+    trials.train(
+        Case(case.trainer, lora=case.lora, dtype=case.dtype, steps=1, options=precision), patched=patched
+    )
+    return train(case, patched)
+
+
+def _is_exact(case: Case, trainer: Any) -> bool:
+    drops = any(isinstance(module, torch.nn.Dropout) and module.p for module in trainer.model.modules())
+    halves = trainer.args.bf16 or trainer.args.fp16 or trainer.args.tf32 or case.dtype != "float32"
+    return not (halves or drops or getattr(trainer.model.config, "attention_dropout", 0))
+
+
+class _Watcher(transformers.TrainerCallback):
+    def __init__(self, trainer: Any, time_products: bool) -> None:
+        self.data_tokens: list[int] = []
+        self.weight_bytes = 0
+        self.added_bytes: int | None = None
+        self.clock, self.timing = ProductClock(), ExitStack()
+        self._time_products = time_products
+        self._models = [model for model in (trainer.model, trainer.ref_model) if model is not None]
+        self._counts: list[Tensor] = []
+        compute_loss = trainer.compute_loss
+
+        @functools.wraps(compute_loss)
+        def counting(model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+            self._counts += [inputs[name].sum() for name in _masks(inputs)]
+            return compute_loss(model, inputs, *args, **kwargs)
+
+        trainer.compute_loss = counting
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        for weight in itertools.chain.from_iterable(model.parameters() for model in self._models):
+            self.weight_bytes += weight.nbytes
+            weight.detach().max()  # weights mapped from a file are not resident until they are read
+        self._scale = Scale()
+
+    def on_step_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+        if self._time_products and state.global_step == state.max_steps - 1:
+            self.timing.enter_context(self.clock.watching(self._models[0]))
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.timing.close()
+        self.data_tokens.append(int(sum(self._counts)))
+        self._counts.clear()
+        self.added_bytes = self._scale.added()
+
+
+def _masks(inputs: dict[str, Any]) -> list[str]:
+    """The masks that together cover a micro-batch's rows, as each trainer and release names them."""
+    forms = (
+        ["prompt_mask", "completion_mask"],
+        [
+            "prompt_attention_mask",
+            "chosen_attention_mask",
+            "prompt_attention_mask",
+            "rejected_attention_mask",
+        ],
+        ["completion_attention_mask"],
+        ["attention_mask"],
+    )
+    return next((names for names in forms if all(name in inputs for name in names)), [])

@@ -1,0 +1,105 @@
+"""The results for a terminal."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+Results = list[dict[str, Any]]
+
+_AGREE = {True: "yes", False: "NO", None: "unknown"}
+
+
+def show(document: dict[str, Any]) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.width = max(console.width, 110)  # a figure that is cut short misleads
+    machine = document["machine"]
+    console.print(f"{machine['device']}, {machine['threads']} of {machine['cores']} threads")
+    console.print(", ".join(f"{name} {version}" for name, version in machine["versions"].items()))
+    for section, table in {"parity": _parity, "workloads": _workloads, "heads": _heads}.items():
+        if document[section]:
+            console.print(table(document[section]))
+    for line in dict.fromkeys(_remarks(document)):
+        console.print(line, soft_wrap=True)
+
+
+def _table(words: list[str], figures: list[str]) -> Table:
+    table = Table(*words, box=box.SIMPLE_HEAD)
+    for heading in figures:
+        table.add_column(heading, justify="right")
+    return table
+
+
+def _parity(results: Results) -> Table:
+    table = _table(["parity"], ["update error", "same run"])
+    for result in results:
+        table.add_row(
+            result["name"], _spell(result.get("update_error"), "{:.0e}"), _AGREE[result.get("agree")]
+        )
+    return table
+
+
+def _workloads(results: Results) -> Table:
+    figures = [
+        "step s",
+        "speedup",
+        "tokens/s",
+        "through\nlayers",
+        "peak\nMiB",
+        "added\nMiB",
+        "matrix\nproducts",
+    ]
+    table = _table(["workload", ""], [*figures, "same\nrun"])
+    for result in results:
+        for side in ("stock", "patched"):
+            found, both = result[side], result if side == "patched" else {}
+            table.add_row(
+                "" if both else result["name"],
+                side,
+                _spell(found.get("step_seconds"), "{:.2f}") or "failed",
+                _spell(both.get("speedup"), "{:.2f}x"),
+                *(_spell(found.get(name), "{:,.0f}") for name in ("tokens_per_second", "layer_tokens")),
+                *(_mebibytes(found.get(name)) for name in ("peak_bytes", "added_bytes")),
+                _spell(both.get("product_share"), "{:.0%}"),
+                _AGREE[both["agree"]] if both else "",
+            )
+    return table
+
+
+def _heads(results: Results) -> Table:
+    table = _table(["loss", "weight", "head"], ["ms", "added MiB", "gradient error"])
+    table.caption = "{rows} x {length} tokens, width {hidden}, vocabulary {vocabulary}".format(**results[0])
+    for result in results:
+        table.add_row(
+            *(result["loss"], "trained" if result["trained"] else "frozen", result["head"]),
+            "did not run" if "error" in result else f"{1000 * result['seconds']:,.1f}",
+            _mebibytes(result.get("added_bytes")),
+            _spell(result.get("gradient_error"), "{:.0e}"),
+        )
+    return table
+
+
+def _remarks(document: dict[str, Any]) -> Iterator[str]:
+    for result in (*document["parity"], *document["workloads"]):
+        yield from (note for note in result.get("notes", ()) if not note.endswith("tier: packed"))
+        yield from (f"{result['name']}: {text}" for text in result.get("differences", ()))
+        for who, part in (
+            ("it", result),
+            ("stock", result.get("stock", {})),
+            ("patched", result.get("patched", {})),
+        ):
+            if "error" in part:
+                yield f"{result['name']}: {who} failed: {part['error']}"
+        if result.get("speedup") and result["agree"] is None:
+            yield "Runs in half precision or with dropout cannot be compared; `parity` is the check."
+    yield from (f"{result['head']}: {result['error']}" for result in document["heads"] if "error" in result)
+
+
+def _mebibytes(size: int | None) -> str:
+    return "" if size is None else f"{size / 2**20:,.0f}"
+
+
+def _spell(value: float | None, form: str) -> str:
+    return "" if value is None else form.format(value)

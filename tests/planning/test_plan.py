@@ -1,0 +1,117 @@
+"""`regraft plan`, from folders that hold a config and nothing else."""
+
+import json
+
+import pytest
+import transformers
+from click.testing import CliRunner
+
+from regraft_compat.cli import main
+
+GIB = 2**30
+WEIGHTS = 7_615_616_512  # of Qwen2.5-7B, whose sizes these are
+SIZES = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064}
+SIZES |= {"num_attention_heads": 28, "num_key_value_heads": 4, "tie_word_embeddings": False}
+LORA = "--set use_peft=true --set dtype=bfloat16"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    transformers.Qwen2Config(**SIZES, torch_dtype="bfloat16").save_pretrained("model")
+
+
+def run(arguments):
+    return CliRunner().invoke(main, ["plan", *arguments.split()])
+
+
+def plan(arguments):
+    result = run(f"model --format json {arguments}")
+    assert result.exit_code in (0, 1), result.output
+    return json.loads(result.stdout)
+
+
+def test_full_training_holds_two_models_gradients_and_two_moments():
+    found = plan("--trainer dpo --card h100 --prompt-length 8 --completion-length 8")
+    assert found["parameters"] == WEIGHTS and found["peak_bytes"] == sum(found["parts"].values())
+    parts = [found["parts"][name] for name in ("weights", "reference model", "gradients", "optimizer state")]
+    assert parts == [4 * WEIGHTS, 4 * WEIGHTS, 4 * WEIGHTS, 8 * WEIGHTS]
+    assert (found["verdict"], found["suggestion"], found["largest_batch_size"]) == ("too big", None, None)
+    assert run("model --trainer dpo --card h100").exit_code == 1
+
+
+def test_an_adapter_has_the_size_that_peft_gives_it():
+    parts = plan(f"--trainer dpo {LORA} --set lora_r=8")["parts"]
+    adapter = 28 * 8 * (3584 + 3584 + 3584 + 512)  # on the query and value projections
+    assert (parts["weights"], parts["optimizer state"]) == (2 * WEIGHTS + 4 * adapter, 8 * adapter)
+    assert "reference model" not in parts
+
+
+def test_verdicts_follow_the_card():
+    peak = plan(f"--trainer kto {LORA}")["peak_bytes"] / GIB
+    verdicts = [
+        plan(f"--trainer kto {LORA} --card {share * peak + 1}")["verdict"] for share in (0.99, 1.1, 1.21)
+    ]
+    assert verdicts == ["too big", "tight", "fits"]
+
+
+@pytest.mark.parametrize("trainer", ["grpo", "dpo", "kto"])
+def test_the_suggestions_fit_and_the_next_sizes_do_not(trainer):
+    common = f"--trainer {trainer} {LORA} --card 44 --completion-length 2048"
+
+    def verdict(batch, accumulation):
+        split = f"--set per_device_train_batch_size={batch} --set gradient_accumulation_steps={accumulation}"
+        return plan(f"{common} {split}")["verdict"]
+
+    found = plan(f"{common} --set per_device_train_batch_size=64")
+    batch, accumulation = found["suggestion"].values()
+    assert batch * accumulation == 64 and verdict(batch, accumulation) == "fits"
+    assert verdict(2 * batch, accumulation // 2) != "fits"
+    largest = found["largest_batch_size"]
+    assert verdict(largest, 1) == "fits" and verdict(largest + (8 if trainer == "grpo" else 1), 1) != "fits"
+
+
+def test_vllm_takes_its_share_in_place_of_the_cache():
+    many = f"--trainer grpo {LORA} --card 80 --set gradient_accumulation_steps=64"
+    assert plan(many)["parts"]["key-value cache"] >= 512 * 1024 * 28 * 2 * 512 * 2
+    parts = plan(f"{many} --set use_vllm=true")["parts"]
+    assert parts["vLLM"] == 24 * GIB and "key-value cache" not in parts
+
+
+def test_a_trl_config_file_is_read_and_set_wins(tmp_path):
+    text = "learning_rate: 1e-6\r\nbeta: 1e-3\r\ndtype: auto\r\n"
+    text += "max_completion_length: 99\r\nlora_r: 4\r\nfsdp: true\r\n"
+    (tmp_path / "run.yaml").write_bytes(text.encode("utf-8-sig"))
+    arguments = "--trainer grpo --config run.yaml --set lora_r=2"
+    found = plan(arguments)
+    assert [found["settings"][name] for name in ("dtype", "beta", "lora_r")] == ["bfloat16", 0.001, 2]
+    assert found["completion_length"] == 99 and found["parts"]["reference model"] == 2 * WEIGHTS
+    assert "fsdp is ignored" in run(f"model {arguments}").stderr
+
+
+def test_the_table_gives_the_verdict_and_what_to_set():
+    output = run(f"model --trainer dpo {LORA} --card rtx4090 --set per_device_train_batch_size=32").stdout
+    assert "On 23.5 GiB: too big." in output and "use per_device_train_batch_size=" in output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("model --card h9000", "neither a size in GiB nor one of"),
+        ("model --card nan", "neither a size in GiB"),
+        ("model --set lora_rank=8", "Did you mean lora_r?"),
+        ("model --set per_device_train_batch_size=0", "at least 1"),
+        ("model --set bf16=maybe", "bf16 must be of type bool"),
+        ("model --set optim=galore_adamw", "is not known"),
+        ("model --set load_in_4bit=true", "only with use_peft"),
+        ("model --set use_vllm=true --set use_cpu=true", "name one with --card"),
+        ("model --config list.yaml", "expected names with their values"),
+        (".", "cannot read the config of '.'"),
+        ("t5", "is an encoder-decoder"),
+    ],
+)
+def test_bad_input_is_named(arguments, message, tmp_path):
+    (tmp_path / "list.yaml").write_text("- 1")
+    transformers.T5Config().save_pretrained("t5")
+    result = run(f"{arguments} --trainer grpo")
+    assert result.exit_code == 2 and message in result.stderr
