@@ -22,7 +22,7 @@ def conflict(config: Config, catalog: Catalog, release: Release) -> str | None:
 def _installed_together(config: Config, package: str) -> list[dict[str, str]]:
     base, *others = [*requirement_groups(config.root)] or [[]]
     groups = [base + lines for lines in others if requirement_on(lines, package) is not None] or [base]
-    sets = []
+    sets: list[dict[str, str]] = []
     for lines in groups:
         names = {canonicalize_name(r.name) for r in filter(None, map(parse_requirement, lines))}
         sets.append(
@@ -42,8 +42,8 @@ def _solve(catalog: Catalog, chosen: dict[str, Release], windows: Mapping[str, s
                 return f"{latest} requires {name}{theirs}, which excludes {chosen[name]}"
         elif ours and not any(within(version, f"{ours},{theirs}") for version in _versions(catalog, name)):
             return f"{latest} requires {name}{theirs}, but the project requires {name}{ours}"
-    name = next((name for name in catalog.packages if name in windows and name not in chosen), None)
-    if name is None:
+    name = next((name for name in catalog.packages if name in windows and name not in chosen), "")
+    if not name:
         return None
     demands = {release: requirement_on(release.open().requires, name) for release in chosen.values()}
     window = ",".join(filter(None, [windows[name], *demands.values()]))

@@ -80,7 +80,8 @@ def _witnessed(evaluator: Evaluator, judged: list[Judged]) -> list[Judged]:
         if any(verdict.holds is False for verdict in each.verdicts.values()):
             claims[evaluator.package_of(each.claim)].add(each.claim)
     questions = {release: claims[name] for name in claims for release in _one_per_series(evaluator, name)}
-    faults, confirmed = {}, set()
+    faults: Verdicts = {}
+    confirmed: set[Claim] = set()
     for verdicts in evaluator.ask_all(questions).values():
         faults |= {claim: verdict for claim, verdict in verdicts.items() if verdict.kind == FAULT}
         confirmed |= {

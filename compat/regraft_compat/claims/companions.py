@@ -27,7 +27,7 @@ class Companion(Claim):
         if not isinstance(start, Found) or start.module is None:
             return not_found(self.symbol, start)
         package = context.catalog.packages[self.companion]
-        needs = {}
+        needs: dict[Claim, str] = {}
         for module, reference in _eager_imports(context.own_resolver, start.module):
             source, _, name = reference.partition(":")
             if source.partition(".")[0] == package.module:

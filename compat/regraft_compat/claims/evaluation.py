@@ -3,15 +3,16 @@
 import sys
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import regraft.rewriting
 from regraft_compat.errors import Unavailable
-from regraft_compat.parallel import in_parallel
+from regraft_compat.parallel import MAX_REQUESTS, in_parallel, in_processes
 from regraft_compat.sources.cache import code_digest, digest
 from regraft_compat.sources.catalog import Catalog
 from regraft_compat.sources.files import Files, Release
@@ -19,6 +20,7 @@ from regraft_compat.symbols.library import Library
 from regraft_compat.symbols.resolver import Resolver
 
 FAULT = "fault"  # the kind of a verdict that a failed download or an unparsable file left open
+_WORTH_FORKING = 12  # releases
 
 
 class Verdict(NamedTuple):
@@ -63,6 +65,10 @@ class Context:
     def consult(self, package: str) -> None:
         self.consulted[package] = self.catalog.fingerprint(package)
 
+    def close(self) -> None:
+        """Free the facts that the resolvers hold now, without waiting for the cycle collector."""
+        del self.resolver, self.own_resolver
+
     def _open_own(self, module: str) -> Files | None:
         return self._open(module) if module == self.catalog.packages[self.release.package].module else None
 
@@ -84,9 +90,13 @@ Verdicts = dict[Claim, Verdict]
 
 class Evaluator:
     def __init__(
-        self, catalog: Catalog, progress: Callable[[int, int], None] = lambda done, total: None
+        self,
+        catalog: Catalog,
+        progress: Callable[[int, int], None] = lambda done, total: None,
+        processes: int = 1,
     ) -> None:
-        self.catalog, self.library, self._progress = catalog, Library(catalog.cache), progress
+        self.catalog, self.library = catalog, Library(catalog.cache)
+        self._progress, self._processes = progress, processes
         code = code_digest(Path(__file__).parents[1], Path(regraft.rewriting.__file__).parent)
         self._setting = digest(code, str(sys.version_info[:2]), repr(catalog.packages))
         self._saving = threading.Lock()
@@ -95,35 +105,66 @@ class Evaluator:
         return self.catalog.by_module[claim.module].name
 
     def ask_all(self, questions: Mapping[Release, Collection[Claim]]) -> dict[Release, Verdicts]:
-        answers: dict[Release, Verdicts] = {}
-        for release, verdicts in in_parallel(lambda r: (r, self.ask(r, questions[r])), questions):
-            answers[release] = verdicts
-            self._progress(len(answers), len(questions))
-        self.library.save()
+        answers = {release: self._recall(release, claims) for release, claims in questions.items()}
+        pending = {
+            release: missing
+            for release, claims in questions.items()
+            if (missing := [claim for claim in claims if claim not in answers[release]])
+        }
+        work, total = list(pending.items()), len(questions)
+
+        def accept(outcomes: Iterable[tuple[int, list[Verdict], list[str]]]) -> None:
+            for place, verdicts, warnings in outcomes:
+                release, claims = work[place]
+                answers[release].update(zip(claims, verdicts, strict=True))
+                self.catalog.warnings.update(dict.fromkeys(warnings))
+                del pending[release]
+                self._progress(total - len(pending), total)
+
+        def produce(places: list[int], threads: int) -> Iterator[tuple[int, list[Verdict], list[str]]]:
+            for place, verdicts in zip(
+                places, in_parallel(lambda p: self._evaluate(*work[p]), places, threads), strict=True
+            ):
+                yield place, verdicts, list(self.catalog.warnings)
+            self.library.save()
+
+        if self._processes > 1 and len(work) >= _WORTH_FORKING:
+            self.catalog.prefetch(self.catalog.packages)
+            shares = _shares([release for release, _ in work], self._processes)
+            accept(in_processes(lambda share: produce(share, MAX_REQUESTS // len(shares)), shares))
+        if pending:
+            accept(produce([p for p, (release, _) in enumerate(work) if release in pending], MAX_REQUESTS))
         return answers
 
     def ask(self, release: Release, claims: Collection[Claim]) -> Verdicts:
+        """In this thread, as a claim that depends on another release must."""
+        verdicts = self._recall(release, claims)
+        missing = [claim for claim in claims if claim not in verdicts]
+        verdicts.update(zip(missing, self._evaluate(release, missing), strict=True))
+        return {claim: verdicts[claim] for claim in claims}
+
+    def _recall(self, release: Release, claims: Collection[Claim]) -> Verdicts:
         known = self._load(release)["verdicts"]
-        context, fresh, verdicts = Context(release, self), {}, {}
+        return {c: Verdict(*known[c.key]) if known[c.key] else HOLDS for c in claims if c.key in known}
+
+    def _evaluate(self, release: Release, claims: list[Claim]) -> list[Verdict]:
+        context, fresh, verdicts = Context(release, self), {}, []
         for claim in claims:
-            if claim.key in known:
-                verdicts[claim] = Verdict(*known[claim.key]) if known[claim.key] else HOLDS
-                continue
             try:
-                verdicts[claim] = verdict = claim.evaluate(context)
+                verdict = claim.evaluate(context)
                 fresh[claim.key] = None if verdict == HOLDS else verdict
             except Unavailable as error:
-                verdicts[claim] = Verdict(None, str(error), FAULT)
+                verdict = Verdict(None, str(error), FAULT)
             except RecursionError:
-                verdicts[claim] = Verdict(None, f"{claim.symbol} is defined through too many steps")
+                verdict = Verdict(None, f"{claim.symbol} is defined through too many steps")
+            verdicts.append(verdict)
+        context.close()
         if fresh:
             with self._saving:
                 kept = self._load(release)
-                merged = {
-                    "consulted": kept["consulted"] | context.consulted,
-                    "verdicts": kept["verdicts"] | fresh,
-                }
-                self.catalog.cache.store("verdicts", f"{self._setting} {release} {release.id}", merged)
+                kept["consulted"].update(context.consulted)
+                kept["verdicts"].update(fresh)
+                self.catalog.cache.store("verdicts", f"{self._setting} {release} {release.id}", kept)
         return verdicts
 
     def _load(self, release: Release) -> dict:
@@ -134,3 +175,13 @@ class Evaluator:
         except Unavailable:
             pass
         return {"consulted": {}, "verdicts": {}}
+
+
+def _shares(releases: list[Release], count: int) -> list[list[int]]:
+    """Neighbouring releases have most files in common, so each process gets a run of each package."""
+    shares: list[list[int]] = [[] for _ in range(count)]
+    for _, run in groupby(range(len(releases)), lambda place: releases[place].package):
+        places = list(run)
+        for rank, place in enumerate(places):
+            shares[rank * count // len(places)].append(place)
+    return shares

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from regraft.rewriting import FunctionSource, Patch, Rule, RuleMiss, rewrite
 from regraft_compat.claims.evaluation import Claim, Context, Verdict
 from regraft_compat.claims.names import not_found
+from regraft_compat.sources.files import Files
 from regraft_compat.symbols import syntax
 from regraft_compat.symbols.answers import Found
+from regraft_compat.symbols.library import Library
 
 NOT_NEEDED = "not needed"
 
@@ -83,9 +86,14 @@ def _target(context: Context, rule: Rule) -> Found:
     raise _Refusal(verdict._replace(message=message))
 
 
+@lru_cache(16)
+def _lines(library: Library, files: Files, path: str) -> list[str]:
+    return library.text(files, path).split("\n")
+
+
 def _read(context: Context, found: Found) -> FunctionSource:
     assert found.module and found.module.path
-    lines = context.resolver.library.text(found.module.files, found.module.path).split("\n")
+    lines = _lines(context.resolver.library, found.module.files, found.module.path)
     first, last = found.facts["line"], found.facts["end"]
     owner = found.owner.name.rpartition(".")[2] if found.owner else None
     return FunctionSource("\n".join(lines[first - 1 : last]) + "\n", found.module.path, first, owner)

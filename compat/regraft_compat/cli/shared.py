@@ -15,6 +15,7 @@ import click
 
 from regraft_compat.claims.evaluation import Evaluator
 from regraft_compat.errors import BadUsage, Exit, Unavailable
+from regraft_compat.parallel import usable_processes
 from regraft_compat.project.config import Config
 from regraft_compat.reports import contents, data
 from regraft_compat.reports.document import printable
@@ -37,7 +38,7 @@ class Invocation:
 
     def evaluator(self, config: Config) -> Evaluator:
         progress = click.get_current_context().with_resource(_progress())
-        return Evaluator(Catalog(config.packages, self.access), progress)
+        return Evaluator(Catalog(config.packages, self.access), progress, usable_processes())
 
 
 def harness_command(
@@ -140,6 +141,8 @@ def _progress() -> Iterator[Callable[[int, int], None]]:
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
     columns = ("Reading releases", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=False
+    ) as bar:
         task = bar.add_task("", total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+        yield lambda done, total: bar.update(task, completed=done, total=total, refresh=True)

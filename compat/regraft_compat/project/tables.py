@@ -84,9 +84,8 @@ def _read_claim(table: dict[str, Any], place: Place) -> Claim:
     place.check(table, keys)
     if not all(part.isidentifier() for part in table["symbol"].split(".")):
         place.fail(f"symbol = {table['symbol']!r} is not a dotted name")
-    claim = KINDS[kind](
-        **{k: tuple(place.strings(table, k)) if keys[k] is list else v for k, v in table.items()}
-    )
+    table |= {key: tuple(place.strings(table, key)) for key in table if keys[key] is list}
+    claim = KINDS[kind](**table)
     try:
         if isinstance(claim, Anchor):
             if sum(map(bool, (claim.text, claim.regex, claim.code))) != 1:

@@ -39,8 +39,12 @@ def of_check(report: CheckReport) -> Document:
         first, pins = results[0], {result.pin for result in results}
         where = versions.describe({result.version for result in results}, list(listed[package]))
         title = f"{first.pin if len(pins) == 1 else plural(len(pins), 'pin')}: {package} {where}".strip(": ")
-        causes = {r.message.replace(r.version, "").partition("\n")[0]: r for r in reversed(results)}
-        text = "\n".join(r.message for r in results if r in causes.values())
+        causes: dict[str, str] = {}
+        for result in results:  # releases that break in the same way are told once
+            causes.setdefault(
+                result.message.replace(f"{package} {result.version}", "").partition("\n")[0], result.message
+            )
+        text = "\n".join(causes.values())
         why = f"\nneeded because: {first.why}" if first.why and not first.fault else ""
         items.append(Item(outcome, title + " (above the cap)" * (outcome == "warning"), text + why))
     counts = Counter(map(state, report.results))
@@ -55,7 +59,8 @@ def of_check(report: CheckReport) -> Document:
 
 
 def of_history(report: HistoryReport) -> Document:
-    items, before = [], {}
+    items = []
+    before: dict[str, str] = {}
     row = Row(report.symbol, report.symbol)
     for era in report.eras:
         state: State = "unknown" if era.present is None else "broken"

@@ -98,7 +98,7 @@ def version_helper(name: str, arguments: list[Value], modules: Collection[str]) 
 
 
 def unreadable(words: Collection[str], modules: Collection[str]) -> Guard:
-    """For a test that could not be followed: whether its words suggest that it is about a package's version."""
+    """For a test that could not be followed, whose words may show that it is about a version."""
     parts = {part for word in words for part in re.split(r"[^a-z0-9]+", word.lower())}
     if not any(_GUARD_WORD.fullmatch(p) for p in parts):
         return None

@@ -20,7 +20,7 @@ from regraft_compat.sources.index import Archive, Index
 from regraft_compat.sources.remote import RemoteFiles
 from regraft_compat.versions import within
 
-_OPEN_RELEASES = 32
+_OPEN_RELEASES = 16
 
 
 @dataclass(frozen=True)
@@ -168,7 +168,8 @@ class Catalog:
 
 def requirement_on(requires: Iterable[str], name: str, optional: bool = False) -> str | None:
     """The window that a list of requirements sets on a package; with `optional`, also through extras."""
-    required, by_extras = [], []
+    required: list[str] = []
+    by_extras: list[str] = []
     for requirement in filter(None, map(parse_requirement, requires)):
         if canonicalize_name(requirement.name) == name:
             applies = not requirement.marker or requirement.marker.evaluate({"extra": ""})

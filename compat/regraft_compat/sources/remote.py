@@ -77,6 +77,8 @@ class RemoteFiles(Files):
         name = self._archive.filename
         if self._size is None and name.endswith(".whl"):
             self._slice(0, 1)  # the reply tells the size
+        if self._copy.exists() and not zipfile.is_zipfile(self._copy):
+            self._discard()
         if not self._has_copy() and (not name.endswith(".whl") or (self._size or 0) <= SMALL):
             self._download()
         try:

@@ -74,3 +74,13 @@ def explain(answer: Answer) -> str:
     if not isinstance(answer, Found):
         return answer.reason
     return f"it exists only if {answer.condition.removeprefix(OPTIONAL)}" if answer.condition else ""
+
+
+def locate(name: str, files: Files) -> Found | None:
+    stem = name.replace(".", "/")
+    paths = (f"{stem}/__init__.py", f"{stem}.py", f"{stem}/__init__.pyi", f"{stem}.pyi")
+    path = next((path for path in paths if path in files.paths), None)
+    if path is None and stem not in files.folders and stem not in files.compiled:
+        return None
+    compiled = path.endswith(".pyi") if path else stem in files.compiled
+    return Found(name, Module(name, path, files, compiled))

@@ -8,10 +8,12 @@ from regraft_compat.symbols.conditions import Scope
 from regraft_compat.symbols.facts import OPTIONAL, Binding, ModuleFacts
 from regraft_compat.symbols.syntax import Function, dotted, last_name
 
-_WRITES_GLOBALS = re.compile(
-    r"(?:globals|vars|locals)\(\)(?:\[[^\n=]*\] *=[^=]|\.update|\.setdefault)"
-    r"|setattr\(\s*(?:sys\.modules\[|this_?module|current_module)|^exec\(|__name__\]\.__class__ *=",
-    re.M,
+# Each starts with a literal, which `re` finds far faster than one of several alternatives.
+_WRITES_GLOBALS = (
+    re.compile(r"globals\(\)(?:\[[^\n=]*\] *=[^=]|\.update|\.setdefault)"),
+    re.compile(r"\n(?:vars|locals)\(\)[.\[]|\nexec\("),
+    re.compile(r"setattr\(\s*(?:sys\.modules\[|this_?module|current_module)"),
+    re.compile(r"__name__\]\.__class__ *="),
 )
 _HOOKS_IMPORTS = re.compile(r"sys\.meta_path|sys\.modules\[(?!__name__\])[^\n]*\] *=[^=]")
 _IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError", "Exception", "OptionalDependencyNotAvailable"}
@@ -49,9 +51,7 @@ class _Reader:
             dynamic = "\n".join(lines[: self._getattr.lineno] + lines[self._getattr.end_lineno :])
         elif "__getattr__" in facts["names"]:
             facts["open"] = "its __getattr__ is defined elsewhere"
-        if ("s()" in dynamic or "setattr(" in dynamic or "exec(" in dynamic or "__name__]." in dynamic) and (
-            _WRITES_GLOBALS.search(dynamic)
-        ):
+        if any(pattern.search(dynamic) for pattern in _WRITES_GLOBALS):
             facts["open"] = "it creates names at run time"
         if "sys.m" in text and _HOOKS_IMPORTS.search(text):
             words = re.findall(r"""(\w+)["']""", text)
@@ -134,7 +134,10 @@ class _Reader:
         # The idiom `try: if not is_x_available(): raise ...`, whose handler lists stand-ins or nothing.
         if len(node.body) == 1 and isinstance(first, ast.If) and isinstance(first.body[-1], ast.Raise):
             text = conditions.describe(getattr(first.test, "operand", ast.UnaryOp(ast.Not(), first.test)))
-            stand_ins = any("dummy" in word for handler in handlers for word in syntax.strings_in(handler))
+            stand_ins = [
+                word for handler in handlers for word in syntax.strings_in(handler) if "dummy" in word
+            ]
+            self._table.stand_ins += stand_ins
             if conditions.decide(first.test) is False or stand_ins:
                 handlers = []
         ends = [self._run(node.body + node.orelse, dict(scope), condition or (text if handlers else None))]

@@ -53,6 +53,7 @@ class LazyTable(TypedDict):
     factory: str
     names: dict[str, Binding]
     discovers: str | None  # the folder whose `__all__` lists `define_import_structure` collects
+    stand_ins: list[str]  # modules of dummies, all of whose names appear if a dependency is missing
     open: bool
 
 

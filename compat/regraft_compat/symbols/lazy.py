@@ -16,6 +16,7 @@ class TableBuilder:
         self._names: dict[str, Binding] = {}
         self._discovers: str | None = None
         self._open = False
+        self.stand_ins: list[str] = []
 
     def see(self, node: ast.stmt, condition: str | None) -> None:
         value = getattr(node, "value", None)
@@ -45,6 +46,7 @@ class TableBuilder:
             "factory": refer(call.func),
             "names": self._names,
             "discovers": self._discovers,
+            "stand_ins": self.stand_ins,
             "open": self._open,
         }
 
@@ -76,7 +78,7 @@ class TableBuilder:
 
     def _add(self, key: ast.expr | None, values: ast.expr | None, condition: str | None) -> None:
         module = string(key)
-        if isinstance(values, ast.Call) and not values.args:
+        if isinstance(values, ast.Call) and dotted(values.func) in ("set", "list") and not values.args:
             return  # `set()`
         if module is not None and "dummy" in module:
             return  # stand-ins for the names that another branch lists

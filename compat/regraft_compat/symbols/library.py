@@ -15,7 +15,7 @@ from regraft_compat.symbols.extraction import extract
 from regraft_compat.symbols.facts import ModuleFacts
 from regraft_compat.symbols.selfcalls import SelfCall, read_self_calls
 
-_KEPT_IN_MEMORY = 500
+_KEPT_IN_MEMORY = 250
 _DEFINITION = re.compile(rb"\n(?:(?:class|def|async def) +(\w+)|(\w+) *(?::[^=\n]+)?=)")
 _REQUIRES = re.compile(rb"\n@requires\b(?:.*\n[ \t@)])*.*\n(?:class|def) (\w+)")
 
@@ -84,7 +84,7 @@ class Library:
     def save(self) -> None:
         while self._changed:
             name = self._changed.pop()
-            self._cache.store("surveys", name, dict(self._tables[name]))
+            self._cache.store("surveys", name, (self._cache.load("surveys", name) or {}) | self._tables[name])
 
 
 def _exported_names(content: bytes) -> list[bytes]:

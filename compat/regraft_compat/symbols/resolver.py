@@ -1,14 +1,13 @@
 """Resolve dotted names as Python would: through imports, lazy modules and other packages."""
 
 import builtins
-import re
 from collections.abc import Callable
 from dataclasses import replace
 
 from regraft_compat.sources.files import Files
-from regraft_compat.symbols import classes
-from regraft_compat.symbols.answers import Absent, Answer, Found, Module, Unknown, presence
-from regraft_compat.symbols.facts import Binding, LazyTable, ModuleFacts
+from regraft_compat.symbols import classes, lazy_lookup
+from regraft_compat.symbols.answers import Absent, Answer, Found, Module, Unknown, locate, presence
+from regraft_compat.symbols.facts import Binding, ModuleFacts
 from regraft_compat.symbols.library import Library
 
 _EVERY_MODULE_HAS = ("__name__", "__doc__", "__file__", "__spec__", "__package__", "__dict__", "__loader__")
@@ -38,7 +37,7 @@ class Resolver:
         answer = self._global(origin, head)  # a lazy module's own code still sees its globals
         if not isinstance(answer, Found) and hasattr(builtins, head):
             answer = Found(f"builtins.{head}")
-        return self._walk(answer, rest)
+        return self._walk(answer or Unknown(f"{origin.name} does not define {head}", opaque=True), rest)
 
     def facts(self, module: Module) -> ModuleFacts:
         return self.library.facts(module.files, module.path) if module.path else {}
@@ -47,11 +46,11 @@ class Resolver:
         files = self._files_of(name.partition(".")[0])
         if files is None:
             return Found(name)
-        if found := self._module(name, files):
+        if found := locate(name, files):
             return found
         parent_name, _, last = name.rpartition(".")
         parent = self.import_module(parent_name) if parent_name else None
-        if parent and not isinstance(parent, Found):
+        if isinstance(parent, Absent | Unknown):
             return parent
         if parent and parent.module and (doubt := self._hidden_module(parent.module, last)):
             return doubt
@@ -97,7 +96,7 @@ class Resolver:
                 break
             inner = None
             if place < len(parts) and answer.module and answer.kind == "module":
-                inner = self._module(f"{answer.name}.{part}", answer.module.files)
+                inner = locate(f"{answer.name}.{part}", answer.module.files)
             answer = inner or self.attribute(answer, part)
         return answer
 
@@ -112,7 +111,7 @@ class Resolver:
         if key in self._answers:
             self._cycles += self._answers[key] is _CYCLE
             if self._answers[key] is _CYCLE:  # as in a package's `from . import submodule`
-                return self._module(f"{owner.name}.{name}", owner.module.files) or _CYCLE
+                return locate(f"{owner.name}.{name}", owner.module.files) or _CYCLE
             return self._answers[key]
         self._answers[key], cycles = _CYCLE, self._cycles
         try:
@@ -123,24 +122,15 @@ class Resolver:
             self._answers[key] = answer
         return answer
 
-    def _module(self, name: str, files: Files) -> Found | None:
-        stem = name.replace(".", "/")
-        paths = (f"{stem}/__init__.py", f"{stem}.py", f"{stem}/__init__.pyi", f"{stem}.pyi")
-        path = next((path for path in paths if path in files.paths), None)
-        if path is None and stem not in files.folders and stem not in files.compiled:
-            return None
-        compiled = path.endswith(".pyi") if path else stem in files.compiled
-        return Found(name, Module(name, path, files, compiled))
-
     def _module_attribute(self, owner: Found, module: Module, name: str) -> Answer:
         facts = self.facts(module)
-        submodule = self._module(f"{module.name}.{name}", module.files)
+        submodule = locate(f"{module.name}.{name}", module.files)
         if "error" in facts:
             return submodule or Unknown(f"{module.path} cannot be parsed: {facts['error']}")
         if name in _EVERY_MODULE_HAS or (name == "__path__" and module.is_package):
             return Found(f"{module.name}.{name}", module, {"kind": "value"})
         if "lazy" in facts:
-            answer = self._lazy(module, facts["lazy"], name, submodule)
+            answer = lazy_lookup.attribute(self, module, facts["lazy"], name, submodule)
         else:
             answer = self._global(module, name)
             if answer is None and name in facts.get("served", {}):
@@ -200,44 +190,10 @@ class Resolver:
                     return answer
         return None
 
-    def _lazy(self, module: Module, table: LazyTable, name: str, submodule: Found | None) -> Answer | None:
-        answer: Answer | None = None
-        if name in table["names"]:
-            answer = self.bound(table["names"][name], module, name)
-        elif submodule:
-            return submodule
-        elif table["discovers"] is not None:
-            answer = self._discover(module, table["discovers"], name)
-        if isinstance(answer, Found | Unknown):
-            return answer
-        factory = self.follow(table["factory"], module)
-        hook = factory.facts.get("members", {}).get("__getattr__", {}) if isinstance(factory, Found) else {}
-        if name.endswith(tuple(hook.get("suffixes", ()))):
-            return Unknown(f"{module.name} looks for a substitute for {name} at run time")
-        if answer is None and table["open"]:
-            return Unknown(f"{module.name} computes part of its import structure")
-        return answer
-
-    def _discover(self, module: Module, folder: str, name: str) -> Answer | None:
-        root = "/".join(filter(None, [*module.name.split("."), folder])) + "/"
-        skipped = re.compile(r"/(__init__|convert_\w*|modular_\w*)\.py$")
-        paths = [
-            p
-            for p in module.files.paths
-            if p.startswith(root) and p.endswith(".py") and not skipped.search(p)
-        ]
-        # A model's names start with the name of its folder, which usually saves reading all the others.
-        lowered = name.lower().replace("_", "")
-        likely = [p for p in paths if lowered.startswith(p.split("/")[-2].replace("_", ""))]
-        for candidates in (likely, paths):
-            for path in self.library.exporters(module.files, candidates, name):
-                return self.follow(f"{path.removesuffix('.py').replace('/', '.')}:{name}", module)
-        return None
-
     def _hidden_module(self, parent: Module, name: str) -> Unknown | None:
         if parent.compiled:
             return Unknown(f"{parent.name} is compiled, and may have {name}")
-        root = self._module(parent.name.partition(".")[0], parent.files)
+        root = locate(parent.name.partition(".")[0], parent.files)
         for module in (parent, root.module if root else None):
             aliases = self.facts(module).get("aliases", []) if module else []
             if (name in aliases and module == parent) or (name.endswith("_fast") and "_fast" in aliases):
