@@ -20,7 +20,6 @@ class Family:
     tier: str | None = "packed"  # None: whichever is exact
     attention: str | None = None
     lora: bool = True
-    packed_from: int = 4  # the major version of transformers that gave it the attention interface
     quick: bool = False  # also in the default test run
 
 
@@ -46,7 +45,7 @@ FAMILIES = [
            quick=True),
     Family("Cohere", "cohere", "logit scale", {"logit_scale": 0.5}),
     Family("Mixtral", "mixtral", "auxiliary loss", BALANCING, lora=False, quick=True),
-    Family("Qwen2 MoE", "qwen2_moe", "auxiliary loss, shared expert", BALANCING, lora=False, packed_from=5),
+    Family("Qwen2 MoE", "qwen2_moe", "auxiliary loss, shared expert", BALANCING, lora=False),
     Family("Qwen3 MoE", "qwen3_moe", "auxiliary loss", BALANCING, lora=False),
     Family("LFM2", "lfm2", "convolution layers", {"layer_types": ["conv", "full_attention"]},
            tier=None, quick=True),

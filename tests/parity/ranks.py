@@ -3,6 +3,7 @@
 torchrun --nproc-per-node 2 -m parity.ranks LAUNCH FOLDER SCENARIO...
 """
 
+import importlib
 import json
 import os
 import sys
@@ -15,6 +16,7 @@ from accelerate.state import AcceleratorState
 
 from parity.checks import TRAINERS, tier
 from regraft.trials import Case, build, differences, measure
+from regraft.trials.data import EOS
 from regraft.trials.models import model_folder
 from regraft.trials.training import trained_weights
 
@@ -30,7 +32,12 @@ def equal_rewards_on_second_rank(completions, **_):
 
 def mask_everything_on_second_rank(trainer):
     if RANK:
-        trainer.generation_config.suppress_tokens = [trainer.processing_class.eos_token_id]
+        trainer.generation_config.suppress_tokens = [EOS]
+
+
+def reward_knowing_that_the_second_rank_is_masked(completion_ids, **_):
+    assert not (RANK and any(EOS in ids for ids in completion_ids))
+    return [float(sum(ids) % 5) for ids in completion_ids]
 
 
 def mix_rows_on_second_rank(trainer):
@@ -40,7 +47,7 @@ def mix_rows_on_second_rank(trainer):
         return output + 0.5 * torch.nn.functional.pad(output, (0, 0, 1, -1))
 
     if RANK:
-        trainer.model.model.layers[0].mlp.register_forward_hook(mix)
+        trainer.model.get_decoder().layers[0].mlp.register_forward_hook(mix)
 
 
 # Each is a case, a change to its trainer, and the tier that both ranks must use.
@@ -55,11 +62,13 @@ SCENARIOS = {
     ),
     "no-advantage": (Case("grpo", lora=False, rewards=[equal_rewards_on_second_rank]), None, "packed"),
     "nothing-to-score": (
-        Case("grpo", lora=False, options={"mask_truncated_completions": True}),
+        Case("grpo", lora=False, rewards=[reward_knowing_that_the_second_rank_is_masked]).with_options(
+            mask_truncated_completions=True
+        ),
         mask_everything_on_second_rank,
         "packed",
     ),
-    "other-tier": (Case("dpo", lora=False), mix_rows_on_second_rank, "rows"),
+    "other-tier": (Case("dpo"), mix_rows_on_second_rank, "rows"),
 }
 
 
@@ -80,8 +89,8 @@ def allow_fsdp_on_a_cpu():
 
     def initialise_as_fsdp(self, *arguments, fsdp_plugin=None, **options):
         initialise(self, *arguments, fsdp_plugin=fsdp_plugin, **options)
-        if fsdp_plugin is not None:
-            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+        if plugin := fsdp_plugin or vars(self).get("fsdp_plugin"):
+            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, plugin
 
     AcceleratorState.__init__ = initialise_as_fsdp
     os.environ["FSDP_VERSION"] = "2"
@@ -113,6 +122,8 @@ def main(launch, folder, *names):
     for name in names:  # now, because once the ranks have met, only the first one saves a model
         case = SCENARIOS[name][0]
         model_folder(case), model_folder(case.but(seed=case.seed + 1))
+    if launch == "zero3":
+        importlib.import_module("deepspeed").init_distributed("gloo")  # accelerate does not, on a CPU
     for name in names:
         outcome = run_scenario(name, launch, Path(folder))
         Path(folder, f"{name}-{RANK}.json").write_text(json.dumps(outcome))

@@ -2,7 +2,7 @@ import pytest
 from peft import PromptTuningConfig
 from transformers import CONFIG_MAPPING
 
-from parity.checks import TRAINERS, TRANSFORMERS, same_run, same_run_or_refusal
+from parity.checks import TRAINERS, same_run, same_run_or_refusal
 from parity.families import FAMILIES, IMAGES, PROMPT_TUNING
 from parity.vision import with_images
 from regraft.trials import Case
@@ -38,6 +38,6 @@ def test_family(family, trainer, row):
     if family.trait == IMAGES:
         case = with_images(case)
     if family.tier == "packed":
-        same_run(case, "packed" if TRANSFORMERS.major >= family.packed_from else "rows", row)
+        same_run(case, row=row)
     else:
         same_run_or_refusal(case, family.tier, row)

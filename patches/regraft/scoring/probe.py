@@ -4,6 +4,7 @@ import dataclasses
 import math
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,8 +13,9 @@ from torch import Tensor, nn
 from regraft.scoring import laboratory, models, passes, ranks, routing, traits
 from regraft.scoring.batch import Batch
 from regraft.scoring.laboratory import Laboratory, Reading
-from regraft.scoring.plan import Plan, Unsupported
+from regraft.scoring.plan import Plan
 from regraft.scoring.softmax import Squash
+from regraft.scoring.unsupported import Unsupported
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,10 +74,12 @@ class _Probe:
         found: dict[str, Any] = {}
 
         def calibrate() -> float:
+            # First, as in stock: ZeRO-3 must see TRL's head borrow its weight before it records a pass.
+            theirs = self._rival_reading(self.rival) if self.rival else None
             found["squash"], found["vocabulary"] = self._find_squash()
             found["own"] = self._steady_reading()
             self.tolerance = laboratory.tolerance(lab.language_model, lab.device, lab.autocasts)
-            return 0.0 if self.rival is None else self._rival_error(self.rival, found["own"])
+            return 0.0 if theirs is None else max(_errors(theirs, found["own"]).values())
 
         if self._worst(calibrate) >= self.tolerance:
             return dataclasses.replace(
@@ -87,9 +91,10 @@ class _Probe:
             plan = dataclasses.replace(plan, trims_columns=False)
             if not self._holds(plan, own):
                 return dataclasses.replace(plan, tier="stock", reason=f"with the tiled head, {self.failure}")
-        return self._pack(plan, own) or dataclasses.replace(plan, reason=self.failure)
+        with nullcontext() if self.sharded else laboratory.as_if_trained(lab.model):
+            return self._pack(plan) or dataclasses.replace(plan, reason=self.failure)
 
-    def _pack(self, plan: Plan, own: Reading) -> Plan | None:
+    def _pack(self, plan: Plan) -> Plan | None:
         lab = self.lab
         if plan.traits.mixes_outside_attention:
             self.failure = "its convolution or state-space layers would carry one row into the next"
@@ -99,7 +104,7 @@ class _Probe:
             return None
         routing.install(lab.model)
         plan = dataclasses.replace(plan, tier="packed")
-        packed = None
+        packed, own = None, lab.own()
         if plan.traits.window is not None:
             with laboratory.small_windows(lab.language_model):
                 narrow = lab.own()
@@ -167,12 +172,11 @@ class _Probe:
             return self.lab.own()
         return reading
 
-    def _rival_error(self, rival: Rival, own: Reading) -> float:
+    def _rival_reading(self, rival: Rival) -> Reading:
         with torch.no_grad():
             log_probs, aux_loss = rival.score(self.lab.model, self.lab.batch)
         scored = self.lab.batch.scored[:, 1:]
-        theirs = Reading(log_probs[:, -scored.shape[1] :].to(scored.device)[scored], None, aux_loss)
-        return max(_errors(theirs, own).values())
+        return Reading(log_probs[:, -scored.shape[1] :].to(scored.device)[scored], None, aux_loss)
 
     @torch.no_grad()
     def _find_squash(self) -> tuple[Squash, int]:
@@ -220,11 +224,8 @@ class _Probe:
             error = experiment()
         except torch.OutOfMemoryError:
             raise
-        except Unsupported as reason:
-            self.failure, error = str(reason), math.inf
         except Exception as failure:  # an unknown model can fail in any way; a lower tier then serves
-            message = str(failure).strip().partition("\n")[0]
-            self.failure, error = f"the probe failed ({type(failure).__name__}: {message})", math.inf
+            self.failure, error = laboratory.describe(failure), math.inf
         return ranks.largest(error)
 
 

@@ -87,9 +87,16 @@ def classes(trainer: str, *, patched: bool) -> tuple[Any, Any]:
 
 
 def trained_weights(model: Any) -> torch.Tensor:
-    weights = (weight.detach() for weight in model.parameters() if weight.requires_grad)
-    whole = (weight.full_tensor() if hasattr(weight, "full_tensor") else weight for weight in weights)
-    return torch.cat([weight.flatten().float().cpu() for weight in whole])
+    return torch.cat(
+        [_whole(weight).flatten().float() for weight in model.parameters() if weight.requires_grad]
+    )
+
+
+def _whole(weight: Any) -> torch.Tensor:
+    if hasattr(weight, "ds_id"):
+        with importlib.import_module("deepspeed").zero.GatheredParameters(weight):
+            return weight.detach().to("cpu", copy=True)
+    return (weight.full_tensor() if hasattr(weight, "full_tensor") else weight).detach().cpu()
 
 
 def _options(case: Case, output: Path) -> dict[str, Any]:
