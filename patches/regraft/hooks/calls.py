@@ -15,8 +15,9 @@ from regraft import notices
 from regraft.scoring import models, probe, ranks, scorer, traits
 from regraft.scoring.batch import Batch, Scores
 from regraft.scoring.lazy_logits import LazyLogits
-from regraft.scoring.plan import Plan, Unsupported
+from regraft.scoring.plan import Plan
 from regraft.scoring.softmax import Request
+from regraft.scoring.unsupported import Unsupported
 
 Score = Callable[[nn.Module, Plan, Batch, Request], Scores]
 
@@ -70,19 +71,21 @@ class Call:
         return probe.Rival(_with_trls_head, self.request.temperature)
 
     def _scores(self, scored: Tensor, rival: probe.Rival | None, handled: set[str]) -> Scores | None:
-        inputs, device = self.inputs, self.inputs["input_ids"].device
+        inputs = self.inputs
         aux_loss = bool(inputs.get("output_router_logits"))
         try:  # first, because all ranks probe together whatever their batches hold
-            plan = probe.plan_for(self.model, device, aux_loss, rival)
+            plan = probe.plan_for(self.model, inputs["input_ids"].device, aux_loss, rival)
         except Unsupported as reason:
-            return stock(self.patch, str(reason))
+            stock(self.patch, str(reason))
+            return None
         refusal = self.refusal or traits.passing_obstacle(self.model)
         if unknown := set(inputs) - handled - _UNREAD - _MEDIA:
             refusal = refusal or f"the model is called with {', '.join(sorted(unknown))}"
         if plan.sharded and ranks.anyone(refusal is not None):
             refusal = refusal or "another rank's batch needs it"
         if refusal:
-            return stock(self.patch, refusal)
+            stock(self.patch, refusal)
+            return None
         media = {name: value for name, value in inputs.items() if name in _MEDIA and value is not None}
         batch = Batch(inputs["input_ids"], inputs["attention_mask"], scored, media, aux_loss)
         scores = self.score(self.model, plan, batch, self.request)

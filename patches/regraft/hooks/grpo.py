@@ -13,8 +13,9 @@ from regraft import notices
 from regraft.hooks import calls, grpo_loss, lookahead
 from regraft.scoring import models, probe, ranks, scorer, traits
 from regraft.scoring.batch import Batch, Scores
-from regraft.scoring.plan import Plan, Unsupported
+from regraft.scoring.plan import Plan
 from regraft.scoring.softmax import Request
+from regraft.scoring.unsupported import Unsupported
 
 _loss_inputs: ContextVar[dict[str, Any] | None] = ContextVar("loss_inputs", default=None)
 

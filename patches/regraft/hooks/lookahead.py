@@ -30,6 +30,7 @@ class _Run:
     batch: Batch
     scores: Scores
     collector: Tensor
+    state: Any
     step: int
     served: int = 0  # rows
 
@@ -41,9 +42,11 @@ def score(
     trainer: Any, inputs: MicroBatch, model: nn.Module, plan: Plan, batch: Batch, request: Request
 ) -> Scores:
     run = _runs.pop(trainer, None)
-    if run and not (run.step == trainer.state.global_step and _holds(run.batch, run.served, batch)):
-        if run.step == trainer.state.global_step and run.collector.grad is not None:
-            run.scores.values["log_probs"].backward(run.collector.grad)  # another order; nothing is lost
+    if run and not (run.state is trainer.state and run.step == trainer.state.global_step):
+        run = None  # training was cut short, and has started again
+    if run and not _holds(run.batch, run.served, batch):
+        if run.collector.grad is not None:  # a subclass serves another order; no gradient is lost
+            run.scores.values["log_probs"].backward(run.collector.grad)
         run = None
     if run is None:
         joined = _joined(trainer, inputs, model, plan, batch, request)
@@ -51,9 +54,8 @@ def score(
         if joined is batch:
             return scores
         notices.count("grpo", "passes shared by micro-batches")
-        run = _Run(
-            joined, scores, scores.values["log_probs"].detach().requires_grad_(), trainer.state.global_step
-        )
+        collector = scores.values["log_probs"].detach().requires_grad_()
+        run = _Run(joined, scores, collector, trainer.state, trainer.state.global_step)
 
     rows, width = batch.input_ids.shape
     slots = run.scores.slots[run.served : run.served + rows, :width]
@@ -64,11 +66,6 @@ def score(
     else:
         log_probs = _closing(model, run)
     return dataclasses.replace(scores, values=scores.values | {"log_probs": log_probs}, slots=slots)
-
-
-def forget(trainer: Any) -> None:
-    """Training may have stopped in the middle of a run."""
-    _runs.pop(trainer, None)
 
 
 def token_counter(prompts: Tensor, attention_mask: Tensor) -> Callable[[slice], int]:

@@ -6,8 +6,8 @@ import torch
 
 from regraft import notices
 from regraft.hooks import calls
-from regraft.rollouts import generation
-from regraft.scoring.plan import Unsupported
+from regraft.rollouts import choosing, generation
+from regraft.scoring.unsupported import Unsupported
 
 _PATCH = "grpo-rollouts"
 
@@ -17,11 +17,11 @@ def generate(trainer: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     autocasts = torch.is_autocast_enabled(inputs["input_ids"].device.type)
     in_float32 = trainer.accelerator.mixed_precision == "no" and not autocasts
     try:
-        plan = generation.plan_for(model, inputs, in_float32)
+        plan = choosing.plan_for(model, inputs, in_float32)
     except Unsupported as reason:
         calls.stock(_PATCH, str(reason))
         return model.generate(*args, **kwargs)
-    result, tokens = generation.generate(model, plan, inputs, in_float32)
+    result, tokens = generation.generate(model, plan, inputs)
     notices.count(_PATCH, "packed")
     notices.count(_PATCH, "computed tokens", tokens)
     return result

@@ -6,6 +6,7 @@ import dataclasses
 import symtable
 import textwrap
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from regraft.rewriting.declarations import ENTRY, HOOKS, Rule
@@ -94,11 +95,12 @@ def _attributes_read(function: ast.AST, matches: list[Match]) -> set[str]:
     }
 
 
-def _global_reads(source: FunctionSource) -> set[str]:
+@lru_cache(maxsize=8)  # one rule's result is the next one's source
+def _global_reads(source: FunctionSource) -> frozenset[str]:
     names: set[str] = set()
     tables = [symtable.symtable(source.standalone, source.path, "exec")]
     while tables:
         table = tables.pop()
         names |= {s.get_name() for s in table.get_symbols() if s.is_global() and s.is_referenced()}
         tables += table.get_children()
-    return names
+    return frozenset(names)

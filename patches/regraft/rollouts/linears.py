@@ -1,6 +1,7 @@
 """Linear layers as decoding wants them. The model's own weights are never written."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ def overrides(model: nn.Module) -> list[tuple[nn.Module, str, Any]]:
     if adapted and not _has_room([layer.base_layer.weight for layer, _ in adapted]):
         adapted = []
     matrices = [(layer, _merged(layer, name), layer.base_layer.bias) for layer, name in adapted]
-    plain = filter(lora.is_matrix, model.modules())
+    plain: Iterable[Any] = filter(lora.is_matrix, model.modules())
     matrices += [(m, m.weight, m.bias) for m in plain if m.weight.is_cpu and m.weight.dtype == torch.float32]
     return [(layer, "forward", functools.partial(_linear, weight, bias)) for layer, weight, bias in matrices]
 

@@ -5,7 +5,7 @@ from typing import Any
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-# Sleep clears only the engine's half of the cache here, and a repeated image becomes a hash that nobody holds.
+# Here sleep clears only the engine's half of the cache: a repeated image becomes a hash that nobody holds.
 SLEEP_SPLITS_CACHE = SpecifierSet(">=0.17.0,<0.22.0")
 
 

@@ -32,7 +32,8 @@ def _rows_per_pass(name: str, target: str, window: str, extra: str = "None") -> 
         target=target,
         window=window,
         anchor="batch_size or input_ids.size(0)",
-        replacement=f"_regraft.grpo.rows_per_pass(self, model, input_ids, attention_mask, logits_to_keep, $MATCH, {extra})",
+        replacement="_regraft.grpo.rows_per_pass("
+        f"self, model, input_ids, attention_mask, logits_to_keep, $MATCH, {extra})",
         why="Small micro-batches would compute a group's prompt again for the old policy and the reference.",
     )
 
@@ -108,7 +109,8 @@ REGROUP = Patch(
             target=f"{_TRAINER}._prepare_inputs",
             window=">=0.18.2",
             anchor="split_tensor_dict($batch, self.args.steps_per_generation)",
-            replacement="split_tensor_dict(_regraft.regroup.regroup(self, $batch), self.args.steps_per_generation)",
+            replacement="split_tensor_dict("
+            "_regraft.regroup.regroup(self, $batch), self.args.steps_per_generation)",
             why="TRL's shuffle scatters each group over the micro-batches.",
         ),
     ),

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from regraft.scoring import models, passes, scorer
 from regraft.scoring.batch import Batch
 from regraft.scoring.plan import Plan
 from regraft.scoring.softmax import Request
+from regraft.scoring.unsupported import Unsupported
 
 # Digits are tokens by their place in a sample of the vocabulary, dots are padding, and letters are scored.
 # Two rows share a prompt, and a third begins like them further left.
@@ -50,9 +51,36 @@ def undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
                 buffer.data.copy_(before)
 
 
-def _small(buffer: Any) -> bool:
+def _small(buffer: Any) -> TypeGuard[Tensor]:
     """State that a forward pass changes is small. Large buffers are tables and quantised weights."""
     return type(buffer) is Tensor and buffer.numel() < 2**16 and buffer.is_contiguous() and not buffer.is_meta
+
+
+@contextmanager
+def as_if_trained(model: nn.Module) -> Iterator[None]:
+    """Vary the vectors that are still constant. A norm of all ones commutes with RoPE and a gate of zeros
+    hides its branch, but neither holds for their gradients, nor after the first step.
+    """
+    noise = torch.Generator().manual_seed(0)
+    swapped = [
+        (module._parameters, name, weight)
+        for module in model.modules()
+        for name, weight in module._parameters.items()
+        if type(weight) is nn.Parameter and _is_constant(weight)
+    ]
+    try:
+        for weights, name, weight in swapped:
+            change = torch.rand(weight.shape, generator=noise, device="cpu") / 2 - 0.25
+            weights[name] = nn.Parameter(weight.detach() + change.to(weight), requires_grad=False)
+        yield
+    finally:
+        for weights, name, weight in swapped:
+            weights[name] = weight
+
+
+def _is_constant(weight: Tensor) -> bool:
+    is_vector = weight.ndim <= 1 and weight.numel() > 0 and weight.is_floating_point() and not weight.is_meta
+    return is_vector and bool(weight.min() == weight.max())
 
 
 def small_windows(language_model: Any) -> Any:
@@ -71,6 +99,13 @@ def tiny_batch(
     attended = torch.tensor([[letter != "." for letter in row] for row in rows])
     scored = torch.tensor([[letter.isalpha() for letter in row] for row in rows])
     return Batch(ids.to(device), attended.long().to(device), scored.to(device), **more)
+
+
+def describe(failure: Exception) -> str:
+    if isinstance(failure, Unsupported):
+        return str(failure)
+    message = str(failure).strip().partition("\n")[0]
+    return f"the probe failed ({type(failure).__name__}: {message})"
 
 
 def tolerance(language_model: Any, device: torch.device, autocasts: bool) -> float:

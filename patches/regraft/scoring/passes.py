@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from regraft.scoring import head, last_layer, lora, models, routing
 from regraft.scoring.attention import PackedAttention
-from regraft.scoring.plan import Plan, Unsupported
+from regraft.scoring.plan import Plan
 from regraft.scoring.softmax import Request
+from regraft.scoring.unsupported import Unsupported
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """How one model is scored: the probe's findings."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,10 +9,6 @@ from regraft.scoring.softmax import Squash
 from regraft.scoring.traits import Traits, no_window
 
 Tier = Literal["packed", "rows", "stock"]
-
-
-class Unsupported(Exception):
-    """This call has to run the model's own code. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +24,8 @@ class Plan:
     trims_last_layer: bool = False
     fuses_lora: bool = False
     trims_columns: bool = False
+    replaces_linears: bool = False  # in generation
+    decodes_up_to: float = math.inf
 
     def counts_padding(self, width: int) -> bool:
         if self.positions == "either":

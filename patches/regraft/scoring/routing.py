@@ -17,6 +17,8 @@ from torch.utils._pytree import tree_leaves
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from regraft.scoring.unsupported import Unsupported
+
 _EAGER = "eager_attention_forward"
 _NO_MODULE = nn.Module()
 _undo: list[Callable[[], None]] = []
@@ -56,10 +58,13 @@ class Carrier(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is nn.functional.scaled_dot_product_attention:
             return _route_sdpa(*args, **kwargs or {})
+        operands = [a for a in tree_leaves((args, kwargs)) if isinstance(a, Tensor)]
+        if any(not isinstance(a, Carrier) and a.is_floating_point() and a.numel() > 1 for a in operands):
+            raise Unsupported("it computes with its attention mask, outside transformers' interface and SDPA")
         result = super().__torch_function__(func, types, args, kwargs)
         for made in result if isinstance(result, tuple | list) else (result,):
             if isinstance(made, Carrier) and "handler" not in vars(made):
-                made.handler = next(a for a in tree_leaves((args, kwargs)) if isinstance(a, Carrier)).handler
+                made.handler = next(a for a in operands if isinstance(a, Carrier)).handler
         return result
 
 

@@ -33,7 +33,7 @@ def score(
         return dataclasses.replace(_score_rows(model, plan, batch, request), reason=reason)
 
     _, attended, predicts, idle = batch.on_host
-    needed = (attended if batch.aux_loss else predicts).any(1)
+    needed = np.asarray((attended if batch.aux_loss else predicts).any(1))
     if not splits:
         part, store, tokens = _packed_pass(model, plan, batch, needed, request, lender, lend)
         scores = _assemble(plan, batch, [(needed, part)], "packed", tokens)
@@ -116,8 +116,8 @@ def _score_rows(model: nn.Module, plan: Plan, batch: Batch, request: Request) ->
     inputs |= batch.media | passes.quiet_options(models.language_model(model), batch.aux_loss)
     everyone = np.ones(len(predicts), bool)
     reads = np.stack(predicts.nonzero() if predicts.any() else [_FIRST, _FIRST])
-    reads_and_targets = (torch.from_numpy(x).to(device) for x in (reads, _targets(batch, everyone)))
-    part = passes.run(model, plan, inputs, *reads_and_targets, request)  # type: ignore[call-arg]
+    targets = torch.from_numpy(_targets(batch, everyone)).to(device)
+    part = passes.run(model, plan, inputs, torch.from_numpy(reads).to(device), targets, request)
     return _assemble(plan, batch, [(everyone, part)], "rows", len(predicts) * width)
 
 

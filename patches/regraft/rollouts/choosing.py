@@ -1,0 +1,65 @@
+"""Whether a call of `generate` can take the faster forward pass, and how."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+
+from regraft.rollouts import rehearsal
+from regraft.scoring import models, probe
+from regraft.scoring.plan import Plan
+from regraft.scoring.traits import passing_obstacle
+from regraft.scoring.unsupported import Unsupported
+
+_ARGUMENTS = {"input_ids", "attention_mask", "generation_config", "disable_compile", "logits_processor"}
+_ARGUMENTS |= {"stopping_criteria"}
+# Set, these leave the plain sampling loop or need something that only the model's own cache gives.
+_OTHER_MODES = (
+    *("penalty_alpha", "dola_layers", "prompt_lookup_num_tokens", "assistant_early_exit", "force_words_ids"),
+    *("constraints", "token_healing", "return_dict_in_generate", "prefill_chunk_size", "compile_config"),
+)
+
+_rehearsed: weakref.WeakKeyDictionary[nn.Module, dict[tuple[Plan, bool], Plan]] = weakref.WeakKeyDictionary()
+
+
+def plan_for(model: Any, inputs: dict[str, Any], float32: bool) -> Plan:
+    """Raises Unsupported where this call needs the model's own cache."""
+    device = inputs["input_ids"].device
+    with torch.no_grad():
+        plan = probe.plan_for(model, device)
+    if plan.tier != "packed":
+        raise Unsupported(plan.reason)
+    known = _rehearsed.setdefault(models.language_model(model), {})
+    if (plan, float32) not in known:
+        known[plan, float32] = rehearsal.adjusted(model, plan, device, float32 and not plan.sharded)
+    plan = known[plan, float32]
+    if reason := plan.reason or passing_obstacle(model) or _obstacle(model, plan, inputs):
+        raise Unsupported(reason)
+    return plan
+
+
+def _obstacle(model: Any, plan: Plan, inputs: dict[str, Any]) -> str | None:
+    if unknown := set(inputs) - _ARGUMENTS:
+        return f"generate is called with {', '.join(sorted(unknown))}"
+    config, mask = inputs["generation_config"], inputs["attention_mask"]
+    for settings in (config, models.language_model(model).generation_config):
+        chosen = [name for name in _OTHER_MODES if getattr(settings, name, None)]
+        scales = ("num_beams", "num_return_sequences", "guidance_scale")
+        chosen += [name for name in scales if getattr(settings, name, None) not in (None, 1)]
+        if chosen:
+            return f"the generation config sets {chosen[0]}"
+    if config.cache_implementation not in (None, "dynamic"):
+        return f"cache_implementation is {config.cache_implementation!r}"
+    if not (mask[:, -1].all() and (mask[:, 1:] >= mask[:, :-1]).all()):
+        return "a prompt is empty or not padded on the left"
+    longest = mask.shape[1] + config.max_new_tokens if config.max_new_tokens else config.max_length
+    traits = plan.traits
+    limit = min(
+        traits.packs_up_to,
+        plan.decodes_up_to,
+        traits.plain_positions_up_to if traits.rope_follows_length else longest,
+    )
+    if longest > limit or mask.sum() > traits.packs_up_to:
+        return f"the model's attention changes beyond {min(limit, traits.packs_up_to)} tokens"
+    return None

@@ -1,0 +1,74 @@
+"""Generate a few forced tokens with the model's own cache and with ours, and compare the logits."""
+
+import dataclasses
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from regraft.rollouts.generation import generate
+from regraft.scoring import laboratory, models, ranks
+from regraft.scoring.plan import Plan
+
+_PROMPTS = ("..012345", "..012345", "01234678", ".....987")
+
+
+def adjusted(model: Any, plan: Plan, device: torch.device, float32: bool) -> Plan:
+    """The fastest variant of a packed plan that samples as the model does, or one with a `reason`."""
+    language_model, window = models.language_model(model), plan.traits.window
+    variants = [dataclasses.replace(plan, replaces_linears=True), plan] if float32 else [plan]
+    if window is not None:  # some models apply their window only through their cache
+        variants += [dataclasses.replace(variant, decodes_up_to=window) for variant in variants]
+    with (
+        laboratory.undisturbed(model, device),
+        # The model's own defaults, such as penalties, would only blur the comparison.
+        models.overriding(language_model, "generation_config", GenerationConfig()),
+    ):
+        for variant in variants:
+            shows_window = window is not None and variant.decodes_up_to > window
+            with laboratory.small_windows(language_model) if shows_window else nullcontext():
+                failure = _failure(model, variant, device)
+            if not ranks.anyone(failure is not None):
+                return variant
+    return dataclasses.replace(plan, reason=failure or "another rank's probe failed")
+
+
+def _failure(model: Any, plan: Plan, device: torch.device) -> str | None:
+    language_model, autocasts = models.language_model(model), []
+    watching = language_model.get_input_embeddings().register_forward_hook(
+        lambda *_: autocasts.append(torch.is_autocast_enabled(device.type))
+    )
+    try:
+        with watching:
+            ours, own = _logits(model, plan, device), _logits(model, None, device)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # an unknown model can fail in any way; stock code then serves
+        return laboratory.describe(error)
+    if laboratory.relative_error(ours, own, 0.1) < laboratory.tolerance(
+        language_model, device, any(autocasts)
+    ):
+        return None
+    return "its logits would differ from those of the model's own cache"
+
+
+def _logits(model: Any, plan: Plan | None, device: torch.device) -> Tensor:
+    batch, seen = laboratory.tiny_batch(models.language_model(model), device, _PROMPTS), []
+
+    def force(ids: Tensor, scores: Tensor) -> Tensor:
+        seen.append(scores.clone())
+        return scores.scatter(1, batch.input_ids[:, -len(seen), None], 1e9)
+
+    inputs = {
+        "input_ids": batch.input_ids,
+        "attention_mask": batch.attention_mask,
+        "generation_config": GenerationConfig(max_new_tokens=3, pad_token_id=0, disable_compile=True),
+        "logits_processor": [force],
+    }
+    if plan is None:
+        model.generate(**inputs)
+    else:
+        generate(model, plan, inputs)
+    return torch.stack(seen).nan_to_num(neginf=0)

@@ -1,0 +1,118 @@
+import pytest
+import torch
+from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList
+
+import tiny
+from regraft.rollouts import cache, choosing, generation, linears, sampling
+from regraft.scoring.unsupported import Unsupported
+
+ENDS = [1, 2, 3, 4, 5, 6]
+
+
+def inputs(**settings):
+    batch = tiny.two_groups()
+    defaults = {"max_new_tokens": 14, "do_sample": True, "top_k": 0, "eos_token_id": ENDS, "pad_token_id": 0}
+    return {
+        "input_ids": batch.input_ids[:, :23].repeat(2, 1),
+        "attention_mask": batch.attention_mask[:, :23].repeat(2, 1),
+        "generation_config": GenerationConfig(**defaults | settings),
+    }
+
+
+def both_ways(model, arguments):
+    """Asserts the same tokens and the same random state. Returns the new tokens and the number computed."""
+    torch.manual_seed(3)
+    stock, stock_state = model.generate(**arguments), torch.get_rng_state()
+    torch.manual_seed(3)
+    fast, tokens = generation.generate(model, choosing.plan_for(model, arguments, True), arguments)
+    assert type(fast) is torch.Tensor and not fast.is_inference()
+    assert torch.equal(fast, stock)
+    assert torch.equal(torch.get_rng_state(), stock_state)
+    return fast[:, 23:], tokens
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {},
+        {"lora": {}},
+        {"lora": {"use_dora": True}},
+        {"attention": "eager"},
+        {"kind": "mistral", "sliding_window": 6},
+        {"kind": "gpt2"},
+        {"kind": "mixtral", "num_local_experts": 4},
+    ],
+    ids=str,
+)
+def test_prompts_are_computed_once_and_ended_rows_not_at_all(model, monkeypatch):
+    monkeypatch.setattr(cache, "_GROWTH", 4)
+    new, tokens = both_ways(tiny.model(**model), inputs())
+    ended = torch.isin(new, torch.tensor(ENDS)).cumsum(1) > 0
+    assert 0 < ended[:, -2].sum() < len(new)
+    assert tokens == 12 + 5 + 11 + (~ended[:, :-1]).sum()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 0.6, "top_p": 0.8, "repetition_penalty": 1.4},
+        {"top_k": 9, "min_p": 0.05, "min_new_tokens": 5},
+        {"do_sample": False, "top_k": None, "no_repeat_ngram_size": 2},
+        {"eos_token_id": 7, "suppress_tokens": list(range(20, 90))},
+    ],
+    ids=str,
+)
+def test_sampling_settings(settings):
+    both_ways(tiny.model(), inputs(**settings))
+
+
+def test_the_callers_processors_and_stopping_criteria():
+    class OddToken(StoppingCriteria):
+        def __call__(self, ids, scores, **_):
+            return ids[:, -1] % 7 == 1
+
+    def prefer_low_tokens(ids, scores):
+        return scores - torch.arange(scores.shape[1]) / 20
+
+    extra = {"logits_processor": [prefer_low_tokens], "stopping_criteria": StoppingCriteriaList([OddToken()])}
+    new, _ = both_ways(tiny.model(), inputs() | extra)
+    assert not torch.equal(new, both_ways(tiny.model(), inputs())[0])
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "reason"),
+    [
+        ({"kind": "mamba"}, {}, "state-space"),
+        ({}, {"num_beams": 2}, "sets num_beams"),
+        ({"kind": "moshi", "sliding_window": 20, "ffn_dim": 64}, {}, "changes beyond 20 tokens"),
+        ({}, {"cache_implementation": "static"}, "cache_implementation is 'static'"),
+    ],
+)
+def test_what_needs_the_models_own_cache_is_refused(model, settings, reason):
+    with pytest.raises(Unsupported, match=reason):
+        choosing.plan_for(tiny.model(**model), inputs(**settings), True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "merged"),
+    [(torch.float32, {}, 14), (torch.bfloat16, {}, 0), (torch.float32, {"lora_dropout": 0.1}, 0)],
+)
+def test_lora_is_merged_only_in_float32_without_dropout_and_never_in_place(dtype, options, merged):
+    model = tiny.model(lora=options).to(dtype).train()
+    before = [weight.clone() for weight in model.parameters()]
+    with torch.no_grad():
+        assert sum(hasattr(layer, "lora_A") for layer, _, _ in linears.overrides(model)) == merged
+    assert all(map(torch.equal, before, model.parameters()))
+
+
+def test_the_fast_draw_is_taken_and_is_torchs(monkeypatch):
+    draws, draw = [], sampling.draw
+    assert sampling._matches_torch()
+    monkeypatch.setattr(sampling, "draw", lambda *arguments: draws.append(1) or draw(*arguments))
+    new, _ = both_ways(tiny.model(), inputs())
+    assert len(draws) == new.shape[1]
+
+
+def test_broken_probabilities_raise_torchs_error():
+    with pytest.raises(RuntimeError, match="probability tensor"):
+        sampling.draw(torch.full((2, 5), torch.nan), torch.arange(2))

@@ -1,0 +1,140 @@
+"""Each saving really happens, and the run is stock's."""
+
+import pytest
+import torch
+import trl
+from packaging.version import Version
+
+import regraft
+from regraft import caps
+from regraft.hooks import grpo_loss
+from regraft.rules.grpo import LOSS_AT_CAP
+from regraft.trials import Case, build, differences, measure, train, train_both
+
+GRPO = Case("grpo", reward_levels=1000).with_options(loss_type="dr_grpo")
+SMALL = GRPO.but(batch=1, accumulation=8, prompt=(20, 30), completion=(1, 4))
+CHECKPOINTED = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
+
+
+def same_run(case):
+    stock, patched = train_both(case)
+    assert differences(stock, patched) == []
+    return patched.report
+
+
+@pytest.mark.parametrize("lora", [True, False])
+@pytest.mark.parametrize("options", [{}, {"precompute_ref_log_probs": True}], ids=str)
+def test_ktos_kl_rows_borrow_their_prompts(lora, options):
+    counts = same_run(Case("kto", lora=lora, evaluate=True, options=options))["kto"].counts
+    assert counts["passes that borrowed their prompts"] * 2 == counts["packed"]
+
+
+def test_groups_come_back_together_only_within_an_optimizer_step():
+    assert same_run(GRPO.with_options(steps_per_generation=4))["grpo-regroup"].counts == {"regrouped": 1}
+    assert same_run(GRPO.with_options(steps_per_generation=3, num_iterations=2))["grpo-regroup"].counts == {}
+
+
+def test_an_epoch_may_end_inside_an_optimizer_step():
+    rows = [{"prompt": " ".join(f"t{10 + 7 * row + i}" for i in range(9))} for row in range(6)]
+    case = GRPO.but(rows=rows, accumulation=4, steps=4).with_options(steps_per_generation=6)
+    assert same_run(case)["grpo-regroup"].counts == {"regrouped": 2}
+
+
+def test_a_loss_that_depends_on_the_split_is_not_regrouped():
+    report = same_run(GRPO.with_options(loss_type="bnpo"))
+    assert report["grpo-regroup"].counts == {}
+    assert "bnpo" in report["grpo-regroup"].notes[0]
+    assert report["grpo"].counts["packed"] == 4
+
+
+@pytest.mark.parametrize("options", [{}, CHECKPOINTED, {"beta": 0.1, "num_iterations": 2}], ids=str)
+def test_small_micro_batches_share_a_prompt(options):
+    counts = same_run(SMALL.but(batch=2, accumulation=4).with_options(**options))["grpo"].counts
+    assert counts["passes shared by micro-batches"] == 4
+    assert counts["computed tokens"] < 0.4 * counts["padded tokens"]
+
+
+def test_a_shared_pass_is_never_larger_than_stocks_micro_batch(tmp_path):
+    run, sizes = build(SMALL.but(prompt=(4, 30), completion=(1, 10)), tmp_path, patched=True), []
+
+    def record(_, inputs):
+        if run.trainer.state.global_step and torch.is_grad_enabled():  # past the probe
+            sizes.append(inputs[0].numel())
+
+    run.trainer.model.get_input_embeddings().register_forward_pre_hook(record)
+    measure(run)
+    widest = max(
+        part["prompt_ids"].shape[1] + part["completion_ids"].shape[1] for part in run.trainer._buffered_inputs
+    )
+    assert len(sizes) < 8
+    assert max(sizes) <= widest
+
+
+def test_rows_without_advantage_get_no_backward_pass_unless_the_kl_term_needs_one():
+    case = GRPO.but(
+        rewards=[
+            lambda prompts, completions, **_: [
+                len(p) % 2 * len(c) for p, c in zip(prompts, completions, strict=True)
+            ]
+        ]
+    )
+    assert same_run(case)["grpo"].counts["rows without a backward pass"] >= 4
+    assert "rows without a backward pass" not in same_run(case.with_options(beta=0.1))["grpo"].counts
+
+
+@pytest.mark.parametrize("lora", [True, False])
+def test_adamw_takes_its_momentum_step_when_a_whole_step_is_uniform(lora):
+    def run(patched, steps):
+        calls = []
+
+        def first_step_only(completions, **_):
+            calls.append(1)
+            return [float(i % 3) if len(calls) == 1 else 0.0 for i in range(len(completions))]
+
+        case = GRPO.but(lora=lora, steps=steps, rewards=[first_step_only])
+        return train(case.with_options(optim="adamw_torch", adam_epsilon=1e-4), patched=patched)
+
+    stock, patched = run(False, 2), run(True, 2)
+    assert differences(stock, patched) == []
+    assert patched.report["grpo"].counts["rows without a backward pass"] >= 8
+    assert patched.update.norm() > 1.5 * run(True, 1).update.norm()
+
+
+def test_a_subclass_with_its_own_loss_is_packed_but_its_rows_stay(tmp_path):
+    run = build(SMALL, tmp_path, patched=True)
+
+    class Own(type(run.trainer)):
+        def _compute_loss(self, model, inputs):
+            return super()._compute_loss(model, inputs) * inputs["completion_mask"].sum()
+
+    run.trainer.__class__ = Own
+    report = measure(run).report
+    assert report["grpo"].counts["packed"] == 16
+    assert "passes shared by micro-batches" not in report["grpo"].counts
+    assert report["grpo-regroup"].notes == (
+        "rows stay where TRL put them, because _compute_loss is overridden",
+    )
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_above_the_cap_regrouping_needs_the_loss_to_be_unchanged(changed, monkeypatch):
+    monkeypatch.setattr(caps, "above_cap", lambda *_: True)
+    monkeypatch.setattr(grpo_loss, "LOSS_AT_CAP", "other" if changed else grpo_loss.installed_loss())
+    report = train(GRPO, patched=True).report
+    assert report["grpo-regroup"].counts == ({} if changed else {"regrouped": 2})
+    assert report["grpo"].counts["packed"] == 4
+
+
+@pytest.mark.skipif(Version(trl.__version__) != Version("1.20.0"), reason="the digest is of this release")
+def test_the_recorded_loss_is_the_one_that_was_read():
+    assert grpo_loss.installed_loss() == LOSS_AT_CAP
+
+
+def test_an_unknown_loss_type_runs_stock_and_says_so(monkeypatch):
+    monkeypatch.setattr(grpo_loss, "known_types", frozenset)
+    report = same_run(GRPO)
+    assert report["grpo"].counts == {"stock": 4}
+    assert "loss type 'dr_grpo'" in report["grpo"].notes[0]
+    monkeypatch.setenv("REGRAFT_STRICT", "1")
+    with pytest.raises(regraft.RegraftError, match="loss type 'dr_grpo'"):
+        train(GRPO, patched=True)
