@@ -33,6 +33,8 @@ tar -xzf "$build/vllm.tar.gz" -C "$build"
 source=$build/vllm-$version
 install torch==2.13.0 -r "$source/requirements/common.txt" numba==0.65.0 trl==1.20.0 peft pip pytest
 install --no-deps "vllm==$version"
+# One release for each older way in which TRL syncs weights.
+for release in 0.27.1 1.0.0; do install --no-deps --target "$venv/trl-$release" "trl==$release"; done
 site=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 headers=$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')
 

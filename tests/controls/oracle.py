@@ -19,6 +19,7 @@ TRL_FIELDS = {known.name for known in dataclasses.fields(trl.GRPOConfig)}
 SIZE, RATE = 4, 0.02  # rows in a group; the trials' learning rate
 VARIED, OTHER, FLAT = [0.0, 1.0, 0.0, 3.0], [2.0, 0.0, 1.0, 1.0], [1.0] * SIZE
 TOKENIZER = make_tokenizer(128)
+_backward = {"divisor": 1}  # transformers 5.4 has accelerate divide by the accumulation steps once more
 
 
 @dataclass
@@ -35,9 +36,10 @@ class Record(transformers.TrainerCallback):
 
     calls: list[list[Row]] = field(default_factory=list)
     weights: list[dict] = field(default_factory=list)
+    rank: int = 0
 
     def reward(self, prompts, completion_ids, scores, number, **_):
-        rewards = [table[index % SIZE] for index, table in enumerate(scores)]
+        rewards = [table[index % SIZE] for index, table in enumerate(scores, self.rank * len(scores))]
         prompt_ids = TOKENIZER(prompts)["input_ids"]
         self.calls.append(list(map(Row, number, prompt_ids, map(list, completion_ids), rewards)))
         return rewards
@@ -72,6 +74,7 @@ def prepare(case, folder, patched=True):
     record = Record()
     run = build(case.but(rewards=[record.reward, *case.rewards]), folder, patched=patched)
     run.trainer.add_callback(record)
+    _backward["divisor"] = run.trainer.accelerator.gradient_accumulation_steps
     return run, record
 
 
@@ -92,7 +95,9 @@ def policy(case, weights=None):
     """The model with these trained weights; without any, the base model."""
     model = load_model(case)
     if case.lora and weights:
-        model = get_peft_model(model, LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM"))
+        model = get_peft_model(
+            model, LoraConfig(**{"r": 4, "target_modules": "all-linear"} | case.lora_options)
+        )
     assert not model.load_state_dict(weights or {}, strict=False).unexpected_keys
     return model
 
@@ -102,10 +107,8 @@ def logps(model, row):
     return logits.log_softmax(-1)[range(len(row.completion)), row.completion]
 
 
-def expected_update(
-    case, weights, rows, advantages=None, *, old=None, reference=None, factors=None, tokens=None
-):
-    """One SGD step on `rows` alone. `old` and `factors` have one entry a row; `tokens` replaces their count."""
+def expected_update(case, weights, rows, advantages=None, *, old=None, reference=None, factors=None):
+    """One SGD step on `rows` alone. `old` and `factors` have one entry a row."""
     model, beta = policy(case, weights), case.options.get("beta", 0.0)
     reference = policy(case, reference) if beta else None
     terms = []
@@ -124,10 +127,10 @@ def expected_update(
         "grpo": sum(term.mean() for term in terms) / len(rows),
         "dr_grpo": total / (len(rows) * case.completion[1]),
         "bnpo": total / sum(map(len, terms)),
-        "dapo": total / (tokens or sum(map(len, terms))),
+        "dapo": total / sum(map(len, terms)),
     }[case.options["loss_type"]]
     named = dict(model.named_parameters())
-    gradients = torch.autograd.grad(loss, [named[name] for name in weights])
+    gradients = torch.autograd.grad(loss / _backward["divisor"], [named[name] for name in weights])
     return torch.cat([gradient.flatten() for gradient in gradients]) * -case.options.get(
         "learning_rate", RATE
     )

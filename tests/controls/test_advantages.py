@@ -4,6 +4,8 @@ import math
 
 import pytest
 import torch
+from packaging.version import Version
+
 from controls.oracle import (
     FLAT,
     OTHER,
@@ -18,8 +20,6 @@ from controls.oracle import (
     scripted,
     z_scores,
 )
-from packaging.version import Version
-
 from regraft.controls import advantages
 
 NAN = math.nan

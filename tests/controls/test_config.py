@@ -4,9 +4,9 @@ import pickle
 
 import pytest
 import trl
-from controls.oracle import OTHER, TRL_FIELDS, VARIED, observe, prepare, scripted
 
 import regraft
+from controls.oracle import OTHER, TRL_FIELDS, VARIED, observe, prepare, scripted
 from regraft.trials import Case, differences, measure, train_both
 
 NUMBERS = {  # two valid values at the edges, then invalid ones

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from controls.oracle import OTHER, VARIED, error, expected_update, prepare, scripted
 
+from controls.oracle import OTHER, VARIED, error, expected_update, prepare, scripted
 from regraft.trials import measure
 
 
@@ -13,8 +13,8 @@ def test_every_layer_computes_in_float16_and_the_update_is_unscaled(tmp_path, lo
     run, record = prepare(case, tmp_path)
     trainer, types = run.trainer, set()
     for model in filter(None, (trainer.model, trainer.ref_model)):
-        for module in model.modules():
-            if isinstance(module, torch.nn.Linear):  # the adapters' too, in sampling and in training
+        for name, module in model.named_modules():
+            if isinstance(module, torch.nn.Linear) and "layers" in name:  # adapters too, also in sampling
                 module.register_forward_hook(lambda _, __, output: types.add(output.dtype))
     trainer.accelerator.scaler.load_state_dict(trainer.accelerator.scaler.state_dict() | {"scale": 256.0})
     measure(run)

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from packaging.version import Version
+
 from controls.oracle import (
     FLAT,
     OTHER,
@@ -17,8 +19,6 @@ from controls.oracle import (
     policy,
     scripted,
 )
-from packaging.version import Version
-
 from regraft.controls.reference import MovingAverage
 
 

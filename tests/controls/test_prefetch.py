@@ -4,8 +4,13 @@ import threading
 
 import pytest
 import transformers
+from datasets import Dataset
+from packaging.version import Version
+
 from controls.oracle import (
+    FLAT,
     OTHER,
+    RELEASE,
     VARIED,
     assert_update,
     error,
@@ -17,7 +22,6 @@ from controls.oracle import (
     prepare,
     scripted,
 )
-
 from regraft.trials import measure
 
 PATIENCE = 60  # seconds; only a failing test waits this long
@@ -86,6 +90,14 @@ def test_the_order_of_prompts_is_stock_across_epochs(tmp_path, prompts):
     run, record = observe(case.with_options(async_grpo_prefetch=True), tmp_path)
     assert record.prompts == stock.prompts
     assert logged(run, "stale_steps") == [0, 1, 1, 1, 1]
+
+
+@pytest.mark.skipif(Version("1.9") > RELEASE, reason="this release refuses a streamed data set")
+def test_a_streamed_data_set_is_read_ahead_and_refilled_from(tmp_path):
+    case = prefetching(3, [FLAT, VARIED, OTHER, OTHER], dynamic_sampling=True)
+    stream = Dataset.from_list(case.rows).to_iterable_dataset()
+    run, _ = observe(case.but(arguments={"train_dataset": stream}), tmp_path)
+    assert (logged(run, "stale_steps"), logged(run, "refilled_groups")) == ([0, 1, 1], [1, 0, 1])
 
 
 def test_a_run_repeats_exactly_with_dropout_and_checkpointing(tmp_path):

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 import trl
-from controls.oracle import FLAT, OTHER, VARIED, error, observe, scripted
 
+from controls.oracle import FLAT, OTHER, VARIED, error, observe, scripted
 from regraft.controls import storage
 
 TABLES = [VARIED, FLAT, OTHER, FLAT, FLAT, FLAT, VARIED, FLAT, FLAT, FLAT, FLAT, OTHER]
@@ -44,7 +44,7 @@ def test_a_checkpoint_holds_trls_config_and_the_controls_beside_it(tmp_path):
     assert f"advantage_clip was 1.5 in {folder} and is now off" in run.report["controls"].notes
 
     (folder / storage.STATE).write_bytes(b"cut short")
-    with pytest.raises(ValueError, match="cannot be read. Delete it"):
+    with pytest.raises(ValueError, match=r"cannot be read. Delete it"):
         observe(case, tmp_path, resume_from_checkpoint=str(folder))
     (folder / storage.STATE).unlink()
     run, _ = observe(case, tmp_path, resume_from_checkpoint=str(folder))

@@ -3,6 +3,9 @@
 from collections import Counter
 
 import pytest
+from datasets import Dataset
+from packaging.version import Version
+
 from controls.oracle import (
     FLAT,
     OTHER,
@@ -19,9 +22,6 @@ from controls.oracle import (
     scripted,
     z_scores,
 )
-from datasets import Dataset
-from packaging.version import Version
-
 from regraft.controls import prompts
 from regraft.controls.sampling import MOST_REFILLS
 

@@ -11,7 +11,7 @@ _ROUNDING = torch.finfo(torch.float32).eps
 
 
 def decoupled_signal(rewards: Tensor, weights: Tensor) -> Tensor:
-    """The weighted sum of each reward's z-score in its group. `rewards` is [groups, generations, functions]."""
+    """The weighted sum of each reward's z-score. `rewards` is [groups, generations, functions]."""
     rewards, weights = rewards.cpu().double(), weights.cpu().double()
     components = rewards.transpose(1, 2)
     usable = ~components.isnan().any(-1) & ~is_uniform(components) & (weights != 0)

@@ -54,7 +54,7 @@ def as_stock(args: Any) -> Any:
     if not isinstance(args, GRPOConfig):
         return args
     stock = copy.copy(args)
-    stock.__class__ = trl.GRPOConfig
     for name in options.DEFAULTS.keys() - TRL_FIELDS:
-        vars(stock).pop(name, None)
+        delattr(stock, name)
+    stock.__class__ = trl.GRPOConfig
     return stock

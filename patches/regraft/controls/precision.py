@@ -27,7 +27,7 @@ def use_float16(trainer: Any) -> None:
 
 
 def cast(model: torch.nn.Module, *, trains: bool) -> None:
-    """Trained weights keep a float32 master, which loss scaling needs; autocast computes with them in float16."""
+    """Trained weights stay float32, as loss scaling needs; autocast computes with them in float16."""
     for weight in model.parameters():
         if weight.dtype in (torch.float32, torch.bfloat16, torch.float16) and not hasattr(
             weight, "quant_state"

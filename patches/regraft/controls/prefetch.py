@@ -65,11 +65,16 @@ class Prefetcher:
         loader, epoch = trainer.callback_handler.train_dataloader, int(trainer.state.epoch or 0)
         if (examples := self.lookahead.peek(distance, loader, epoch)) is None:
             return
+        is_first_use = self._snapshot is None
         double, accelerator = self._new_double(), trainer.accelerator
         stream = random.Random(f"{trainer.args.seed}/{accelerator.process_index}/{self._sampler.batches}")
         self._job = Job(
             lambda: self._sample(double, examples), stream.getrandbits(63), accelerator.device, self._channel
         )
+        if (
+            is_first_use
+        ):  # after a resume; the fast paths probe a new model with the main thread's collectives
+            self.settle()
 
     def settle(self) -> Prefetched | None:
         """Wait until the background is idle, and return the batch that is ready, if any."""

@@ -19,6 +19,7 @@ class MovingAverage:
 
     def __init__(self, policy: torch.nn.Module, reference: torch.nn.Module | None, alpha: float) -> None:
         self._alpha, self.is_worn = alpha, reference is None
+        self._has_moved = False
         pairs = zip(
             policy.named_parameters(), (policy if reference is None else reference).parameters(), strict=True
         )
@@ -27,6 +28,11 @@ class MovingAverage:
             name: target.detach().to(weight.device, torch.float32, copy=self.is_worn)
             for name, (weight, target) in self._weights.items()
         }
+
+    def start(self) -> None:
+        """Only now are adapters the same on all ranks, and loaded from a checkpoint."""
+        if self.is_worn and not self._has_moved:
+            self.load({name: weight.detach() for name, (weight, _) in self._weights.items()})
 
     @torch.no_grad()
     def step(self) -> None:
@@ -59,6 +65,7 @@ class MovingAverage:
         torch.clear_autocast_cache()  # it remembers each weight's cast by identity
 
     def _publish(self) -> None:
+        self._has_moved = True
         if not self.is_worn:
             for name, (_, target) in self._weights.items():
                 target.copy_(self.averages[name])

@@ -14,7 +14,7 @@ class ReplayBuffer:
         self.groups = deque(groups, maxlen=size)
 
     def exchange(self, groups: list[Group], seed: str) -> int:
-        """Replace uniform groups with distinct stored ones, then store the new. Returns how many were replaced."""
+        """Replace uniform groups with distinct stored ones, store the new, and count the replaced."""
         new = list(filter(is_informative, groups))
         gaps = [index for index, group in enumerate(groups) if is_uniform(group)]
         picks = random.Random(seed).sample(range(len(self.groups)), min(len(gaps), len(self.groups)))

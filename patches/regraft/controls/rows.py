@@ -106,5 +106,6 @@ def _stack(values: list[Tensor], fill: int, length: int = 0, starts: Sequence[in
     stacked = values[0].new_full((len(values), *shape), fill)
     for index, value in enumerate(values):
         offsets = [starts[index] if starts and axis == 0 else 0 for axis in range(value.ndim)]
-        stacked[index, *(slice(at, at + size) for at, size in zip(offsets, value.shape, strict=True))] = value
+        place = tuple(slice(at, at + size) for at, size in zip(offsets, value.shape, strict=True))
+        stacked[index][place] = value
     return stacked

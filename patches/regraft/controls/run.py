@@ -118,6 +118,10 @@ class Run(TrainerCallback):
             }
             storage.save_state(folder, {**state, "averages": self.average.averages if self.average else None})
 
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        if self.average:
+            self.average.start()
+
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
         needs_loss = self._masks_off_policy or self._truncates or self.controls.skip_zero_advantage
         if not self._batch_seen or (needs_loss and not self._loss_seen):

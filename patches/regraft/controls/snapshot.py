@@ -44,7 +44,7 @@ def _copy(model: nn.Module, shared: dict[int, Any]) -> nn.Module:
 
 
 def _rebound(value: Any, twins: dict[int, Any]) -> Any:
-    """TRL and accelerate wrap `forward` in closures over the original modules, which deepcopy leaves alone."""
+    """TRL and accelerate wrap `forward` in closures over the original modules, which deepcopy keeps."""
     if id(value) in twins:
         return twins[id(value)]
     if isinstance(value, MethodType):

@@ -69,7 +69,7 @@ def _obstacles(trainer: Any, on: dict[str, Any]) -> Iterator[tuple[str, str]]:
             f"needs vLLM's log-probs, which TRL keeps from 0.23.0 on, and this is {RELEASE}",
         )
     is_stale = "async_grpo_prefetch" in on or "replay_buffer_size" in on
-    is_custom = getattr(trainer, "rollout_func", None) is not None and RELEASE >= Version("0.29.1")
+    is_custom = getattr(trainer, "rollout_func", None) is not None and Version("0.29.1") <= RELEASE
     if not (args.use_vllm or is_stale or is_custom):
         yield (
             "tis_threshold",

@@ -4,6 +4,7 @@ import dataclasses
 import json
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import safetensors
 
@@ -18,12 +19,16 @@ MARKER, SCHEMA = "regraft_base.json", 1
 # The model that a run started from, then those from which that one was itself trained.
 Lineage = list[Identity]
 
+_lineages: WeakKeyDictionary[Any, Lineage] = WeakKeyDictionary()  # of models that an earlier trainer had
+
 
 def lineage_of(model: Any) -> Lineage:
     own = identity.of_model(model)
-    source = Path(own.name)
-    inherited = read_marker(source) if own.name and (source / "config.json").is_file() else None
-    return [own, *(inherited or ())]
+    source, earlier = Path(own.name), _lineages.get(model)
+    if earlier is None and own.name and (source / "config.json").is_file():
+        earlier = read_marker(source)
+    _lineages[model] = [own, *(base for base in earlier or () if base != own)]
+    return _lineages[model]
 
 
 def write_marker(folder: Path, lineage: Lineage) -> None:
@@ -53,8 +58,10 @@ def check(folder: Path, lineage: Lineage, action: str) -> None:
     theirs = read_marker(folder) or _from_config(folder, lineage[0])
     if not theirs:
         return
-    # An adapter fits only the very weights under it. A whole model replaces them, so any common origin will do.
-    pairs = [(theirs[0], lineage[0])] if is_adapter else [(one, other) for one in theirs for other in lineage]
+    # An adapter fits only the very weights under it. A whole model also fits its own ancestors.
+    pairs = [(theirs[0], lineage[0])]
+    if not is_adapter:
+        pairs += [(theirs[0], ours) for ours in lineage[1:]] + [(base, lineage[0]) for base in theirs[1:]]
     differences = [one.difference(other) for one, other in pairs]
     if all(differences):
         raise ValueError(

@@ -31,8 +31,8 @@ def check_alignment(
 def _problem(name: str, values: Sequence[Any] | None, length: int) -> str | None:
     if values is None or len(values) != length:
         return (
-            f"{0 if values is None else len(values)} values of {name} for {length} completion_ids. Return one "
-            "for each completion token, with log-prob 0.0 and mask 0 where the model did not write it"
+            f"{0 if values is None else len(values)} values of {name} for {length} completion_ids. "
+            "Return one for each token, with log-prob 0.0 and mask 0 where the model did not write it"
         )
     if name == "logprobs":
         wrong = [value for value in values if isinstance(value, float | int) and value > _ROUNDING]
@@ -50,8 +50,8 @@ def check_extension(row: int, sampled: list[int], next_turn: Sequence[int], toke
     at = next((index for index, (one, other) in pairs if one != other), len(next_turn))
     was, now = (tokenizer.decode(ids[at : at + 8]) for ids in (sampled, next_turn))
     raise ValueError(
-        f"The next turn of row {row} does not extend the tokens that were sampled: at token {at} the model had "
-        f"{was!r}, and the chat template renders {now!r}. Masks and log-probs would belong to other tokens. "
+        f"The next turn of row {row} does not extend the tokens that were sampled: at token {at} "
+        f"the model had {was!r}, and the chat template renders {now!r}. Masks would fit other tokens. "
         "Use TRL 0.29.1 or later, which appends to the sampled tokens, or a template that reproduces them."
     )
 
@@ -64,7 +64,7 @@ def check_placeholders(placeholders: list[int], images: list[int], grids: Tensor
         if found < count or (found and not count) or exact not in (None, found):
             needs = "" if exact is None else f", which need {exact}"
             raise ValueError(
-                f"Row {row} has {found} image placeholder tokens for {count} images{needs}. Tokenize each prompt "
-                "and reply together with its images, with a chat template that renders them, and do not cut "
-                "a sequence inside an image."
+                f"Row {row} has {found} image placeholder tokens for {count} images{needs}. "
+                "Tokenize each prompt and reply together with its images, with a chat template that renders "
+                "them, and do not cut a sequence inside an image."
             )

@@ -31,7 +31,7 @@ def prepare(args: Any) -> None:
 
 
 def attach(trainer: Any) -> None:
-    if not (isinstance(trainer.args, config.GRPOConfig) and options.chosen(trainer.args)):
+    if not options.chosen(trainer.args).keys() - config.TRL_FIELDS:
         return
     support.check(trainer)
     if trainer.args.grpo_fp16:

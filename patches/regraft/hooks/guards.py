@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 from transformers import ProcessorMixin
@@ -12,11 +13,14 @@ from transformers.trainer_utils import get_last_checkpoint
 from regraft.guards import checkpoints, replies, rollouts
 
 _TRAINERS = {"GRPOTrainer", "DPOTrainer", "KTOTrainer"}
+_adapter_folders: WeakKeyDictionary[Any, dict[str, Path]] = WeakKeyDictionary()
 
 
-def note_adapter(model: Any, source: Any, name: str, options: dict[str, Any]) -> None:
-    """PEFT does not remember where an adapter came from."""
-    vars(model).setdefault("_regraft_adapters", {})[name] = Path(source, options.get("subfolder") or "")
+def note_adapter(model: Any, source: Any, name: str | None, options: dict[str, Any] | None) -> None:
+    """A model does not remember where an adapter came from."""
+    if source is not None:
+        folder = Path(source, (options or {}).get("subfolder") or "")
+        _adapter_folders.setdefault(model, {})[name or "default"] = folder
 
 
 def identify(trainer: Any, model: Any) -> None:
@@ -24,11 +28,11 @@ def identify(trainer: Any, model: Any) -> None:
     if not is_ours or not hasattr(model, "config"):
         return
     trainer._regraft_lineage = checkpoints.lineage_of(model)
-    for name, folder in vars(model).get("_regraft_adapters", {}).items():
-        if name in model.peft_config:
+    for name, folder in _adapter_folders.get(model, {}).items():
+        if name in getattr(model, "peft_config", ()):
             checkpoints.check(folder, trainer._regraft_lineage, "start from")
     # Training and merging change the model, so this cannot be judged again by a later trainer.
-    vars(model).pop("_regraft_adapters", None)
+    _adapter_folders.pop(model, None)
 
 
 def before_training(trainer: Any, checkpoint: Any) -> None:

@@ -17,7 +17,7 @@ def _advantages(era: str, window: str, counted: str = "") -> Rule:
             f"advantages = _regraft.controls.advantages(self, advantages, rewards, rewards_per_func{counted})"
             "\n$MATCH"
         ),
-        why="Decoupling and clipping act on all ranks' advantages; the rewards tell which groups are uniform.",
+        why="Decoupling and clipping act on all ranks' advantages; the rewards show the uniform groups.",
     )
 
 

@@ -89,6 +89,14 @@ CHECKPOINTS = Patch(
             replacement="_regraft.guards.note_adapter(self, model_id, adapter_name, kwargs)",
             why="A warm start is judged by the marker in the folder that its adapter came from.",
         ),
+        Rule(
+            name="guards-injected-adapter-source",
+            target="transformers.integrations.peft.PeftAdapterMixin.load_adapter",
+            window=">=4.52",
+            anchor=ENTRY,
+            replacement="_regraft.guards.note_adapter(self, peft_model_id, adapter_name, adapter_kwargs)",
+            why="transformers loads an adapter by itself when it is given an adapter's folder as the model.",
+        ),
     ),
 )
 
@@ -145,7 +153,8 @@ ROLLOUTS = Patch(
             window=">=0.26.0,<0.29.1",
             anchor="overlong = $_",
             replacement=(
-                "_regraft.guards.check_next_turn(self, idxs_with_tool, pct_ids, prompt_ids, completion_ids)\n$MATCH"
+                "_regraft.guards.check_next_turn(self, idxs_with_tool, pct_ids, prompt_ids, completion_ids)"
+                "\n$MATCH"
             ),
             why="These releases render and tokenize the sampled turn again, and check only the prompt.",
         ),
