@@ -8,13 +8,19 @@ from pathlib import Path
 from packaging.version import Version
 
 from regraft_compat.checks import resolvable
-from regraft_compat.checks.check import Result, check_releases, scan_project, supported_and_newer
+from regraft_compat.checks.check import (
+    Result,
+    check_releases,
+    pinned_packages,
+    scan_project,
+    supported_and_newer,
+)
 from regraft_compat.claims.evaluation import FAULT, Evaluator
 from regraft_compat.claims.names import Anchor, Source
 from regraft_compat.claims.overrides import Override
 from regraft_compat.claims.rewrites import Fits
 from regraft_compat.errors import BadUsage, Exit, Unavailable
-from regraft_compat.project.config import Config
+from regraft_compat.project.config import Config, with_regrafts_pins
 from regraft_compat.project.editing import raise_cap
 from regraft_compat.project.requirements import read_text
 from regraft_compat.scanning.project import Usage
@@ -62,6 +68,11 @@ def cap(
         raise Unavailable(f"new releases cannot be looked for: {catalog.index.stale[name]}")
 
     source = scan_project(config)
+    if name not in pinned_packages(config, source) and not config.configured:
+        catalog.warn(f"this project's source uses nothing of {name}, so regraft's own pins are checked")
+        source = scan_project(config := with_regrafts_pins(config))
+    if name not in pinned_packages(config, source):
+        raise BadUsage(f"nothing of {name} is pinned, so no release can be called safe")
     report = CapReport(name, ceiling(window), current.version, current.version, current.version)
     failing = [
         r for r in check_releases(config, evaluator, newer, source) if r.status in ("broken", "unknown")

@@ -57,13 +57,11 @@ def check(
 ) -> CheckReport:
     """`against` pairs a package with a version, path or git ref, where a break counts whatever the cap."""
     catalog, source = evaluator.catalog, scan_project(config)
-    modules = {pin.forms[0].module for pin in config.pins} | {use.claim.module for use in source.uses}
-    pinned = [name for name, package in catalog.packages.items() if package.module in modules]
-    named = [*packages, *(name for name, _ in against)]
-    if unpinned := [name for name in named if name not in pinned] or (
-        not pinned and not source.unread and ["upstream"]
-    ):
+    pinned, named = pinned_packages(config, source), [*packages, *(name for name, _ in against)]
+    if unpinned := [name for name in named if name not in pinned]:
         raise BadUsage(f"nothing of {unpinned[0]} is pinned, so there is nothing to check")
+    if not pinned and not source.unread:
+        raise BadUsage(f"the project at {config.root} has no pins, and its source uses no tracked package")
     chosen = [(name, None) for name in (packages or (() if against else pinned))]
     catalog.prefetch(named or pinned)
     releases, failures = [], []
@@ -82,6 +80,11 @@ def check(
 
 def scan_project(config: Config) -> Usage:
     return scan_source(config.scan, [p.module for p in config.packages.values()], config.root, config.exclude)
+
+
+def pinned_packages(config: Config, source: Usage) -> list[str]:
+    modules = {pin.forms[0].module for pin in config.pins} | {use.claim.module for use in source.uses}
+    return [name for name, package in config.packages.items() if package.module in modules]
 
 
 def supported_and_newer(catalog: Catalog, name: str) -> list[Release]:

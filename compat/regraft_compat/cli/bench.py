@@ -59,6 +59,8 @@ def command(
         raise click.UsageError("--data and --trainer need --model")
     require("torch", "transformers", "trl", "peft")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # a request in a timed step would be timed too
+    # Seeing several GPUs, transformers would train with DataParallel.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
 
     def announce(name: str, so_far: dict[str, Any]) -> None:
         _save(so_far, output)  # an interrupted run keeps what it has measured
@@ -73,11 +75,16 @@ def command(
             raise click.UsageError(str(error)) from error
         document = suite.run(jobs, repeat, announce)
     if form == "json":
-        click.echo(json.dumps(document, indent=2))
+        click.echo(_as_json(document))
     else:
         tables.show(document)
     _save(document, output)
     sys.exit(_status(document))
+
+
+def _as_json(document: dict[str, Any]) -> str:
+    without_nan = json.loads(json.dumps(document), parse_constant=lambda _: None)
+    return json.dumps(without_nan, indent=2)
 
 
 def _save(document: dict[str, Any], folder: Path | None) -> None:
@@ -86,16 +93,15 @@ def _save(document: dict[str, Any], folder: Path | None) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if document["parity"] or document["workloads"] or document["heads"]:
-            (folder / "bench.json").write_text(json.dumps(document, indent=2) + "\n", "utf-8")
+            (folder / "bench.json").write_text(_as_json(document) + "\n", "utf-8")
             (folder / "bench.svg").write_text(chart.svg(document), "utf-8")
     except OSError as error:
         raise click.BadParameter(str(error), param_hint="--output") from error
 
 
 def _status(document: dict[str, Any]) -> Exit:
-    compared = document["parity"] + document["workloads"]
-    if any(result.get("agree") is False for result in compared):
+    checks = document["parity"] + [result for result in document["heads"] if result["head"] == "regraft"]
+    if any(result.get("agree") is False for result in checks + document["workloads"]):
         return Exit.BROKEN
     runs = [result[side] for result in document["workloads"] for side in ("stock", "patched")]
-    runs += document["parity"] + [result for result in document["heads"] if result["head"] == "regraft"]
-    return Exit.UNDETERMINED if any("error" in run for run in runs) else Exit.HOLDS
+    return Exit.UNDETERMINED if any("error" in run for run in runs + checks) else Exit.HOLDS

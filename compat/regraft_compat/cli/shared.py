@@ -5,6 +5,7 @@ import gc
 import importlib
 import json
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -95,6 +96,9 @@ def harness_command(
                 if form == "json":
                     _print(json.dumps({"schema": data.SCHEMA, **empty, "error": cause}))
                 sys.exit(Exit.BAD_USAGE if isinstance(error, BadUsage) else Exit.UNDETERMINED)
+            except Exception:  # Python's own status, 1, would say that a pin is broken
+                traceback.print_exc()
+                sys.exit(Exit.UNDETERMINED)
             click.get_current_context().close()
             _publish(name, form, report)
             sys.exit(report.exit)

@@ -74,6 +74,11 @@ def for_checking(file: Path | None = None, start: Path | None = None) -> Config:
     return config if config.configured else _own(shipped_matrix(), None)
 
 
+def with_regrafts_pins(config: Config) -> Config:
+    own = _own(shipped_matrix(), None)
+    return replace(config, pins=own.pins, known=own.known, scan=own.scan, exclude=[])
+
+
 def for_project(start: Path, file: Path | None = None) -> Config:
     start = (file.parent if file else start).resolve()
     root = find_root(start) or (start if start.is_dir() else start.parent)

@@ -8,6 +8,7 @@ import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
 from packaging.version import VERSION_PATTERN
 
 from regraft_compat.errors import BadUsage, Unavailable
@@ -40,6 +41,8 @@ def load(place: str, package: str, module: str, offline: bool) -> tuple[LoadedFi
     metadata = unpacking.metadata_path(contents, package)
     stated, requires = read_metadata(contents[metadata]) if metadata else (None, [])
     project = _project_table(contents)
+    if canonicalize_name(project.get("name", package)) != package:  # the copy lies in another project
+        project, contents = {}, {n: text for n, text in contents.items() if n in paths.values()}
     files = LoadedFiles(
         {p: contents[n] for p, n in paths.items()}, requires or project.get("dependencies", [])
     )

@@ -7,9 +7,8 @@ import struct
 import threading
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
-from typing import NamedTuple
 
 from regraft_compat.errors import Unavailable
 from regraft_compat.sources import unpacking
@@ -17,20 +16,12 @@ from regraft_compat.sources.cache import Cache
 from regraft_compat.sources.files import Files, read_metadata
 from regraft_compat.sources.http import Http, Reply, Transient
 from regraft_compat.sources.index import Archive
+from regraft_compat.sources.zips import Entry, Seekable, inflate
 
 SMALL = 4 << 20
 _DOWNLOAD_LIMIT = 96 << 20
-_TAIL = 1 << 16
 _GAP, _SPAN = 1 << 16, 4 << 20  # neighbouring files are fetched together within these
 _large_download = threading.Lock()
-
-
-class _Entry(NamedTuple):
-    start: int
-    end: int
-    method: int
-    size: int
-    crc: int
 
 
 class RemoteFiles(Files):
@@ -42,30 +33,31 @@ class RemoteFiles(Files):
         self._unsaved: bytes | None = None  # the archive, if the cache could not take it
         self._size = archive.size
         self._lock = threading.RLock()
+        self._failure: str | None = None  # so that each later question does not wait for it again
         listing = cache.remember("listings", f"{identity} {module}", lambda: self._list(package, module))
         self._entries: dict[str, list[int]] = listing["entries"]
         self.paths, self.requires, self._size = self._entries.keys(), listing["requires"], listing["size"]
 
     def key(self, path: str) -> str:
-        entry = _Entry(*self._entries[path])
+        entry = Entry(*self._entries[path])
         return f"{self._origin} {path} {entry.size} {entry.crc}"
 
     def checksum(self, path: str) -> int:
-        return _Entry(*self._entries[path]).crc
+        return Entry(*self._entries[path]).crc
 
     def read(self, path: str) -> bytes:
         content = self._cache.read("files", self.key(path))
         if content is None:
-            content = self._read_entries([_Entry(*self._entries[path])])[0]
+            content = self._read_entries([Entry(*self._entries[path])])[0]
             if not self._copy.exists():
                 self._cache.write("files", self.key(path), content)
         return content
 
     def read_many(self, paths: Iterable[str]) -> Iterator[tuple[str, bytes]]:
-        batches: list[dict[str, _Entry]] = []
+        batches: list[dict[str, Entry]] = []
         start = end = -_SPAN
         for path in sorted(paths, key=self._entries.__getitem__):
-            entry = _Entry(*self._entries[path])
+            entry = Entry(*self._entries[path])
             if entry.start - end > _GAP or entry.end - start > _SPAN:
                 batches.append({})
                 start = entry.start
@@ -82,11 +74,11 @@ class RemoteFiles(Files):
         if not self._has_copy() and (not name.endswith(".whl") or (self._size or 0) <= SMALL):
             self._download()
         try:
-            with zipfile.ZipFile(_Seekable(self._slice, self._length())) as archive:  # type: ignore[call-overload]
+            with zipfile.ZipFile(Seekable(self._slice, self._length())) as archive:  # type: ignore[call-overload]
                 starts = sorted([info.header_offset for info in archive.infolist()] + [archive.start_dir])
                 ends = dict(pairwise(starts))
                 found = {
-                    e.filename: _Entry(
+                    e.filename: Entry(
                         e.header_offset, ends[e.header_offset], e.compress_type, e.file_size, e.CRC
                     )
                     for e in unpacking.zip_entries(archive, name)
@@ -101,15 +93,23 @@ class RemoteFiles(Files):
             "size": self._size,
         }
 
-    def _read_entries(self, entries: list[_Entry], retry: bool = True) -> list[bytes]:
+    def _read_entries(self, entries: list[Entry]) -> list[bytes]:
+        if self._failure is None:
+            try:
+                return self._inflate_entries(entries, retry=True)
+            except Unavailable as error:
+                self._failure = str(error)
+        raise Unavailable(self._failure)
+
+    def _inflate_entries(self, entries: list[Entry], retry: bool) -> list[bytes]:
         start = entries[0].start
         span = memoryview(self._slice(start, entries[-1].end))
         try:
-            return [_inflate(span[entry.start - start : entry.end - start], entry) for entry in entries]
+            return [inflate(span[entry.start - start : entry.end - start], entry) for entry in entries]
         except (ValueError, struct.error, zlib.error) as error:
             self._discard()
             if retry:
-                return self._read_entries(entries, retry=False)
+                return self._inflate_entries(entries, retry=False)
             raise Unavailable(f"{self._archive.filename} is corrupt: {error}") from None
 
     def _has_copy(self) -> bool:
@@ -181,41 +181,3 @@ class RemoteFiles(Files):
             content = unpacking.as_zip(unpacking.unpack(io.BytesIO(content), self._archive.filename))
         if not self._cache.write_file(self._copy, content):
             self._unsaved = content
-
-
-def _inflate(record: memoryview, entry: _Entry) -> bytes:
-    name_length, extra_length = struct.unpack_from("<HH", record, 26)
-    data = record[30 + name_length + extra_length :]
-    if entry.method == zipfile.ZIP_DEFLATED:
-        content = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, entry.size + 1)
-    elif entry.method == zipfile.ZIP_STORED:
-        content = bytes(data[: entry.size])
-    else:
-        raise ValueError(f"compression method {entry.method} is not supported")
-    if len(content) != entry.size or zlib.crc32(content) != entry.crc:
-        raise ValueError("a file has another size or checksum than the archive states")
-    return content
-
-
-class _Seekable(io.RawIOBase):
-    """Enough of a file for `zipfile` to read the directory at an archive's end."""
-
-    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
-        self._fetch, self._size, self._position = fetch, size, 0
-        self._held, self._held_from = b"", size
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._size)[whence]
-        if position < 0:
-            raise OSError("the archive is too short")
-        self._position = position
-        return position
-
-    def read(self, size: int = -1) -> bytes:
-        if self._position < self._held_from:
-            start = max(0, min(self._position, self._size - _TAIL))
-            self._held, self._held_from = self._fetch(start, self._held_from) + self._held, start
-        offset = self._position - self._held_from
-        content = self._held[offset:] if size < 0 else self._held[offset : offset + size]
-        self._position += len(content)
-        return content
