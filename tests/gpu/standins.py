@@ -66,15 +66,17 @@ def install_flash_attn(monkeypatch, top_left=False):
         has_cache_kernel = "kvcache" in inspect.getsource(flash_utils.lazy_import_flash_attention)
         loaded = (dense, varlen, *[None] * has_cache_kernel, pad, unpad)
         names = {"_lazy_imports": lambda *_, **__: loaded, "_loaded_implementation": None, "_flash_fn": None}
-    else:
-        names = {
-            "flash_attn_func": dense,
-            "flash_attn_varlen_func": varlen,
-            "pad_input": pad,
-            "unpad_input": unpad,
+    else:  # before 4.56 they are globals of the module, named anew in most releases
+        spellings = {
+            "flash_attn_func flash_attn_2_func _flash_fn": dense,
+            "flash_attn_varlen_func flash_attn_2_varlen_func _flash_varlen_fn": varlen,
+            "pad_input pad_input_fa2 _pad_fn": pad,
+            "unpad_input unpad_input_fa2 _unpad_fn": unpad,
+            "index_first_axis": lambda states, places: states[places],
+            "_flash_supports_window_size _flash_supports_window": True,
+            "flash_241 _is_fa3": False,
         }
-        names |= {"index_first_axis": lambda states, places: states[places]}
-        names |= {"_flash_supports_window_size": True, "flash_241": False}
+        names = {name: value for words, value in spellings.items() for name in words.split()}
     for name, value in names.items():
         monkeypatch.setattr(flash_utils, name, value, raising=False)
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from torch.nn.attention import flex_attention as flex
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -22,7 +23,7 @@ from regraft.scoring.gpu.gathering import gather
 
 windows = pytest.mark.parametrize("window", [None, 7])
 borrowing = pytest.mark.parametrize("borrows", [False, True])
-FLASH_WINDOW_EXCESS = int(transformers.__version__.startswith("4.52"))
+FLASH_WINDOW_EXCESS = int(Version(transformers.__version__) < Version("4.56"))  # older ones show a key more
 
 
 @pytest.fixture

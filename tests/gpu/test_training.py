@@ -51,6 +51,7 @@ def test_a_model_loaded_with_flash_attention_keeps_it(case, monkeypatch):
     for patched in (False, True):
         model = load_model(case)
         model.config._attn_implementation = "flash_attention_2"  # loading with it asks for a GPU
+        model.config.use_cache = False  # with a cache, transformers 4.52 refuses padding on the right
         runs.append(train(case.but(arguments={"model": model}), patched=patched))
     assert differences(*runs) == []
     assert runs[1].report[case.trainer].counts["packed"]

@@ -6,7 +6,7 @@ import pytest
 from launching import torchrun
 from parity.ranks import SCENARIOS
 
-LAUNCHES = ["ddp", "fsdp2", pytest.param("zero3", marks=pytest.mark.slow)]
+LAUNCHES = ["ddp", "fsdp2", "zero3"]  # the last only where DeepSpeed is installed
 
 
 @pytest.fixture(scope="module", params=LAUNCHES)

@@ -25,11 +25,10 @@ def compare(name: str, case: Case, repeat: int) -> dict[str, Any]:
             errors[side] = str(failure)
 
     pairs = [{side: attempt(side, "time", runs.train, case) for side in SIDES} for _ in range(repeat)]
-    two_steps = _shortened(case, 2)  # the second is the first to hold the optimizer's state
-    weighed = (
-        pairs[0] if on_gpu() else {side: attempt(side, "memory", runs.weigh, two_steps) for side in SIDES}
-    )
-    clocked = attempt("patched", "time", runs.train, two_steps, True)
+    # Shorter runs keep the data set's size, and so its shuffle. Only a second step holds optimizer state.
+    short = case.with_options(max_steps=2 if "optim" in case.options else 1)
+    weighed = pairs[0] if on_gpu() else {side: attempt(side, "memory", runs.weigh, short) for side in SIDES}
+    clocked = attempt("patched", "time", runs.train, case.with_options(max_steps=2), True)
 
     result: dict[str, Any] = {"name": name, "trainer": case.trainer, "model": case.pretrained}
     for side in SIDES:
@@ -56,11 +55,6 @@ def compare(name: str, case: Case, repeat: int) -> dict[str, Any]:
             found = [text for pair in pairs for text in _differences(pair["stock"], pair["patched"])]
             result |= {"agree": not found, "differences": list(dict.fromkeys(found))}
     return result
-
-
-def _shortened(case: Case, steps: int) -> Case:
-    """The same first steps: the data set keeps its size, and so its shuffle."""
-    return case.with_options(max_steps=steps)
 
 
 def _step_seconds(measured: Measured) -> float:

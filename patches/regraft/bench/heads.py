@@ -56,7 +56,8 @@ def compare(problem: Problem) -> Iterator[dict[str, Any]]:
             continue
         wanted = gradient if name == "full logits" else wanted
         error = None if wanted is None else float((gradient - wanted).norm() / wanted.norm())
-        yield result | {"seconds": seconds, "added_bytes": added, "gradient_error": error}
+        agree = None if error is None else error <= (0.05 if on_gpu() else 1e-3)
+        yield result | {"seconds": seconds, "added_bytes": added, "gradient_error": error, "agree": agree}
 
 
 def _measure(name: str, problem: Problem, times: int) -> tuple[float, int | None, Tensor]:

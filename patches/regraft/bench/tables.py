@@ -69,7 +69,7 @@ def _workloads(results: Results) -> Table:
 
 
 def _heads(results: Results) -> Table:
-    table = _table(["loss", "weight", "head"], ["ms", "added MiB", "gradient error"])
+    table = _table(["loss", "weight", "head"], ["ms", "added MiB", "gradient error", "agrees"])
     table.caption = "{rows} x {length} tokens, width {hidden}, vocabulary {vocabulary}".format(**results[0])
     for result in results:
         table.add_row(
@@ -77,6 +77,7 @@ def _heads(results: Results) -> Table:
             "did not run" if "error" in result else f"{1000 * result['seconds']:,.1f}",
             _mebibytes(result.get("added_bytes")),
             _spell(result.get("gradient_error"), "{:.0e}"),
+            _AGREE[result["agree"]] if "agree" in result else "",
         )
     return table
 

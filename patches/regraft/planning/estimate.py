@@ -171,7 +171,7 @@ class _Step:
             for o, width in self.shape.trained_inputs
             if ("Attention" not in type(o).__name__) == mlp
         ]
-        casts = self.computed != (self.stored if self.full else 4) or self.stored != self._adapter_bytes()
+        casts = self.stored != self._adapter_bytes()
         return sum(width for _, width in (inputs if casts else set(inputs))) * self._adapter_bytes()
 
     def _adapter_bytes(self) -> int:

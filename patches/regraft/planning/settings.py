@@ -15,6 +15,7 @@ class Settings:
     per_device_train_batch_size: int = 8
     gradient_accumulation_steps: int = 1
     gradient_checkpointing: bool = True
+    activation_checkpointing: bool | None = None  # its newer name
     optim: str = "adamw_torch_fused"
     dtype: str = "float32"  # of the weights
     bf16: bool = True
@@ -88,6 +89,8 @@ def read(values: Mapping[str, Any]) -> Settings:
         if type(value) is int and float not in allowed and value < 1:
             raise ValueError(f"{name} must be at least 1, not {value}")
     settings = Settings(**values)
+    if settings.activation_checkpointing is not None:
+        settings = settings.but(gradient_checkpointing=settings.activation_checkpointing)
     if settings.dtype not in (*DTYPE_BYTES, "auto"):
         raise ValueError(f"dtype must be {', '.join(DTYPE_BYTES)} or auto, not {settings.dtype!r}")
     if (settings.load_in_4bit or settings.load_in_8bit) and not settings.use_peft:
