@@ -92,7 +92,7 @@ def with_settings(case: Case, settings: Mapping[str, Any]) -> Case:
 
 def _checked(name: str, value: Any, kind: type) -> Any:
     least = _LEAST.get(name, 1)
-    if type(value) is not kind or (kind is int and value < least):
+    if (kind is int and isinstance(value, int) and value < least) or type(value) is not kind:
         wanted = {int: f"a whole number of at least {least}", bool: "true or false", str: "a name"}[kind]
         raise ValueError(f"{name} must be {wanted}, not {value!r}")
     return value

@@ -79,7 +79,7 @@ class _Step:
         tied_part = matrix if self.full and shape.ties_head and self.accumulated else 0
         recomputes = self.settings.gradient_checkpointing
         early = self._earlier_layers() + (layer if recomputes else passing)
-        moments = [
+        moments: list[Parts] = [
             {"gradients": max(self.accumulated + tied_part, last_layers), "activations": early},
             {
                 "gradients": self.gradients
@@ -141,7 +141,7 @@ class _Step:
     def _earlier_layers(self) -> float:
         shape = self.shape
         if self.settings.gradient_checkpointing:
-            kept = self.tokens * shape.hidden * self.stored
+            kept: float = self.tokens * shape.hidden * self.stored
         else:
             kept = self._attention_kept() + self.tokens * self._mlp_kept()
         # Autocast's copies of trained weights last through the forward pass; without checkpoints, all do.

@@ -65,7 +65,7 @@ def _wildcards(text: str) -> set[str]:
 def _explain_count(source: FunctionSource, rule: Rule, matches: list[Match]) -> str:
     wanted = f"{rule.hits} match{'' if rule.hits == 1 else 'es'}"
     lines = [f"expected {wanted}, found {len(matches)}", "  anchor:", textwrap.indent(rule.anchor, "    ")]
-    places = [match.nodes for match in matches] or [nearest(rule.anchor, source.tree)]
+    places = [match.nodes for match in matches] or [nearest(rule.anchor, source.tree) or ()]
     for nodes in filter(None, places):
         label = "found" if matches else "nearest source"
         lines += [f"  {label}, {source.path}:{source.line + nodes[0].lineno - 2}:", _excerpt(source, nodes)]

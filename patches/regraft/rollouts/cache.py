@@ -62,6 +62,8 @@ class DecodingCache:
         if "flash" in backend.name:
             return backend(query, keys, values, self._real[:, start:end].to(query.device), position_ids=None)
         mask = self._mask(masks.compute_dtype(query), query.device).narrow(3, start, end - start)
+        if start and query.device.type != "cpu":  # GPU kernels need a mask that starts aligned
+            mask = mask.clone(memory_format=torch.contiguous_format)
         if not backend.is_plain_sdpa:
             return backend(query, keys, values, mask)
         # The heads that share a key head go in as its queries, so that no key is repeated.
