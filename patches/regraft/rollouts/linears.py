@@ -11,6 +11,8 @@ from regraft.scoring import lora
 
 _MOST_MERGED_BYTES_ON_CPU = 2**30
 _FEW_ROWS = 64
+# CPU BLAS spreads two rows over its threads but not one, and works in blocks of 16: some rows go in twice.
+_FASTER_COUNT = {1: 2} | dict.fromkeys(range(11, 16), 16)
 
 
 def overrides(model: nn.Module) -> list[tuple[nn.Module, str, Any]]:
@@ -33,9 +35,9 @@ def _linear(weight: Tensor, bias: Tensor | None, hidden: Tensor) -> Tensor:
     if not (len(shape) == 3 and shape[1] == 1 and shape[0] <= _FEW_ROWS and hidden.is_cpu):
         return nn.functional.linear(hidden, weight, bias)
     # With a few rows, CPU BLAS is two to four times faster when the weights are on the left.
-    # It spreads two rows over its threads but not one, so a single row goes in twice.
-    rows, columns = shape[0], max(shape[0], 2)
-    hidden = hidden.contiguous() if rows > 1 else torch.cat([hidden, hidden])
+    rows = shape[0]
+    columns = _FASTER_COUNT.get(rows, rows)
+    hidden = hidden.contiguous() if columns == rows else torch.cat([hidden, hidden[: columns - rows]])
     product = torch.mm(weight, hidden.as_strided((shape[2], columns), (1, shape[2])))
     product = product.as_strided((rows, 1, product.shape[0]), (1, 1, columns))
     return product if bias is None else product + bias
