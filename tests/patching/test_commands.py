@@ -34,7 +34,8 @@ def run(*arguments, cwd=None):
 def test_diff_gives_each_rule_and_the_true_line_numbers():
     result = regraft("diff", "dpo")
     lines = result.stdout.splitlines()
-    assert result.exit_code == 0 and lines[0].startswith("# ") and lines[1].startswith("# dpo-")
+    assert result.exit_code == 0 and lines[0].startswith("# ")
+    assert lines[lines.index("# DPOTrainer.compute_ref_log_probs") + 1].startswith("# dpo-")
     assert any(line.startswith("+") and "_regraft." in line for line in lines)
     assert "GRPOTrainer" not in result.stdout
     start = next(number for number, line in enumerate(lines) if line.startswith("--- "))

@@ -41,6 +41,7 @@ def broken_dpo(monkeypatch):
     broken = dataclasses.replace(dpo, rules=(*dpo.rules, missing))
     for module in (regraft, patching):
         monkeypatch.setattr(module, "PATCHES", tuple(broken if patch is dpo else patch for patch in PATCHES))
+    return broken.rules_for(patching.installed_versions())
 
 
 def test_patching_twice_is_patching_once_and_unpatch_gives_all_back():
@@ -97,7 +98,8 @@ def test_a_miss_refuses_its_whole_patch_and_says_so_once(broken_dpo, caplog):
     regraft.patch()
     outcome = regraft.patch()["dpo"]
     assert [states()[name] for name in TRAINERS] == ["applied", "refused", "applied"]
-    assert all(now is stock[name] for name, now in code().items() if name.startswith("DPO"))
+    fitting = {f"DPOTrainer.{rule.target.rpartition('.')[2]}" for rule in broken_dpo[:-1]}
+    assert fitting and all(code()[name] is stock[name] for name in fitting)
     assert "rule dpo-missing does not fit trl." in outcome.reason
     assert f"in trl {trl.__version__}" in outcome.reason and "nearest source" in outcome.reason
     assert caplog.text.count("regraft: dpo: refused, so stock code runs") == 1
