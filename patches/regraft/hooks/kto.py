@@ -33,6 +33,7 @@ class _Offer:
     keys: KeyStore
 
 
+# By the trainer's accelerator: some releases make the trainer a dataclass, which has no hash.
 _offers: weakref.WeakKeyDictionary[Any, _Offer] = weakref.WeakKeyDictionary()
 
 
@@ -94,11 +95,11 @@ def _score_sharing_prompts(
     trainer: Any, rows: Rows, model: nn.Module, plan: Plan, batch: Batch, request: Request
 ) -> Scores:
     weights = id(models.language_model(model)), models.adapter_state(model)
-    offer = _offers.pop(trainer, None)
+    offer = _offers.pop(trainer.accelerator, None)
     if offer and offer.rows is rows and offer.weights == weights and not torch.is_grad_enabled():
         notices.count("kto", "passes that borrowed their prompts")
         return scorer.score(model, plan, batch, request, lender=offer.keys)
     scores = scorer.score(model, plan, batch, request, lend=trainer.calculate_KL)
     if scores.keys is not None:
-        _offers[trainer] = _Offer(rows, weights, scores.keys)
+        _offers[trainer.accelerator] = _Offer(rows, weights, scores.keys)
     return dataclasses.replace(scores, keys=None)

@@ -35,13 +35,14 @@ class _Run:
     served: int = 0  # rows
 
 
+# By the trainer's accelerator: a subclass that is a dataclass has no hash.
 _runs: weakref.WeakKeyDictionary[Any, _Run] = weakref.WeakKeyDictionary()
 
 
 def score(
     trainer: Any, inputs: MicroBatch, model: nn.Module, plan: Plan, batch: Batch, request: Request
 ) -> Scores:
-    run = _runs.pop(trainer, None)
+    run = _runs.pop(trainer.accelerator, None)
     if run and not (run.state is trainer.state and run.step == trainer.state.global_step):
         run = None  # training was cut short, and has started again
     if run and not _holds(run.batch, run.served, batch):
@@ -62,7 +63,7 @@ def score(
     scores = run.scores if run.served == 0 else dataclasses.replace(run.scores, tokens=0, idle_rows=0)
     run.served += rows
     if run.served < len(run.batch.input_ids) and not trainer.accelerator.sync_gradients:
-        _runs[trainer], log_probs = run, run.collector
+        _runs[trainer.accelerator], log_probs = run, run.collector
     else:
         log_probs = _closing(model, run)
     return dataclasses.replace(scores, values=scores.values | {"log_probs": log_probs}, slots=slots)
