@@ -44,6 +44,8 @@ OTHER_CLASSES = [
     "transformers.TrainingArguments",
     "peft.LoraConfig",
     "peft.PeftModel",
+    "accelerate.Accelerator",
+    "torch.distributed.group",
 ]
 MODEL_SAMPLE = 40  # of transformers' thousands of model names, each of which is slow to import
 
@@ -70,16 +72,20 @@ def really(dotted):
         return None
 
 
-def module_names():
+def module_names(every_model):
+    """Call it after `classes`, which loads most of TRL."""
     listed = {}
-    for name in MODULES:
+    loaded = [name for name in sys.modules if name.partition(".")[0] in ("trl", "peft", "accelerate")]
+    for name in dict.fromkeys([*MODULES, *loaded]):
         module = importlib.import_module(name)
         homes = getattr(module, "_class_to_module", {}) if name == "transformers" else {}
         models = sorted(n for n, home in homes.items() if home.startswith("models.") and ".auto." not in home)
-        skipped = set(models) - set(models[:: len(models) // MODEL_SAMPLE + 1])
+        skipped = set() if every_model else set(models) - set(models[:: len(models) // MODEL_SAMPLE + 1])
         listed[name] = {n for n in dir(module) if n.isidentifier() and n[0] != "_" and n not in skipped}
     strangers = listed["trl"] | listed["peft"] | listed["trl.trainer.utils"]
-    return [f"{module}.{name}" for module, names in listed.items() for name in sorted(names | strangers)]
+    for name in MODULES:
+        listed[name] |= strangers
+    return [f"{module}.{name}" for module, names in listed.items() for name in sorted(names)]
 
 
 def classes():
@@ -90,7 +96,7 @@ def classes():
     return {name: real[0] for name, real in found.items() if real and inspect.isclass(real[0])}
 
 
-def compare(resolver):
+def compare(resolver, every_model):
     tally, wrong, real_classes = Counter(), [], classes()
     members = {
         name
@@ -98,7 +104,7 @@ def compare(resolver):
         for name in [*dir(cls), *getattr(cls, "__dataclass_fields__", ())]
     }
     asked = [f"{cls}.{name}" for cls in real_classes for name in sorted(members) if not name.startswith("__")]
-    for dotted in module_names() + asked:
+    for dotted in module_names(every_model) + asked:
         truth, answer = really(dotted), resolver.resolve(dotted)
         on_instances = isinstance(answer, Found) and answer.kind == "instance"  # a class cannot confirm it
         if truth is None or (on_instances and not truth):
@@ -134,10 +140,12 @@ def wrong_defaults(dotted, real, signature):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cache-dir", type=Path, help="keeps parsed files between runs")
-    folder = parser.parse_args().cache_dir
+    parser.add_argument("--every-model", action="store_true", help="not a sample of transformers' models")
+    options = parser.parse_args()
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as scratch:
-        tally, wrong = compare(Resolver(Library(Cache(folder or Path(scratch), print)), installed))
+        library = Library(Cache(options.cache_dir or Path(scratch), print))
+        tally, wrong = compare(Resolver(library, installed), options.every_model)
     print(*wrong, f"trl {sys.modules['trl'].__version__}: {len(wrong)} wrong, {dict(tally)}", sep="\n")
     return 1 if wrong or not tally["present"] or not tally["absent"] else 0
 

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -173,7 +174,20 @@ def test_history_shows_a_names_life(pinned):
         ("1.0", "1.1", "0.04"),
         ("2.0", "2.0", "0.0"),
     ]
-    assert [project.run("history", name).status for name in ("lib.never", "lib..x", "nowhere.x")] == [1, 2, 3]
+    assert [project.run("history", name).status for name in ("lib.never", "lib..x", "nowhere.x")] == [1, 2, 2]
+
+
+def test_a_project_without_configuration_is_told_whose_pins_are_checked(project):
+    project.require("trl", config="[tool.regaft]")
+    assert "regraft's own pins are checked" in project.run("check").stderr
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_report_that_cannot_be_written_is_no_verdict(pinned):
+    command = [sys.executable, "-m", "regraft_compat", "check", *pinned("symbol = 'lib.pad'").options]
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (3, "Error: cannot write the report: No space left on device\n")
 
 
 def test_upstream_text_stays_text_in_every_report(pinned):

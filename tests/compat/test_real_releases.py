@@ -61,6 +61,23 @@ def test_an_edit_of_a_patched_method_is_a_break(on_real_index, copy, old, new, c
     assert cause in outcome.stdout
 
 
+def test_every_pin_without_a_window_can_fail(on_real_index, copy):
+    """A pin with a window is seen to fail outside it."""
+    listed = [
+        p for p in for_checking().pins if p.group == "pins" and p.forms[0].module == "trl" and not p.window
+    ]
+    names = {pin.name: {form.symbol.rpartition(".")[2] for form in pin.forms} for pin in listed}
+    sources = {path: path.read_text() for path in copy.rglob("*.py")}
+    for classes in (False, True):  # apart, so that a method's pin does not fail for the loss of its class
+        chosen = {pin for pin, words in names.items() if min(words)[0].isupper() == classes}
+        words = re.compile(rf"\b({'|'.join(word for pin in chosen for word in names[pin])})\b")
+        for path, text in sources.items():
+            path.write_text(words.sub(r"\1_gone", text))
+        (copy / "VERSION").write_text("1.0.0")
+        outcome = on_real_index.run("check", "--against", f"trl={copy}")
+        assert chosen and chosen <= {result["pin"] for result in outcome.with_status("broken")}
+
+
 def test_a_trainer_without_a_rule_and_patches_that_collide_are_breaks(on_real_index, monkeypatch):
     grpo = next(patch for patch in PATCHES if patch.name == "grpo")
     rule = replace(

@@ -1,7 +1,6 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -110,6 +109,9 @@ def resolver_for(tmp_path_factory):
         ("from abc import ABC\nclass C(ABC): ...", "C.gone", False),
         ("class C:\n def __getattr__(self, n): ...", "C.any", None),
         ("class C:\n def later(self): self.x = 1", "C.x", None),
+        ("class M(type):\n x = 1\nclass B(metaclass=M): ...\nclass C(B): ...", "C.x", True),
+        ("class M(type):\n x = 1\nclass C(metaclass=M): ...", "C.y", False),
+        ("import numpy\nclass C(metaclass=numpy.Meta): ...", "C.y", None),
         ("class C: ...\nC.x = 1", "C.x", True),
         ("@dataclass\nclass C:\n x: int", "C.x", True),
         ("x = make()", "x.y", None),
@@ -211,13 +213,6 @@ def test_no_answer_contradicts_running_the_module(resolver_for, statements, star
             answer = presence(resolver.resolve(f"p.{name}"))
             truth = name in namespace and not (starred and name == "_w")
             assert answer is truth or (answer is None and "flag" in source)
-
-
-def test_the_resolver_agrees_with_real_imports():
-    pytest.importorskip("trl")
-    script = Path(__file__).with_name("real_imports.py")
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_the_harness_imports_no_training_library():

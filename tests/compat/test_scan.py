@@ -42,6 +42,14 @@ DRIFTING = {
         lib.Config()  # default lib.Config.beta
         options = {"length": 1}
         lib.Config(**options)  # keyword lib.Config.length
+        more = {}
+        more["length"] = 1
+        lib.Config(**more)  # keyword lib.Config.length
+        from dataclasses import replace
+        from functools import partial
+        replace(config, length=1)  # keyword lib.Config.length
+        partial(lib.Config, length=1)  # keyword lib.Config.length
+        def g(moved: lib.Moved): ...  # moved lib.Moved
         def f(trainer: lib.Trainer):
             a, b = trainer.score(1)  # returns lib.Trainer.score
     """,
@@ -56,6 +64,11 @@ DRIFTING = {
             def own(self):
                 a, b = self.score(self.model)  # returns lib.Trainer.score
                 self.set_elsewhere
+        class Decorated(Trainer):
+            @traced
+            def forward(self, x): ...  # override lib.Trainer.forward
+            @traced
+            def loss(self): ...
     """,
     "patching": """
         import inspect, re, lib
@@ -70,6 +83,10 @@ DRIFTING = {
         source.replace(OLD, "x")  # anchor lib.Trainer.loss
         re.sub(r"x \\* \\d", "x", source)  # anchor lib.Trainer.loss
         source.replace("return", "yield")
+        re.compile(r"X \\* \\d", re.I).search(source)  # anchor lib.Trainer.loss
+        if OLD not in source:  # anchor lib.Trainer.loss
+            raise RuntimeError
+        lib.Moved  # moved lib.Moved
     """,
     "guards that do not guard": """
         import lib
@@ -101,9 +118,113 @@ def test_exactly_the_marked_lines_are_found(project, source):
     assert outcome.status == 1
 
 
+HELPERS = """
+import lib
+V = Version(lib.__version__)
+major, minor = map(int, lib.__version__.split(".")[:2])
+def installed():
+    try:
+        return Version(version("lib"))
+    except PackageNotFoundError:
+        return Version("0")
+def is_old():
+    if installed() >= Version("2"):
+        return False
+    return True
+def has_lost():
+    try:
+        from lib import lost
+        return True
+    except ImportError:
+        return False
+class Flags:
+    OLD = V < Version("2")
+try:
+    import lib.extra
+except ImportError:
+    pass
+"""
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        "(V.major, V.minor) < (2, 0)",
+        "major == 1 and minor < 5",
+        "V in SpecifierSet('<2')",
+        "SpecifierSet('>=1,<2').contains(lib.__version__)",
+        "lib.__version__ in ['1.0', '1.1']",
+        "Version(lib.__version__.split('+')[0]) <= Version('1.1')",
+        "is_old()",
+        "has_lost()",
+        "Flags.OLD",
+        "'lost' in dir(lib)",
+    ],
+)
+def test_a_test_of_the_release_is_followed_both_ways(project, test):
+    project.write({"code.py": f"{HELPERS}if {test}:\n lib.lost\n lib.fresh\nelse:\n lib.Moved\n lib.fresh"})
+    report = project.run("scan", ".").json
+    found = [(f["symbol"], f["versions"]) for f in report["findings"] + report["undecided"]]
+    assert found == [("lib.fresh", ["1.0", "1.1"]), ("lib.Moved", ["2.0"])]
+
+
+def test_a_break_under_a_test_that_cannot_be_followed_is_undecided_not_passed(project):
+    project.write(
+        {"code.py": "import lib\nif too_old(lib.__version__):\n raise ImportError\nlib.lost, lib.pad"}
+    )
+    outcome = project.run("scan", ".", "--strict")
+    assert (outcome.status, outcome.json["findings"]) == (3, [])
+    assert [(f["symbol"], f["versions"]) for f in outcome.json["undecided"]] == [("lib.lost", ["2.0"])]
+    assert "code.py:4: uses:lib.lost fails in some releases" in project.run("check").stderr
+
+
+def test_an_override_of_what_only_outsiders_call_is_no_break(project, index):
+    base = "class Base:\n def merge(self): ...\n"
+    index.publish("lib", "3.0", {"lib/__init__.py": base + "def run(layer): layer.merge()"})
+    index.publish("lib", "4.0", {"lib/__init__.py": base})
+    index.publish("lib", "5.0", {"lib/__init__.py": "class Base: ..."})
+    project.write({"code.py": "import lib\nclass Mine(lib.Base):\n def merge(self): ..."})
+    findings = project.run("scan", ".").json["findings"]
+    assert [f["versions"] for f in findings if f["kind"] == "override"] == [["5.0"]]
+
+
+def test_a_function_that_imports_a_newer_model_only_warns(project, index):
+    files = {"transformers/__init__.py": "", "transformers/models/__init__.py": ""}
+    index.publish("transformers", "4.57.0", files)
+    index.publish("transformers", "5.0.0", files | {"transformers/models/zeta/modeling.py": "Block = 1"})
+    project.write({"code.py": "def patch():\n from transformers.models.zeta.modeling import Block, Typo"})
+    project.write({"typo.py": "def patch():\n from transformers.models.zeat.modeling import Block"})
+    assert [(f["kind"], f["severity"], f["versions"]) for f in project.run("scan", ".").json["findings"]] == [
+        ("model", "warning", ["4.57.0"]),
+        ("removed", "error", ["5.0.0"]),
+        ("removed", "error", ["4.57.0", "5.0.0"]),
+    ]
+
+
+def test_a_trainers_args_are_its_config_unless_the_project_adds_the_field(project, index):
+    trainer = "class GRPOTrainer:\n def __init__(self, args): self.args = args\nclass GRPOConfig:\n "
+    index.publish("trl", "0.27.0", {"trl/__init__.py": trainer + "length = 1"})
+    index.publish("trl", "0.28.0", {"trl/__init__.py": trainer + "pass"})
+    project.write(
+        {"code.py": "import trl\nclass T(trl.GRPOTrainer):\n def f(self): self.args.length, self.args.own"}
+    )
+    findings = project.run("scan", ".").json["findings"]
+    assert [(f["symbol"], f["versions"]) for f in findings] == [("trl.GRPOConfig.length", ["0.28.0"])]
+    project.write({"config.py": "class Mixin:\n length: int = 2"})
+    assert project.run("scan", ".").json["findings"] == []
+
+
 @pytest.mark.parametrize(
     "source",
     [
+        "if not hasattr(lib, 'lost'):\n lib.lost = print\ndef f():\n from lib import lost",
+        "if lib.__version__ >= '2':\n from lib.extra import Moved\n lib.Moved = Moved",
+        "def load(module):\n module.lost = print\nload(lib)\nlib.lost()",
+        "assert lib.__version__ < '2'\nlib.lost",
+        "@pytest.mark.skipif(lib.__version__ >= '2', reason='')\ndef test():\n lib.lost",
+        "class A:\n def a(self): self.old = lib.__version__ < '2'\n def f(self): self.old and lib.lost",
+        "from __future__ import annotations\ndef f(x: lib.Moved): ...",
+        "options = {}\nif hasattr(lib, 'lost'):\n options['length'] = 1\nlib.Config(**options)",
         "try:\n from lib import Moved\nexcept ImportError:\n from lib.extra import Moved\nMoved()",
         "try:\n from lib import lost\n HAS = True\nexcept Exception:\n HAS = False\nif HAS:\n lib.Moved",
         "try:\n from lib import lost\nexcept ImportError:\n lost = None\nif lost is not None:\n lib.Moved",
@@ -207,6 +328,9 @@ def test_odd_files_are_read_and_an_unparsable_one_is_named(project):
             "more.in": b"\xef\xbb\xbflib[all]==1.1 \\\r\n --hash=x # why\r\n",
         },
         {"setup.py": "setup(name='app', install_requires=['lib>1.0,<2'])"},
+        {"pyproject.toml": "[tool.poetry.group.train.dependencies]\nlib = '>=1.1 <2'"},
+        {"requirements.txt": b"# caf\xe9\nlib==1.1"},
+        {"setup.py": "print 'old'\nsetup(install_requires=['lib==1.1'])"},
         {"setup.cfg": "[options]\ninstall_requires =\n  lib==1.1.*"},
     ],
     ids=lambda files: next(iter(files)),

@@ -72,10 +72,11 @@ def check(
                 raise Unavailable(f"new releases cannot be looked for: {catalog.index.stale[name]}")
         except Unavailable as error:
             failures.append(Result(name, "", "releases", "unknown", str(error), "releases", fault=True))
-    results = check_releases(config, evaluator, list(dict.fromkeys(releases)), source)
+    ordered = sorted(dict.fromkeys(releases), key=lambda r: ([*config.packages].index(r.package), r.order))
+    results = check_releases(config, evaluator, ordered, source)
     if not named and not failures:
         _refuse_idle_known_breaks(config, results)
-    return CheckReport(failures + results, strict or bool(against), list(catalog.warnings))
+    return CheckReport(failures + results, strict or bool(against), [*config.warnings, *catalog.warnings])
 
 
 def scan_project(config: Config) -> Usage:
@@ -110,7 +111,10 @@ def check_releases(
         for name, package in config.packages.items()
     }
     answers = evaluator.ask_all({release: claims[release.package] for release in releases})
-    rows = [*_pinned(pins, answers), *_derived(config, usage.judge(evaluator, source.uses, answers))]
+    rows = [
+        *_pinned(pins, answers),
+        *_derived(config, evaluator.catalog, usage.judge(evaluator, source.uses, answers)),
+    ]
     rows = _with_new_homes(evaluator, rows)
     order, known = {release: place for place, release in enumerate(releases)}, defaultdict(list)
     for entry in config.known:
@@ -135,7 +139,7 @@ def _pinned(pins: Mapping[str, list[Pin]], answers: Mapping[Release, Verdicts]) 
                 yield release, pin, verdict
 
 
-def _derived(config: Config, judged: Iterable[usage.Judged]) -> Iterator[Row]:
+def _derived(config: Config, catalog: Catalog, judged: Iterable[usage.Judged]) -> Iterator[Row]:
     """One pin for each thing that the project's source uses. Of its uses, the worst verdict counts."""
     pins: dict[str, Pin] = {}
     worst: dict[tuple[str, Release], Verdict] = {}
@@ -145,7 +149,9 @@ def _derived(config: Config, judged: Iterable[usage.Judged]) -> Iterator[Row]:
         pins.setdefault(name, Pin(name, (each.claim,), "source", f"used at {where}"))
         for release, verdict in each.verdicts.items():
             earlier = worst.get((name, release))
-            if not usage.is_undecidable_by_nature(each.claim, verdict) and (
+            if verdict.kind == usage.GUARDED:
+                catalog.warn(f"{where}: {name} fails in some releases, under a test that cannot be followed")
+            elif not usage.is_undecidable_by_nature(each.claim, verdict) and (
                 earlier is None or earlier.holds or verdict.holds is False
             ):
                 worst[name, release] = verdict

@@ -7,7 +7,7 @@ from pathlib import Path
 import tomlkit
 
 from regraft_compat.checks.scan import ScanReport
-from regraft_compat.checks.usage import Judged
+from regraft_compat.checks.usage import GUARDED, NEWER_MODEL, Judged
 from regraft_compat.claims.evaluation import Claim, Verdict
 from regraft_compat.claims.names import NotDeprecated
 from regraft_compat.claims.pins import Pin, label
@@ -26,8 +26,13 @@ def write_pins(config: Config, report: ScanReport) -> tuple[Path, int]:
     names, pinned = {pin.name for pin in config.pins}, {form for pin in config.pins for form in pin.forms}
     pins = []
     for claim, uses in sorted(by_claim.items(), key=lambda item: repr(item[0])):
-        verdicts = {release: verdict for each in uses for release, verdict in each.verdicts.items()}
-        if claim in pinned or not _worth_pinning(claim, verdicts):
+        verdicts = {
+            release: verdict
+            for each in uses
+            for release, verdict in each.verdicts.items()
+            if verdict.kind not in (GUARDED, NEWER_MODEL)
+        }
+        if claim in pinned or not verdicts or not _worth_pinning(claim, verdicts):
             continue
         name = next(n for n in (label(claim), f"{label(claim)}#{claim.key[:6]}") if n not in names)
         names.add(name)

@@ -19,7 +19,7 @@ from regraft_compat.scanning.values import Location, Use
 from regraft_compat.sources.files import Release
 from regraft_compat.versions import within
 
-_WARNINGS = ("deprecated", "default")  # the code still runs
+_WARNINGS = ("deprecated", "default", usage.NEWER_MODEL)  # the code still runs
 # Following every import of a large package would mean reading most of it, in each release.
 _COMPANIONS = {"trl": ("transformers", "peft", "accelerate"), "peft": ("transformers", "accelerate")}
 
@@ -75,7 +75,7 @@ def scan(
     for name, place in targets:
         try:
             found = [catalog.find(name, place)] if place else _supported(evaluator, name)
-            report.releases.setdefault(name, []).extend(found)
+            report.releases[name] = sorted({*report.releases.get(name, ()), *found}, key=lambda r: r.order)
         except Unavailable as error:
             report.faults.append(str(error))
     uses = [*source.uses, *_implied(source.uses, evaluator, used | config.declared.keys())]
@@ -106,7 +106,8 @@ def _supported(evaluator: Evaluator, name: str) -> list[Release]:
 def _implied(uses: Sequence[Use], evaluator: Evaluator, involved: set[str]) -> Iterator[Use]:
     first_imports: dict[str, Use] = {}
     for use in uses:
-        if use.role in ("import", "read", "member") and isinstance(use.claim, Exists):
+        named = use.role in ("import", "read", "member") and isinstance(use.claim, Exists)
+        if named and not use.claim.symbol.endswith("__"):  # a constructor's warning is its class's
             yield replace(use, claim=NotDeprecated(use.claim.symbol))
         if use.role == "import" and use.guard is True:
             # All of peft loads with any of it; TRL loads only what a name needs.
@@ -142,7 +143,7 @@ def _changed_defaults(evaluator: Evaluator, judged: list[Judged], against: bool)
                     baseline, was = first.setdefault(name, (release, default))
                     subject = f"{call.symbol}.{name}"
                     message = f"{subject} is left at its default, {default}; in {baseline} it was {was}"
-                    if release in each.verdicts:
+                    if release in each.verdicts and release not in each.unsure:
                         verdicts[name][release] = (
                             HOLDS if same_value(default, was) else Verdict(False, message, "default", subject)
                         )
@@ -186,6 +187,8 @@ def _collect(report: ScanReport, evaluator: Evaluator) -> None:
 
 
 def _kind_of_finding(each: Judged, verdict: Verdict) -> str | None:
+    if verdict.kind == usage.GUARDED and isinstance(each.claim, NotDeprecated | Companion):
+        return None
     if verdict.holds is None:
         return None if usage.is_undecidable_by_nature(each.claim, verdict) else "unknown"
     # A lost name and a lost keyword each have a use of their own, which reports them.

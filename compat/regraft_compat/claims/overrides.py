@@ -13,7 +13,8 @@ from regraft_compat.symbols.resolver import Resolver
 from regraft_compat.symbols.selfcalls import SelfCall
 from regraft_compat.symbols.signatures import Signature
 
-UNCALLED = "uncalled"
+# The value of a verdict: the class lacks the method; has it, but never calls it; or only mentions its name.
+ABSENT, IDLE, MENTIONED = "absent", "idle", "mentioned"
 
 
 def parse_parameters(text: str) -> Signature:
@@ -39,7 +40,7 @@ class Override(AboutName):
         owner, _, name = self.symbol.rpartition(".")
         if verdict.kind == "removed" and isinstance(context.resolver.resolve(owner), Found):
             message = f"{owner} has no {name}, so an override of it is never called"
-            return Verdict(False, message, "override", self.symbol, UNCALLED)
+            return Verdict(False, message, "override", self.symbol, ABSENT)
         return verdict
 
     def _judge(self, resolver: Resolver, found: Found) -> Verdict:
@@ -51,7 +52,7 @@ class Override(AboutName):
             return Verdict(None, f"a base class of {owner} has no source, and may call {name}", "opaque")
         if not uses:
             message = f"nothing in {owner} calls {name}, so an override of it has no effect there"
-            return Verdict(False, message, "override", self.symbol, UNCALLED)
+            return Verdict(False, message, "override", self.symbol, IDLE)
         signature = parse_parameters(self.parameters)
         for cls, call in uses:
             if call.via != "self" or call.caller in self.replaced:
@@ -63,7 +64,7 @@ class Override(AboutName):
                 caller = f"{cls.name.rpartition('.')[2]}.{call.caller}"
                 message = f"{caller} calls {name}, but the override " + " and ".join(problems)
                 return Verdict(False, message, "override", self.symbol)
-        return HOLDS
+        return HOLDS if any(call.via == "self" for _, call in uses) else Verdict(True, value=MENTIONED)
 
     def _live_calls(self, resolver: Resolver, cls: Found, name: str) -> Iterator[tuple[Found, SelfCall]]:
         shadowed: set[str] = set()  # methods of later bases that can no longer run

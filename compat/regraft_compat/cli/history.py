@@ -6,7 +6,7 @@ from packaging.version import InvalidVersion, Version
 
 from regraft_compat.checks.history import HistoryReport, history
 from regraft_compat.cli.shared import Invocation, harness_command
-from regraft_compat.errors import BadUsage
+from regraft_compat.errors import BadUsage, Unavailable, nearest_hint
 from regraft_compat.project.config import for_project
 
 
@@ -27,7 +27,13 @@ def command(run: Invocation, symbol: str, since: str | None) -> HistoryReport:
         raise BadUsage(f"--since takes a version, not {since!r}") from None
     config = for_project(Path.cwd(), run.config_file)
     module, dot, rest = symbol.partition(".")
+    hint = nearest_hint(module, config.packages) if module not in config.packages else None
     module = config.packages[config.track(module)].module
     # A name's history is the same whichever project asks.
     config.packages = {name: replace(package, supported="") for name, package in config.packages.items()}
-    return history(run.evaluator(config), module + dot + rest, since)
+    try:
+        return history(run.evaluator(config), module + dot + rest, since)
+    except Unavailable as error:
+        if hint is not None and str(error).endswith("HTTP 404"):
+            raise BadUsage(f"the index has no package named {module}{hint}") from None
+        raise

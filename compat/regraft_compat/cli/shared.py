@@ -4,6 +4,7 @@ import functools
 import gc
 import importlib
 import json
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -100,7 +101,14 @@ def harness_command(
                 traceback.print_exc()
                 sys.exit(Exit.UNDETERMINED)
             click.get_current_context().close()
-            _publish(name, form, report)
+            try:
+                _publish(name, form, report)
+            except (OSError, KeyboardInterrupt) as error:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the exit fails again
+                if not isinstance(error, BrokenPipeError):  # as with `| head`, which is no fault
+                    cause = getattr(error, "strerror", "interrupted")
+                    click.echo(f"Error: cannot write the report: {cause}", err=True)
+                    sys.exit(Exit.UNDETERMINED)
             sys.exit(report.exit)
 
         return click.command(name)(command)
@@ -124,9 +132,8 @@ def _publish(name: str, form: str, report: Any) -> None:
         )
         _print(renderer.render(document), as_utf8=form != "table")
     if form != "table":  # the report goes to a program or a file, so the log gets the gist
-        for item in [item for item in document.items if item.state in ("unknown", "warning")][:10] * (
-            name == "check"
-        ):
+        doubts = [item for item in document.items if item.state in ("unknown", "warning")]
+        for item in doubts[:10] if name == "check" else ():
             click.echo(printable(f"{item.state}: {item.title}: {item.text}".partition("\n")[0]), err=True)
         click.echo(printable(document.summary), err=True)
 

@@ -34,6 +34,7 @@ class Config:
     scan: list[Path] = field(default_factory=list)
     exclude: list[str] = field(default_factory=list)
     configured: bool = False
+    warnings: list[str] = field(default_factory=list)
 
     def track(self, name: str) -> str:
         """The package of this name or module. A new one is tracked from its first release."""
@@ -71,7 +72,15 @@ def shipped_matrix() -> Path:
 def for_checking(file: Path | None = None, start: Path | None = None) -> Config:
     """The configuration in force here. Where the project has none, it is regraft's own."""
     config = for_project(start or Path.cwd(), file)
-    return config if config.configured else _own(shipped_matrix(), None)
+    if config.configured:
+        return config
+    own = _own(shipped_matrix(), None)
+    if config.declared.keys() & own.packages.keys():
+        own.warnings.append(
+            f"{config.root} has no [tool.regraft] or {MATRIX_FILE}, so regraft's own pins are checked; "
+            "`regraft scan` checks that project's code"
+        )
+    return own
 
 
 def with_regrafts_pins(config: Config) -> Config:

@@ -29,11 +29,11 @@ def find_root(start: Path) -> Path | None:
     return None
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, errors: str = "strict") -> str:
     try:
         content = path.read_bytes()
         wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes
-        return content.decode("utf-16" if wide else "utf-8-sig")
+        return content.decode("utf-16" if wide else "utf-8-sig", errors)
     except OSError as error:
         raise BadUsage(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError as error:
@@ -70,8 +70,9 @@ def requirement_groups(root: Path) -> Iterator[list[str]]:
             if invalid := [line for line in lines if parse_requirement(line) is None]:
                 raise BadUsage(f"{path}: {invalid[0].partition('@')[0]!r} is not a valid requirement")
             yield lines
-        poetry = document.get("tool", {}).get("poetry", {}).get("dependencies", {})
-        yield [name + _from_poetry(constraint) for name, constraint in poetry.items()]
+        poetry = document.get("tool", {}).get("poetry", {})
+        for table in (poetry, *poetry.get("group", {}).values()):
+            yield [name + _from_poetry(given) for name, given in table.get("dependencies", {}).items()]
     for path in [*root.glob("PKG-INFO"), *_installed_metadata(root)]:
         yield read_metadata(path.read_bytes())[1]
     for path in [*root.glob("requirements.txt"), *sorted(root.glob("requirements*/*.txt"))]:
@@ -79,15 +80,16 @@ def requirement_groups(root: Path) -> Iterator[list[str]]:
     if (path := root / "setup.cfg").is_file():
         parser = configparser.RawConfigParser(strict=False)
         try:
-            parser.read_string(read_text(path))
+            parser.read_string(read_text(path, "replace"))
         except configparser.Error:
             raise BadUsage(f"{path} is not a valid configuration file") from None
         yield [line.strip() for line in parser.get("options", "install_requires", fallback="").splitlines()]
     if (path := root / "setup.py").is_file():
         try:
-            yield from ([text] for text in syntax.strings_in(syntax.parse(syntax.decode(path.read_bytes()))))
-        except syntax.UNPARSABLE as error:
-            raise BadUsage(f"{path} cannot be parsed: {syntax.why_unparsable(error)}") from None
+            texts = syntax.strings_in(syntax.parse(syntax.decode(path.read_bytes())))
+        except syntax.UNPARSABLE:  # a scan names it; its requirements are still there to see
+            texts = re.findall(r"""["']([^"'\n]+)["']""", read_text(path, "replace"))
+        yield from ([text] for text in texts)
     for path in sorted(root.glob("requirements?*.txt")):
         yield _from_requirements_file(path, set())
 
@@ -100,7 +102,8 @@ def _installed_metadata(folder: Path) -> list[Path]:
 
 def _from_requirements_file(path: Path, seen: set[Path]) -> list[str]:
     lines = []
-    for line in re.sub(r"\\\r?\n", " ", read_text(path)).splitlines():
+    text = read_text(path, "replace")  # only a comment can be other than ASCII
+    for line in re.sub(r"\\\r?\n", " ", text).splitlines():
         line = re.sub(r"(^|\s)(#|--hash).*", "", line).strip()
         if included := re.fullmatch(r"(?:-[rc]|--requirement|--constraint)[ =]*(\S+)", line):
             other = (path.parent / included[1]).resolve()
@@ -116,7 +119,7 @@ def _from_poetry(constraint: object) -> str:
     if not isinstance(text, str) or text in ("", "*"):
         return ""
     if text[0] not in "^~" or text.startswith("~="):
-        return f"=={text}" if text[0].isdigit() else text
+        return f"=={text}" if text[0].isdigit() else re.sub(r"(?<=[\w*]) +(?=[<>!])", ",", text)
     try:
         parts = Version(text[1:]).release
     except InvalidVersion:

@@ -47,9 +47,10 @@ class Place:
 
     def window(self, table: Mapping[str, Any], key: str) -> str:
         try:
-            return str(SpecifierSet(table.get(key, "")))
+            SpecifierSet(table.get(key, ""))
         except InvalidSpecifier:
             self.fail(f"{key} = {table[key]!r} is not a version specifier such as '>=0.20,<1'")
+        return table.get(key, "").strip()
 
     def strings(self, table: Mapping[str, Any], key: str) -> list[str]:
         if not all(isinstance(item, str) for item in table.get(key, [])):

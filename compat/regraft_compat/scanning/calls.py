@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from regraft_compat.claims.names import Anchor, Call, Exists, Importable, Keyword, Returns
-from regraft_compat.scanning import conditions
-from regraft_compat.scanning.guards import Guard, Unreadable, both, negate
+from regraft_compat.claims.names import Call, Exists, Importable, Keyword, Returns
+from regraft_compat.scanning import anchors, conditions
+from regraft_compat.scanning.guards import Guard, Unreadable, VersionTest, both, either, negate
 from regraft_compat.scanning.state import State, present, upstream_bases
 from regraft_compat.scanning.values import (
     Constant,
@@ -18,11 +18,13 @@ from regraft_compat.scanning.values import (
     LocalClass,
     LocalInstance,
     NamesOf,
+    Pattern,
     SourceOf,
     Thing,
     Upstream,
     Value,
     VersionOf,
+    computed_from,
     just,
     only,
     text_of,
@@ -33,20 +35,8 @@ from regraft_compat.symbols import syntax
 if TYPE_CHECKING:
     from regraft_compat.scanning.expressions import Expressions
 
-_KEEP_THEIR_ARGUMENT = (
-    "parse",
-    "Version",
-    "LooseVersion",
-    "str",
-    "int",
-    "tuple",
-    "list",
-    "set",
-    "frozenset",
-    "unwrap",
-)
-_TEXT_SEARCHES = ("replace", "index", "find", "rfind", "split", "partition", "rpartition")
-_REGEX_SOURCE_ARGUMENT = {"sub": 2, "subn": 2, "search": 1, "findall": 1, "finditer": 1}
+_KEEP_THEIR_ARGUMENT = {"parse", "parse_version", "Version", "LooseVersion", "SpecifierSet", "unwrap"}
+_KEEP_THEIR_ARGUMENT |= {"str", "int", "tuple", "list", "set", "frozenset"}
 _DEEPEST_INLINING = 3
 
 
@@ -60,21 +50,35 @@ class _Site:
 
 
 def evaluate(expressions: "Expressions", node: ast.Call, unpacked: int | None) -> Value:
-    state, name = expressions.state, syntax.last_name(node)
+    name = syntax.last_name(node)
     if isinstance(node.func, ast.Attribute):
         owner = expressions.value(node.func.value)
         callee = expressions.attribute(owner, name, node.func)
     else:
         owner, callee = (), expressions.value(node.func)
     site = _read_site(expressions, node, unpacked)
+    return _result(expressions, name, owner, callee, site) or computed_from([owner, *site.arguments])
+
+
+def _result(expressions: "Expressions", name: str, owner: Value, callee: Value, site: _Site) -> Value:
+    state = expressions.state
     guard = conditions.version_helper(name, site.arguments, state.modules)
     if guard is not None and not isinstance(only(callee), Helper):
         return just(Flag(guard))
     if any(isinstance(thing, Upstream | LocalClass | Helper | Flag) for _, thing in callee):
         result = union((taken, _call(expressions, thing, taken, site)) for taken, thing in callee)
         return result or (() if guard is None else just(Flag(guard))) or _version_of(state, name, site)
-    if isinstance(subject := only(owner), SourceOf | VersionOf | NamesOf):
-        return _method(state, subject, name, site)
+    subject, first = only(owner), only(site.arguments[0]) if site.arguments else None
+    if isinstance(subject, VersionOf):
+        return _version_method(subject, name, first)
+    if isinstance(subject, NamesOf):
+        return owner if name == "keys" else ()
+    if isinstance(subject, SourceOf):
+        return anchors.text_method(state, subject, name, site.arguments, site.node)
+    if isinstance(subject, Pattern):
+        return anchors.search(state, subject, name, site.arguments, site.node)
+    if name == "contains" and isinstance(first, VersionOf):
+        return just(Flag(conditions.version_in(first, subject)))
     imported = only(callee)
     if isinstance(imported, Imported):
         name = imported.dotted.rpartition(".")[2]
@@ -95,8 +99,8 @@ def _read_site(expressions: "Expressions", node: ast.Call, unpacked: int | None)
             continue
         site.spread = True
         held = expressions.state.scope.get(syntax.dotted(given.value)) or expressions.value(given.value)
-        if isinstance(table := only(held), Keywords):
-            site.keywords |= dict.fromkeys(table.names, given)
+        tables = [thing.names if isinstance(thing, Keywords) else () for _, thing in held]
+        site.keywords |= {n: given for table in tables for n in table if all(n in each for each in tables)}
     return site
 
 
@@ -120,9 +124,7 @@ def _call(expressions: "Expressions", callee: Thing, guard: Guard, site: _Site) 
         names = [argument.arg for argument in callee.arguments.args]
         bound: dict[str, Value] = {a.arg: () for a in ast.walk(callee.arguments) if isinstance(a, ast.arg)}
         scope = callee.scope.new_child(bound | dict(zip(names, site.arguments, strict=False)))
-        with state.changed(scope=scope, inlining=state.inlining + 1):
-            value = expressions.value(callee.returned)
-        return value if isinstance(only(value), Flag | VersionOf) else ()
+        return callee.result(scope, state.inlining + 1)
     return just(callee) if isinstance(callee, Flag) else ()
 
 
@@ -144,21 +146,16 @@ def _record_call(state: State, callee: Upstream, guard: Guard, site: _Site) -> N
         state.record(Returns(symbol, count=site.unpacked), "call", site.node, guard, raises="ValueError")
 
 
-def _method(state: State, subject: SourceOf | VersionOf | NamesOf, name: str, site: _Site) -> Value:
-    text = text_of(site.arguments[0]) if site.arguments else None
-    if isinstance(subject, VersionOf) and name == "startswith":
-        series = (text or "").rstrip(".")
-        leading = VersionOf(subject.module, series.count(".") + 1)
-        return just(Flag(conditions.compare_version(leading, "==", Constant(series))))
-    if not isinstance(subject, SourceOf):
-        return just(subject) if name in ("keys", "split") else ()
-    if name in _TEXT_SEARCHES and text and text.strip():
-        _record_anchor(state, subject, Anchor(subject.symbol, text=text, dedented=subject.dedented), site)
-    return just(replace(subject, edited=True)) if name in ("replace", "strip", "lstrip", "rstrip") else ()
-
-
-def _record_anchor(state: State, source: SourceOf, anchor: Anchor, site: _Site) -> None:
-    state.record(anchor, "edited-anchor" if source.edited else "anchor", site.node, present(source.symbol))
+def _version_method(version: VersionOf, name: str, argument: Thing | None) -> Value:
+    given = argument.value if isinstance(argument, Constant) else None
+    if version != VersionOf(version.module) or not isinstance(given, str | tuple):
+        return ()
+    if name == "startswith":
+        prefixes = given if isinstance(given, tuple) else [given]
+        return just(Flag(either(*(VersionTest(version.module, name, str(text)) for text in prefixes))))
+    if name == "split" and given == ".":
+        return just(version)
+    return just(replace(version, form="split")) if name in ("split", "partition") and given != "." else ()
 
 
 def _version_of(state: State, name: str, site: _Site) -> Value:
@@ -176,8 +173,14 @@ def _introspection(expressions: "Expressions", name: str, origin: str, site: _Si
     )
     if name == "super" and state.cls:
         return just(LocalInstance(state.cls, is_super=True))
-    if name == "dict" and site.keywords:
+    if name == "dict":
         return just(Keywords(tuple(site.keywords)))
+    if name == "map" and isinstance(only(second), VersionOf):
+        return second
+    if origin in ("functools.partial", "dataclasses.replace") and isinstance(subject, Upstream):
+        if subject.instance == (name == "replace") and not subject.is_args:
+            _record_call(state, subject, True, _Site(site.node, [], site.keywords, True, None))
+        return ()
     if name in ("hasattr", "getattr") and attribute and attribute.isidentifier():
         if name == "getattr" and len(site.arguments) == 2:
             return expressions.attribute(first, attribute, site.node)
@@ -207,8 +210,8 @@ def _introspection(expressions: "Expressions", name: str, origin: str, site: _Si
         return just(NamesOf(subject.symbol, parameters=name in ("signature", "getfullargspec")))
     elif isinstance(subject, SourceOf) and name == "dedent":
         return just(replace(subject, dedented=True))
-    elif origin.startswith("re.") and name in _REGEX_SOURCE_ARGUMENT:
-        return _regex_search(state, name, site)
+    elif origin.startswith("re."):
+        return anchors.regex_function(state, name, site.arguments, site.node)
     return first if name in _KEEP_THEIR_ARGUMENT and first else _version_of(state, name, site)
 
 
@@ -221,32 +224,3 @@ def _probe(target: Value, name: str, site: _Site) -> Value:
     if name == "hasattr":
         return just(Flag(exists))
     return union([(exists, target), (negate(exists), site.arguments[2] if site.arguments[2:] else ())])
-
-
-def _regex_search(state: State, name: str, site: _Site) -> Value:
-    place = _REGEX_SOURCE_ARGUMENT[name]
-    source = only(site.arguments[place]) if len(site.arguments) > place else None
-    if not isinstance(source, SourceOf):
-        return ()
-    given = conditions.words_in(
-        ast.Tuple([*site.node.args[place + 1 :], *(k.value for k in site.node.keywords)])
-    )
-    letters = {
-        "S": "s",
-        "DOTALL": "s",
-        "M": "m",
-        "MULTILINE": "m",
-        "I": "i",
-        "IGNORECASE": "i",
-        "X": "x",
-        "VERBOSE": "x",
-    }
-    flags = "".join(sorted({letters[word] for word in given & letters.keys()}))
-    if (pattern := text_of(site.arguments[0])) and given <= {"re", *letters}:
-        pattern = f"(?{flags}){pattern}" if flags else pattern
-        try:
-            re.compile(pattern)
-        except re.error:
-            return ()
-        _record_anchor(state, source, Anchor(source.symbol, regex=pattern, dedented=source.dedented), site)
-    return just(replace(source, edited=True)) if name == "sub" else ()

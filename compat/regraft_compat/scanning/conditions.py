@@ -4,10 +4,11 @@ import ast
 import re
 from collections.abc import Collection
 
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from regraft_compat.claims.names import Exists, Keyword
-from regraft_compat.scanning.guards import Guard, InWindow, Unreadable, both, either, negate
+from regraft_compat.scanning.guards import Guard, Unreadable, VersionTest, both, either, negate
 from regraft_compat.scanning.values import (
     Constant,
     Flag,
@@ -21,6 +22,7 @@ from regraft_compat.scanning.values import (
 )
 
 _GUARD_WORD = re.compile(r"versions?|v\d+|[gl][te]|greater|newer|older|legacy|hasattr|importerror")
+_VENDORS = {"npu", "mlu", "musa", "hpu"}  # their plug-ins add names to torch
 _OPERATORS = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "==", ast.NotEq: "!="}
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
 _PHRASES = {
@@ -34,6 +36,8 @@ _PHRASES = {
 
 def truth(value: Value) -> Guard:
     """A variable that is constant here may still be set elsewhere, so only a guarded one is trusted."""
+    if isinstance(version := only(value), VersionOf) and version.form == "opaque":
+        return Unreadable(version.module)
     if not any(isinstance(thing, Flag) or guard not in (True, None) for guard, thing in value):
         return None
     return either(*(both(guard, _truth_of(thing)) for guard, thing in value))
@@ -57,6 +61,10 @@ def comparison(left: Value, operator: ast.cmpop, right: Value) -> Guard:
             contained = (
                 Keyword(other.symbol, keyword=name) if other.parameters else Exists(f"{other.symbol}.{name}")
             )
+        elif isinstance(one, VersionOf):
+            contained = version_in(one, other)
+        elif isinstance(other, VersionOf):
+            contained = Unreadable(other.module)
         return contained if isinstance(operator, ast.In) else negate(contained)
     if symbol := _OPERATORS.get(type(operator)):
         for version, relation, bound in ((left, symbol, other), (right, _MIRRORED[symbol], one)):
@@ -72,14 +80,22 @@ def compare_version(version: VersionOf, relation: str, bound: Thing | None) -> G
         parsed = Version(".".join(map(str, given)) if isinstance(given, tuple) else str(given))
     except InvalidVersion:
         return Unreadable(version.module)
-    if version.parts is None:
-        return InWindow(version.module, f"{relation}{parsed.public}")
-    if version.parts != len(parsed.release):
+    if version.form != "plain":
         return Unreadable(version.module)
-    series = InWindow(version.module, f"=={parsed.base_version}.*")
-    older = InWindow(version.module, f"<{parsed.base_version}")
-    outcome = {"==": series, "<": older, "<=": either(series, older)}
-    return outcome.get(relation) or negate(outcome[{"!=": "==", ">=": "<", ">": "<="}[relation]])
+    return VersionTest(version.module, relation, parsed.public, version.span)
+
+
+def version_in(version: VersionOf, container: Thing | None) -> Guard:
+    """The container is a tuple of versions, or a specifier."""
+    given = container.value if isinstance(container, Constant) else None
+    if isinstance(given, tuple):
+        return either(*(compare_version(version, "==", Constant(item)) for item in given))
+    try:
+        if isinstance(given, str) and version == VersionOf(version.module):
+            return VersionTest(version.module, "", str(SpecifierSet(given)))
+    except InvalidSpecifier:
+        pass
+    return Unreadable(version.module)
 
 
 def version_helper(name: str, arguments: list[Value], modules: Collection[str]) -> Guard:
@@ -100,6 +116,8 @@ def version_helper(name: str, arguments: list[Value], modules: Collection[str]) 
 def unreadable(words: Collection[str], modules: Collection[str]) -> Guard:
     """For a test that could not be followed, whose words may show that it is about a version."""
     parts = {part for word in words for part in re.split(r"[^a-z0-9]+", word.lower())}
+    if parts & _VENDORS and "available" in parts:
+        return both(None, Unreadable("torch"))
     if not any(_GUARD_WORD.fullmatch(p) for p in parts):
         return None
     named = [Unreadable(module) for module in sorted(modules) if module in parts]

@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import re
 
 from regraft_compat.claims.names import Anchor, Exists
 from regraft_compat.scanning import calls, conditions
@@ -12,6 +13,7 @@ from regraft_compat.scanning.values import (
     Flag,
     Imported,
     Keywords,
+    LocalClass,
     LocalInstance,
     NamesOf,
     Role,
@@ -20,12 +22,15 @@ from regraft_compat.scanning.values import (
     Upstream,
     Value,
     VersionOf,
+    computed_from,
     just,
     only,
     text_of,
     union,
 )
 from regraft_compat.symbols import syntax
+
+_NUMBERS = {"major": 0, "minor": 1, "micro": 2}
 
 
 class Expressions:
@@ -54,14 +59,18 @@ class Expressions:
     def _attribute_of(self, thing: Thing, name: str, guard: Guard, node: ast.AST, role: Role | None) -> Value:
         if isinstance(thing, Imported):
             return self.state.resolved(just(Imported(f"{thing.dotted}.{name}")))
+        if isinstance(thing, LocalClass):
+            return thing.flags.get(name, ())
         if isinstance(thing, LocalInstance):
             local, bases, alone = upstream_bases(thing.cls)
+            if flag := next((cls.flags[name] for cls in local if name in cls.flags), ()):
+                return flag
             if any(name in cls.members for cls in local[thing.is_super :]) or not alone:
                 return ()
             instances = union((taken, just(Upstream(base.symbol, instance=True))) for taken, base in bases)
             return self.attribute(union([(guard, instances)]), name, node, role)
         if isinstance(thing, VersionOf):
-            return just(VersionOf(thing.module, 1) if name == "major" else thing) if name != "minor" else ()
+            return just(thing.numbers(_NUMBERS[name], _NUMBERS[name] + 1) if name in _NUMBERS else thing)
         if isinstance(thing, NamesOf):
             return just(thing)
         if not isinstance(thing, Upstream) or thing.via_instance:
@@ -74,28 +83,36 @@ class Expressions:
             return ()
         symbol = f"{thing.symbol}.{name}"
         if role and name != "__init__":
-            role = "member" if thing.instance and role == "read" else role
+            if thing.instance and role == "read":
+                role = "setting" if thing.is_args else "member"
             self.state.record(Exists(symbol), role, node, both(guard, present(thing.symbol)))
+        if thing.instance and name == "args" and (config := _config_of(thing.symbol)):
+            return just(Upstream(config, instance=True, is_args=True))
         return just(Upstream(symbol, via_instance=thing.instance))
 
     def _children(self, node: ast.AST) -> Value:
-        for child in ast.iter_child_nodes(node):
-            if isinstance(child, ast.expr | ast.keyword):
-                self.value(child)
-        return ()
+        children = (c for c in ast.iter_child_nodes(node) if isinstance(c, ast.expr | ast.keyword))
+        return computed_from([self.value(child) for child in children])
 
     def _on_constant(self, node: ast.Constant) -> Value:
         return just(Constant(node.value))
 
-    def _on_tuple(self, node: ast.Tuple) -> Value:
-        things = [only(self.value(element)) for element in node.elts]
+    def _on_tuple(self, node: ast.Tuple | ast.List | ast.Set) -> Value:
+        values = [self.value(element) for element in node.elts]
+        things = [only(value) for value in values]
+        if things and isinstance(first := things[0], VersionOf):
+            whole = VersionOf(first.module)
+            if things == [whole.numbers(place, place + 1) for place in range(len(things))]:
+                return just(whole.numbers(0, len(things)))
         constants = tuple(thing.value for thing in things if isinstance(thing, Constant))
-        return just(Constant(constants)) if len(constants) == len(things) < 5 else ()
+        is_fixed = isinstance(node, ast.Tuple) or bool(things)  # an empty list is there to be filled
+        return just(Constant(constants)) if is_fixed and len(constants) == len(things) < 9 else ()
+
+    _on_list = _on_set = _on_tuple
 
     def _on_dict(self, node: ast.Dict) -> Value:
         self._children(node)
-        names = tuple(filter(None, map(syntax.string, node.keys)))
-        return just(Keywords(names)) if names else ()
+        return just(Keywords(tuple(filter(None, map(syntax.string, node.keys)))))
 
     def _on_name(self, node: ast.Name) -> Value:
         value = self.state.scope.get(node.id)
@@ -117,14 +134,18 @@ class Expressions:
     def _on_subscript(self, node: ast.Subscript) -> Value:
         thing = only(self.value(node.value))
         self.value(node.slice)
-        if isinstance(thing, VersionOf):
-            index = node.slice
-            if isinstance(index, ast.Slice) and index.lower is None and isinstance(index.upper, ast.Constant):
-                return (
-                    just(VersionOf(thing.module, index.upper.value)) if type(index.upper.value) is int else ()
-                )
-            return just(VersionOf(thing.module, 1)) if getattr(index, "value", None) == 0 else ()
-        return ()
+        if not isinstance(thing, VersionOf):
+            return ()
+        index = node.slice
+        if isinstance(index, ast.Slice) and not index.step and thing.form == "plain":
+            start, stop = _number(index.lower) if index.lower else 0, _number(index.upper)
+            if start is not None and stop is not None:
+                return just(thing.numbers(start, stop))
+        elif (place := _number(index)) is not None and thing.form == "plain":
+            return just(thing.numbers(place, place + 1))
+        elif _number(index) == 0 and thing.form == "split":
+            return just(VersionOf(thing.module))
+        return computed_from([just(thing)])
 
     def _on_namedexpr(self, node: ast.NamedExpr) -> Value:
         self.state.scope[node.target.id] = value = self.value(node.value)
@@ -176,6 +197,17 @@ class Expressions:
         return source if isinstance(only(source), NamesOf | VersionOf) else ()
 
     _on_setcomp = _on_generatorexp = _on_dictcomp = _on_listcomp
+
+
+def _number(node: ast.AST | None) -> int | None:
+    return node.value if isinstance(node, ast.Constant) and type(node.value) is int else None
+
+
+def _config_of(trainer: str) -> str | None:
+    if named := re.fullmatch(r"(trl(?:\.experimental\.\w+)?)[\w.]*\.(\w+)Trainer", trainer):
+        return f"{named[1]}.{named[2]}Config"
+    named = re.fullmatch(r"transformers[\w.]*\.(Seq2Seq|)Trainer", trainer)
+    return f"transformers.{named[1]}TrainingArguments" if named else None
 
 
 def _flag(guard: Guard) -> Value:

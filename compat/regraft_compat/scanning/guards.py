@@ -1,21 +1,37 @@
 """The conditions under which a line of a project runs, as far as they depend on an upstream release."""
 
+import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+
+from packaging.version import Version
 
 from regraft_compat.claims.evaluation import FAULT, Claim, Verdict
 from regraft_compat.versions import within
 
+_RELATIONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_RELATIONS |= {"==": operator.eq, "!=": operator.ne}
+
 
 @dataclass(frozen=True)
-class InWindow:
+class VersionTest:
     module: str
-    window: str
+    relation: str  # an operator, "startswith", or empty if the bound is a whole specifier
+    bound: str
+    span: tuple[int, int] | None = None  # only these of the version's numbers are compared
+
+    def holds(self, version: str) -> bool:
+        if self.relation == "startswith":
+            return version.startswith(self.bound)
+        if self.span is None:
+            return within(version, self.relation + self.bound)
+        numbers = Version(version).release[slice(*self.span)]
+        return _RELATIONS[self.relation](numbers, Version(self.bound).release)
 
 
 @dataclass(frozen=True)
 class Unreadable:
-    """A test of a package's version or features that could not be followed. Neither branch is blamed."""
+    """A test of a package's version or features that could not be followed."""
 
     module: str
 
@@ -31,7 +47,7 @@ class All:
 
 
 # None is a test that has nothing to do with upstream, and may go either way.
-Guard = bool | None | Claim | InWindow | Unreadable | Not | All
+Guard = bool | None | Claim | VersionTest | Unreadable | Not | All
 _MOST_PARTS = 24
 
 
@@ -41,8 +57,12 @@ def negate(guard: Guard) -> Guard:
     return guard.inner if isinstance(guard, Not) else Not(guard)
 
 
+def conjuncts(guard: Guard) -> tuple[Guard, ...]:
+    return guard.parts if isinstance(guard, All) else (guard,)
+
+
 def both(*guards: Guard) -> Guard:
-    flat = (part for guard in guards for part in (guard.parts if isinstance(guard, All) else [guard]))
+    flat = (part for guard in guards for part in conjuncts(guard))
     parts = tuple(dict.fromkeys(part for part in flat if part is not True))
     if False in parts:
         return False
@@ -61,7 +81,7 @@ def assuming(guard: Guard, test: Guard) -> Guard:
     return guard if test is None or test is True else both(guard, test)
 
 
-def atoms(guard: Guard) -> Iterator[Claim | InWindow | Unreadable]:
+def atoms(guard: Guard) -> Iterator[Claim | VersionTest | Unreadable]:
     if isinstance(guard, All):
         for part in guard.parts:
             yield from atoms(part)
@@ -71,25 +91,30 @@ def atoms(guard: Guard) -> Iterator[Claim | InWindow | Unreadable]:
         yield guard
 
 
-def reachable(guard: Guard, module: str, version: str, verdicts: Mapping[Claim, Verdict]) -> bool:
-    def outcomes(guard: Guard) -> tuple[bool, bool]:
+def reachable(guard: Guard, module: str, version: str, verdicts: Mapping[Claim, Verdict]) -> bool | None:
+    """None if it depends on a test of this release whose outcome is not known."""
+
+    def outcomes(guard: Guard, in_doubt: bool) -> tuple[bool, bool]:
         """Whether it can be true, and whether it can be false."""
         if isinstance(guard, bool):
             return guard, not guard
         if isinstance(guard, Not):
-            true, false = outcomes(guard.inner)
+            true, false = outcomes(guard.inner, in_doubt)
             return false, true
         if isinstance(guard, All):
-            parts = [outcomes(part) for part in guard.parts]
+            parts = [outcomes(part, in_doubt) for part in guard.parts]
             return all(true for true, _ in parts), any(false for _, false in parts)
         if guard is None or guard.module != module:
             return True, True
-        if isinstance(guard, InWindow):
-            return outcomes(within(version, guard.window))
+        if isinstance(guard, VersionTest):
+            return outcomes(guard.holds(version), in_doubt)
         if isinstance(guard, Unreadable):
-            return False, False
+            return in_doubt, in_doubt
         verdict = verdicts[guard]
-        # After a fault the line stays in, so that its own verdict shows the cause.
-        return (verdict.kind == FAULT, False) if verdict.holds is None else outcomes(verdict.holds)
+        if verdict.kind == FAULT:  # the line stays in, so that its own verdict shows the cause
+            return True, False
+        return (in_doubt, in_doubt) if verdict.holds is None else outcomes(verdict.holds, in_doubt)
 
-    return outcomes(guard)[0]
+    if outcomes(guard, False)[0]:
+        return True
+    return None if outcomes(guard, True)[0] else False

@@ -1,11 +1,12 @@
 """Scan all of a project's files, following its imports of its own modules."""
 
 from collections import ChainMap
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from regraft_compat.scanning.documents import find_documents, module_name, parse_document
+from regraft_compat.scanning.guards import Unreadable, both
 from regraft_compat.scanning.state import State
 from regraft_compat.scanning.statements import Statements
 from regraft_compat.scanning.values import Use, Value
@@ -26,11 +27,28 @@ def scan_source(
     usage = Usage()
     documents = find_documents(paths, root, exclude, usage.unread.append)
     project = _Project(documents, modules)
+    fields, stored = set(), set()
     for path in documents:
-        usage.uses += project.read(path, usage.unread.append, whole=True).uses
+        state = project.read(path, usage.unread.append, whole=True)
+        usage.uses += state.uses
+        fields |= state.fields
+        stored |= state.stored
     usage.files = len(documents)
-    usage.uses = list(dict.fromkeys(usage.uses))
+    usage.uses = list(dict.fromkeys(_unless_supplied(usage.uses, fields, stored)))
     return usage
+
+
+def _unless_supplied(uses: list[Use], fields: set[str], stored: set[str]) -> Iterator[Use]:
+    """The project may supply a name where types are not followed: in its own config, or by assignment."""
+    for use in uses:
+        owner, _, name = use.claim.symbol.rpartition(".")
+        if use.role == "setting":
+            if name not in fields and name not in stored:
+                yield replace(use, role="member")
+        elif use.role in ("read", "call") and name in stored and owner.islower():
+            yield replace(use, guard=both(use.guard, Unreadable(use.claim.module)))
+        else:
+            yield use
 
 
 class _Project:

@@ -26,7 +26,9 @@ from regraft_compat.scanning.values import (
 _RAISES = {
     "import": {"ImportError", "ModuleNotFoundError"},
     "read": {"AttributeError"},
+    "model": {"ImportError", "ModuleNotFoundError"},
     "member": {"AttributeError"},
+    "setting": {"AttributeError"},
     "call": {"TypeError"},
 }
 
@@ -46,10 +48,13 @@ class State:
     file: str
     scope: Scope
     uses: list[Use] = field(default_factory=list)
+    fields: set[str] = field(default_factory=set)  # that its classes declare
+    stored: set[str] = field(default_factory=set)  # attributes that it sets on objects of unknown type
     cell: int = 0
     guard: Guard = True
     attempts: tuple[Attempt, ...] = ()
     cls: LocalClass | None = None
+    in_function: bool = False
     inlining: int = 0
 
     @contextmanager
@@ -67,15 +72,13 @@ class State:
     def record(
         self, claim: Claim, role: Role, at: ast.AST | Location, guard: Guard = True, raises: str = ""
     ) -> None:
-        if self.inlining:
-            return
         errors = {raises} if raises else _RAISES.get(role, set())
         for attempt in reversed(self.attempts):
             if errors and attempt.catches & {*errors, "Exception", "BaseException"}:
                 attempt.needs.append(claim if guard is True else None)
                 guard = both(guard, claim)  # it stays a use wherever it works
                 break
-        if (guard := both(self.guard, guard)) is not False:
+        if (guard := both(self.guard, guard)) is not False and not self.inlining:
             self.uses.append(Use(claim, role, guard, at if isinstance(at, Location) else self.locate(at)))
 
     def resolved(self, value: Value) -> Value:

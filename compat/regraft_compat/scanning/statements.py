@@ -1,24 +1,23 @@
-"""Follow a project's statements: imports, assignments, branches, functions and classes."""
+"""Follow a project's statements: branches, functions and classes."""
 
 import ast
 from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from regraft_compat.claims.names import Anchor, Exists, Importable
-from regraft_compat.scanning import conditions, subclasses
+from regraft_compat.scanning import anchors, helpers, subclasses
+from regraft_compat.scanning.bindings import Bindings
 from regraft_compat.scanning.expressions import Expressions
-from regraft_compat.scanning.guards import Guard, assuming, atoms, both, either, negate
-from regraft_compat.scanning.state import Attempt, State, present
+from regraft_compat.scanning.guards import Guard, VersionTest, assuming, atoms, both, either, negate
+from regraft_compat.scanning.state import Attempt, State
 from regraft_compat.scanning.values import (
-    Flag,
     Helper,
-    Imported,
     LocalClass,
     LocalInstance,
     Scope,
     Upstream,
     Value,
+    is_about_release,
     just,
     only,
     union,
@@ -31,9 +30,11 @@ Outcome = tuple[Guard, dict[str, Value]]  # when a branch is left normally, and 
 
 class Statements:
     def __init__(self, state: State, package: str) -> None:
-        """`package` is what a relative import starts from."""
-        self._state, self._package = state, package
-        self._expressions = Expressions(state)
+        self._state, self._expressions = state, Expressions(state)
+        self._bindings = Bindings(self._expressions, package)
+        self._bind = self._bindings.bind
+        self._returned: list[helpers.Returned] = []
+        self._lazy_annotations = False
         self._bodies: deque[Callable[[], None]] = deque()
         self._around_class: Scope | None = None
 
@@ -66,26 +67,29 @@ class Statements:
         state, reached = self._state, [outcome for outcome in outcomes if outcome[0] is not False]
         for name in dict.fromkeys(name for _, bound in reached for name in bound):
             before = state.scope.get(name, ())
-            state.scope[name] = union((taken, bound.get(name, before)) for taken, bound in reached)
+            options = [(taken, bound.get(name, before)) for taken, bound in reached]
+            is_same = len(options) > 1 and all(value == options[0][1] for _, value in options)
+            state.scope[name] = options[0][1] if is_same else union(options)
         if 0 < len(reached) < len(outcomes):
             state.guard = assuming(state.guard, either(*(taken for taken, _ in reached)))
 
     def _on_if(self, node: ast.If) -> None:
-        test = self._expressions.test(node.test)
-        # With no other way to go, code that looks for an anchor depends on finding it.
-        if not node.orelse or isinstance(node.orelse[-1], ast.Raise):
-            self._record_anchors(test, node)
+        test, before = self._expressions.test(node.test), self._state.guard
+        is_reported = anchors.record_test(self._state, test, node)
         self._join([self._branch(test, node.body), self._branch(negate(test), node.orelse)])
+        if is_reported:  # a break must not hide those that follow it
+            self._state.guard = before
 
     def _on_assert(self, node: ast.Assert) -> None:
-        self._record_anchors(self._expressions.test(node.test), node)
+        anchors.record_test(self._state, test := self._expressions.test(node.test), node)
+        if all(isinstance(atom, VersionTest) for atom in atoms(test)):
+            self._state.guard = assuming(self._state.guard, test)
 
-    def _record_anchors(self, test: Guard, node: ast.stmt) -> None:
-        anchors = list(atoms(test))
-        if len(anchors) == 1 and isinstance(anchor := anchors[0], Anchor):
-            stops = isinstance(node, ast.If) and isinstance(node.body[-1], ast.Raise | ast.Return)
-            if (test == anchor) != stops:
-                self._state.record(anchor, "anchor", node, present(anchor.symbol))
+    def _on_return(self, node: ast.Return) -> None:
+        state, value = self._state, self._expressions.value(node.value)
+        if state.inlining:
+            needs = (need for attempt in state.attempts for need in attempt.needs)
+            self._returned.append((both(state.guard, *needs), value))
 
     def _on_try(self, node: ast.Try) -> None:
         carry_on = [handler for handler in node.handlers if not isinstance(handler.body[-1], ast.Raise)]
@@ -127,38 +131,11 @@ class Statements:
         self._join([(None, {}), *(self._branch(None, case.body) for case in node.cases)])
 
     def _on_import(self, node: ast.Import) -> None:
-        for alias in node.names:
-            top = alias.name.partition(".")[0]
-            if top in self._state.modules:
-                self._state.record(Importable(alias.name), "import", alias)
-            bound = alias.name if alias.asname else top
-            self._state.scope[alias.asname or top] = self._imported(bound)
+        self._bindings.import_modules(node)
 
     def _on_importfrom(self, node: ast.ImportFrom) -> None:
-        parents = self._package.split(".")
-        start = parents[: len(parents) - node.level + 1] if node.level else []
-        module = ".".join(filter(None, [*start, node.module]))
-        for alias in node.names:
-            dotted = f"{module}.{alias.name}".lstrip(".")
-            if module.partition(".")[0] in self._state.modules and not node.level:
-                self._state.record(
-                    Importable(module) if alias.name == "*" else Exists(dotted), "import", alias
-                )
-            if alias.name != "*":
-                self._state.scope[alias.asname or alias.name] = self._imported(dotted, bool(node.level))
-            elif module.partition(".")[0] in self._state.modules and not node.level:
-                self._state.scope["*"] = just(Upstream(module))
-
-    def _imported(self, dotted: str, relative: bool = False) -> Value:
-        if relative or dotted.partition(".")[0] not in self._state.modules:
-            return just(Imported(dotted))
-        module, _, name = dotted.partition(".")
-        owner = just(Upstream(module))
-        return (
-            self._expressions.attribute(owner, name, ast.Pass(), None)
-            if name == "__version__"
-            else just(Upstream(dotted))
-        )
+        self._lazy_annotations |= node.module == "__future__"
+        self._bindings.import_names(node)
 
     def _on_assign(self, node: ast.Assign) -> None:
         value = self._expressions.value(node.value, syntax.tuple_length(node.targets[0]))
@@ -174,39 +151,46 @@ class Statements:
         if isinstance(node.target, ast.Name):
             self._bind(node.target, ())
 
-    def _bind(self, target: ast.expr | None, value: Value) -> None:
-        if isinstance(target, ast.Name):
-            self._state.scope[target.id] = value
-        elif isinstance(target, ast.Attribute):
-            owner = tuple(o for o in self._expressions.value(target.value) if isinstance(o[1], Upstream))
-            self._expressions.attribute(owner, target.attr, target, "monkeypatch")
-        elif isinstance(target, ast.Tuple | ast.List):
-            for element in syntax.flatten([target]):
-                self._bind(element, ())
-        else:
-            self._expressions.value(target)
-
     def _on_functiondef(self, node: Function) -> None:
         state = self._state
-        for expression in (*node.decorator_list, *node.args.defaults, *node.args.kw_defaults):
+        guard = self._unless_skipped(node)
+        annotations = [getattr(a, "annotation", None) for a in ast.iter_child_nodes(node.args)] + [
+            node.returns
+        ]
+        for expression in (
+            *node.args.defaults,
+            *node.args.kw_defaults,
+            *annotations * (not self._lazy_annotations),
+        ):
             self._expressions.value(expression)
         outer, cls = (state.scope, None) if self._around_class is None else (self._around_class, state.cls)
         self._bodies.append(
-            partial(self._run_function, node, outer, state.guard, state.cell, cls or state.cls, bool(cls))
+            partial(self._run_function, node, outer, guard, state.cell, cls or state.cls, bool(cls))
         )
-        body = node.body[ast.get_docstring(node, clean=False) is not None :]
         state.scope[node.name] = ()
-        if len(body) == 1 and isinstance(body[0], ast.Return) and body[0].value:
-            state.scope[node.name] = just(Helper(node.args, body[0].value, outer))
-        elif (
-            not cls
-            and len(body) < 8
-            and any(word in node.name for word in ("is_", "has_", "support", "available"))
-        ):
-            guard = conditions.unreadable(conditions.words_in(node) | {node.name}, state.modules)
-            state.scope[node.name] = () if guard is None else just(Flag(guard))
+        if not cls and helpers.is_worth_following(node, state.modules):
+            state.scope[node.name] = just(Helper(node.args, partial(self._follow, node), outer))
 
     _on_asyncfunctiondef = _on_functiondef
+
+    def _unless_skipped(self, node: Function | ast.ClassDef) -> Guard:
+        guard = self._state.guard
+        for decorator in node.decorator_list:
+            name = syntax.last_name(decorator).lower()
+            if name in ("skipif", "skipunless") and isinstance(decorator, ast.Call) and decorator.args:
+                test = self._expressions.test(decorator.args[0])
+                guard = assuming(guard, negate(test) if name == "skipif" else test)
+            else:
+                self._expressions.value(decorator)
+        return guard
+
+    def _follow(self, node: Function, scope: Scope, depth: int) -> Value:
+        """What a helper returns. Its caller may be in another file."""
+        before, self._returned = self._returned, []
+        with self._state.changed(scope=scope, inlining=depth, guard=True, attempts=()):
+            self.run(node.body)
+        returned, self._returned = self._returned, before
+        return helpers.outcome(node, returned, self._state.modules)
 
     def _run_function(
         self, node: Function, outer: Scope, guard: Guard, cell: int, cls: LocalClass | None, is_method: bool
@@ -222,19 +206,21 @@ class Statements:
         }
         if cls and is_method and "self" in bound:
             bound["self"] = just(LocalInstance(cls))
-        with state.changed(scope=outer.new_child(bound), guard=guard, cell=cell, cls=cls):
+        with state.changed(scope=outer.new_child(bound), guard=guard, cell=cell, cls=cls, in_function=True):
             self.run(node.body)
 
     def _on_classdef(self, node: ast.ClassDef) -> None:
         state = self._state
-        for decorator in node.decorator_list:
-            self._expressions.value(decorator)
+        guard = self._unless_skipped(node)
         cls = subclasses.describe(state, node, [self._expressions.value(base) for base in node.bases])
         subclasses.record_overrides(state, cls)
         around = self._around_class
         self._around_class = state.scope if around is None else around
-        with state.changed(scope=state.scope.new_child(), cls=cls):
+        with state.changed(scope=state.scope.new_child(), cls=cls, guard=guard):
             self.run(node.body)
+            cls.flags = {
+                name: value for name, value in state.scope.maps[0].items() if is_about_release(value)
+            }
         self._around_class = around
         state.scope[node.name] = just(cls)
 

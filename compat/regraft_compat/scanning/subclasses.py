@@ -11,6 +11,8 @@ from regraft_compat.symbols.definitions import parameters_of
 from regraft_compat.symbols.syntax import Function
 
 _EMPTY_BASES = ("object", "ABC", "Generic", "Protocol")
+_NOT_METHODS = {"property", "cached_property", "setter", "getter", "deleter", "overload"}
+_TRANSPARENT = {"staticmethod", "classmethod", "override", "no_grad", "inference_mode", "profiling_decorator"}
 
 
 def describe(state: State, node: ast.ClassDef, bases: list[Value]) -> LocalClass:
@@ -22,6 +24,7 @@ def describe(state: State, node: ast.ClassDef, bases: list[Value]) -> LocalClass
     for statement in syntax.statements(node.body):
         declared = [statement.target] if isinstance(statement, ast.AnnAssign) else syntax.targets(statement)
         cls.members.update(map(syntax.dotted, declared), [getattr(statement, "name", "")])
+        state.fields.update(map(syntax.dotted, declared))
         if isinstance(statement, Function):
             _read_method(state, cls, statement, conditional=statement not in node.body)
     return cls
@@ -36,11 +39,10 @@ def _read_method(state: State, cls: LocalClass, method: Function, conditional: b
             else:
                 delegates |= node.attr == method.name
     decorators = set(map(syntax.last_name, method.decorator_list))
-    if (
-        method.name.startswith("__")
-        or conditional
-        or decorators - {"staticmethod", "classmethod", "override", "no_grad", "profiling_decorator"}
-    ):
+    if method.name.startswith("__") or conditional or decorators & _NOT_METHODS:
+        return
+    if decorators - _TRANSPARENT:  # it may take and return anything
+        cls.methods[method.name] = Method(state.locate(method), "*args, **kwargs", None, delegates)
         return
     shown, starred = [], False
     for parameter in parameters_of(method.args)[

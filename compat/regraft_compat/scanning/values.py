@@ -2,7 +2,7 @@
 
 import ast
 from collections import ChainMap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ class Upstream:
     symbol: str
     instance: bool = False  # an instance of the class
     via_instance: bool = False  # an attribute of one
+    is_args: bool = False  # a trainer's `args`, which may be of the project's own subclass
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,13 @@ class Constant:
 @dataclass(frozen=True)
 class VersionOf:
     module: str
-    parts: int | None = None  # only this many leading numbers
+    span: tuple[int, int] | None = None  # only these of its numbers
+    # split: a list whose first item is the version. opaque: something that was computed from it.
+    form: Literal["plain", "split", "opaque"] = "plain"
+
+    def numbers(self, start: int, stop: int) -> "VersionOf":
+        first, last = self.span or (0, stop)
+        return VersionOf(self.module, (first + start, min(first + stop, last)), self.form)
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,11 @@ class SourceOf:
     symbol: str
     dedented: bool = False
     edited: bool = False
+
+
+@dataclass(frozen=True)
+class Pattern:
+    regex: str
 
 
 @dataclass(frozen=True)
@@ -62,10 +74,10 @@ class Keywords:
 
 @dataclass(frozen=True, eq=False)
 class Helper:
-    """A function of the project that only returns an expression."""
+    """A short function of the project, which is followed where it is called in case it tests a release."""
 
     arguments: ast.arguments
-    returned: ast.expr
+    result: Callable[["Scope", int], "Value"]  # given its variables, and the depth of the call
     scope: "Scope"
 
 
@@ -83,6 +95,7 @@ class LocalClass:
     methods: dict[str, Method] = field(default_factory=dict)
     members: set[str] = field(default_factory=set)
     mentioned: set[str] = field(default_factory=set)  # as attributes of `self`
+    flags: dict[str, "Value"] = field(default_factory=dict)  # members that hold a test or a version
 
 
 @dataclass(frozen=True)
@@ -98,6 +111,7 @@ Thing = (
     | VersionOf
     | Flag
     | SourceOf
+    | Pattern
     | NamesOf
     | Keywords
     | Helper
@@ -115,7 +129,20 @@ def just(thing: Thing) -> Value:
 
 
 def only(value: Value) -> Thing | None:
+    """Apart from the None that stands in for a failed import."""
+    if len(value) == 2 and isinstance(value[0][1], Upstream) and value[1][1] == Constant(None):
+        return value[0][1]
     return value[0][1] if len(value) == 1 else None
+
+
+def is_about_release(value: Value) -> bool:
+    return any(isinstance(thing, Flag | VersionOf) for _, thing in value)
+
+
+def computed_from(values: Iterable[Value]) -> Value:
+    """The result of an operation that is not followed: a test of it still tests a version."""
+    versions = (thing for value in values for _, thing in value if isinstance(thing, VersionOf))
+    return next((just(VersionOf(version.module, form="opaque")) for version in versions), ())
 
 
 def text_of(value: Value) -> str | None:
@@ -138,10 +165,22 @@ class Location:
         return f"{self.file}:{f'cell {self.cell}:' if self.cell else ''}{self.line}"
 
 
-# import: the name must exist. read: so must it, unless the project sets it.
-# The others are a dependency only if they hold in some release: a subclass may add any method.
+# import: the name must exist. read: so must it, unless the project sets it. polyfill: the project adds it.
+# model: a function imports it, and presumably runs only for a model that the release has.
+# From member on, each is a dependency only if it holds in some release: a subclass may add any method.
 Role = Literal[
-    "import", "read", "call", "member", "monkeypatch", "override", "extension", "edited-anchor", "anchor"
+    "import",
+    "read",
+    "call",
+    "anchor",
+    "polyfill",
+    "model",
+    "member",
+    "setting",
+    "monkeypatch",
+    "override",
+    "extension",
+    "edited-anchor",
 ]
 
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from email.parser import BytesHeaderParser
 from functools import cached_property
 
+from packaging.version import Version
+
 from regraft_compat.sources.cache import digest
 
 
@@ -63,6 +65,10 @@ class Release:
     open: Callable[[], Files] = field(compare=False, repr=False)
     uploaded: str = ""
     yanked: bool = False
+
+    @cached_property
+    def order(self) -> Version:
+        return Version(self.version)
 
     def __str__(self) -> str:
         return f"{self.package} {self.version}"

@@ -103,7 +103,19 @@ def member(resolver: "Resolver", cls: Found, name: str) -> Answer:
             return replace(answer, receiver=cls) if isinstance(answer, Found) else answer
     if hasattr(object, name) or hasattr(type, name):
         return Found(f"builtins.object.{name}", None, {"kind": "value"})
-    return weak or doubt or Absent(f"{cls.name} has no {name}", f"{cls.name}.{name}", cls)
+    missing = Absent(f"{cls.name} has no {name}", f"{cls.name}.{name}", cls)
+    return weak or doubt or _from_metaclass(resolver, cls, name) or missing
+
+
+def _from_metaclass(resolver: "Resolver", cls: Found, name: str) -> Answer | None:
+    for base in lineage(resolver, cls):
+        if isinstance(base, Found) and base.module and "metaclass" in base.facts:
+            meta = resolver.follow(base.facts["metaclass"], base.module)
+            if not isinstance(meta, Found) or meta.kind not in ("class", "foreign"):
+                return Unknown(f"the metaclass of {base.name} cannot be read")
+            answer = member(resolver, meta, name)
+            return None if isinstance(answer, Absent) else answer
+    return None
 
 
 def _own_member(resolver: "Resolver", cls: Found, name: str) -> Answer | None:

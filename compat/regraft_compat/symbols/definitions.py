@@ -113,15 +113,18 @@ def read_class(node: ast.ClassDef, members: dict[str, Binding], refer: Refer) ->
     decorator = next((d for d in node.decorator_list if last_name(d) == "dataclass"), None)
     if decorator:
         facts["dataclass"] = not syntax.is_constant(keyword(decorator, "init"), False)
-    metaclass = last_name(keyword(node, "metaclass"))
-    if metaclass not in ("", "ABCMeta") or len(node.decorator_list) > bool(decorator):
+    if (metaclass := keyword(node, "metaclass")) and last_name(metaclass) != "ABCMeta":
+        facts["metaclass"] = refer(metaclass)
+    if "metaclass" in facts or len(node.decorator_list) > bool(decorator):
         facts["custom"] = True
     facts["fields"] = _fields(node, syntax.is_constant(keyword(decorator, "kw_only"), True))
     methods = [method for method in node.body if isinstance(method, Function)]
     for method in sorted(methods, key=lambda method: method.name not in CONSTRUCTORS):
         _read_instance_attributes(method, facts)
         if method.name in CONSTRUCTORS:
-            if message := members.get(method.name, {}).get("deprecated"):
+            message = members.get(method.name, {}).get("deprecated")
+            # A class that warns against being instantiated, as torch's Function does, is there to extend.
+            if message and "not be instantiated" not in message:
                 facts.setdefault("deprecated", message)
             _mark_deprecated_fields(method, facts["fields"])
     return facts

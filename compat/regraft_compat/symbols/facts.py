@@ -43,6 +43,7 @@ class Binding(TypedDict, total=False):
     members: dict[str, "Binding"]
     fields: dict[str, "Binding"]
     dataclass: bool
+    metaclass: str
     custom: bool  # a metaclass or a decorator may have changed its constructor
     open: bool  # instances take attributes from keywords
 
