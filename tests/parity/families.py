@@ -54,6 +54,7 @@ FAMILIES = [
     Family("Mamba", "mamba", "state space", tier=None, lora=False),
     Family("BLOOM", "bloom", "ALiBi", tier=None),
     Family("OPT", "opt", "positions from the mask", tier=None),
+    Family("LLaVA", "llava", IMAGES, tier=None),
     Family("LLaVA-NeXT", "llava_next", IMAGES, tier=None, lora=False),
     Family("T5", "t5", "encoder-decoder", tier="stock"),
     Family("Llama, prompt tuning", "llama", PROMPT_TUNING, tier=None),

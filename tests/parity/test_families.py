@@ -36,7 +36,11 @@ def test_family(family, trainer, row):
             arguments={"peft_config": PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)}
         )
     if family.trait == IMAGES:
-        case = with_images(case)
+        try:
+            case = with_images(case)
+        except ImportError:
+            row["tier"] = "absent"
+            pytest.skip("this transformers needs torchvision for it")
     if family.tier == "packed":
         same_run(case, row=row)
     else:

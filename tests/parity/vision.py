@@ -1,4 +1,4 @@
-"""A tiny LLaVA-NeXT with random images. It needs `image_sizes` as well as the pixels."""
+"""A tiny LLaVA with random images. LLaVA-NeXT needs `image_sizes` as well as the pixels."""
 
 import random
 
@@ -9,7 +9,7 @@ from regraft.trials.data import make_rows, make_tokenizer
 
 _SIDE, _PATCH = 8, 4
 _GRIDS = [[8, 16], [16, 8]]
-_TEMPLATE = (
+TEMPLATE = (
     "{% for message in messages %} {{ message.role }}"
     "{% if message.content is string %} {{ message.content }}{% else %}"
     "{% for part in message.content %} {{ '<image>' if part.type == 'image' else part.text }}{% endfor %}"
@@ -17,24 +17,28 @@ _TEMPLATE = (
 )
 
 
-def with_images(case):
+def _image_processor(name, **options):
+    kind = getattr(transformers, f"{name}Pil", None) or getattr(transformers, name)
+    return kind(size={"shortest_edge": _SIDE}, crop_size=_SIDE, **options)
+
+
+def with_images(case, template=TEMPLATE):
+    """Raises ImportError where this release of transformers needs torchvision for the model."""
     image_token = case.vocabulary - 1
     tokenizer = make_tokenizer(image_token)
     tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
-    without_torchvision = getattr(transformers, "LlavaNextImageProcessorPil", None)
-    images = (without_torchvision or transformers.LlavaNextImageProcessor)(
-        size={"shortest_edge": _SIDE}, crop_size=_SIDE, image_grid_pinpoints=_GRIDS
+    tower = {"model_type": "clip_vision_model", "image_size": _SIDE, "patch_size": _PATCH}
+    tower |= {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    traits = {"vision_config": tower, "image_token_index": image_token}
+    if case.model_type == "llava_next":
+        traits["image_grid_pinpoints"] = _GRIDS
+        kind = transformers.LlavaNextProcessor
+        images = _image_processor("LlavaNextImageProcessor", image_grid_pinpoints=_GRIDS)
+    else:
+        kind, images = transformers.LlavaProcessor, _image_processor("CLIPImageProcessor")
+    processor = kind(
+        images, tokenizer, _PATCH, "default", chat_template=template, num_additional_image_tokens=1
     )
-    processor = transformers.LlavaNextProcessor(
-        images, tokenizer, _PATCH, "default", chat_template=_TEMPLATE, num_additional_image_tokens=1
-    )
-    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-    traits = {
-        "vision_config": tower
-        | {"model_type": "clip_vision_model", "image_size": _SIDE, "patch_size": _PATCH},
-        "image_token_index": image_token,
-        "image_grid_pinpoints": _GRIDS,
-    }
     draw = random.Random(case.seed)
     rows = make_rows(case.but(chat=True, vocabulary=image_token), case.batch * case.steps, case.seed)
     for row in rows:

@@ -138,3 +138,11 @@ def test_an_unknown_loss_type_runs_stock_and_says_so(monkeypatch):
     monkeypatch.setenv("REGRAFT_STRICT", "1")
     with pytest.raises(regraft.RegraftError, match="loss type 'dr_grpo'"):
         train(GRPO, patched=True)
+
+
+@pytest.mark.parametrize("trainer", ["grpo", "dpo"])
+def test_padded_rows_keep_stocks_dropout_draws(trainer):
+    case = GRPO if trainer == "grpo" else Case("dpo")
+    report = same_run(case.but(model_type="bloom", traits={"hidden_dropout": 0.2}))
+    assert report[trainer].counts["rows"] and not report["grpo-regroup"].counts
+    assert any("dropout is on" in note for note in report[trainer].notes)

@@ -103,7 +103,7 @@ class Call:
         else:
             notices.fallback(self.patch, f"tier: rows (padded, with the tiled head), because {scores.reason}")
         if plan.traits.has_dropout and self.model.training:
-            notices.note(self.patch, "dropout is on, so the random draws differ from stock's")
+            notices.note(self.patch, "dropout is on, so the random draws may differ from stock's")
 
     def _real_logits(self) -> Callable[[str], Tensor]:
         """They may be asked for after TRL has left the block that switched its adapter and gradients off."""

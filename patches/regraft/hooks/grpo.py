@@ -77,7 +77,7 @@ def _call(
     request = Request(
         temperature=trainer.temperature,
         extras=frozenset(["entropy"] if entropy else []),
-        entropy_gradient=entropy and grpo_loss.rewards_entropy(trainer),
+        entropy_gradient=entropy and grpo_loss.may_differentiate_entropy(trainer),
         float32=float32,
     )
     refusal = calls.unknown_loss(trainer.loss_type, grpo_loss.known_types())

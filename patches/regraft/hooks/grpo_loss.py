@@ -17,6 +17,7 @@ from regraft.rewriting import FunctionSource
 from regraft.rules.grpo import LOSS_AT_CAP
 
 _LOSS_METHODS = (
+    "_prepare_inputs",
     "compute_loss",
     "_compute_loss",
     "_get_per_token_logps",
@@ -33,14 +34,27 @@ def rewards_entropy(trainer: Any) -> bool:
     return bool(getattr(trainer, "_entropy_bonus_enabled", False))
 
 
+def may_differentiate_entropy(trainer: Any) -> bool:
+    """From 1.15.0 stock's entropy always has a gradient, which a loss that we have not read could use."""
+    return rewards_entropy(trainer) or (trl_version() >= Version("1.15") and why_unknown(trainer) is not None)
+
+
 def why_unknown(trainer: Any) -> str | None:
     for name in _LOSS_METHODS:
         owner = next((cls for cls in type(trainer).__mro__ if name in vars(cls)), None)
-        if name in vars(trainer) or (owner and owner.__module__ != "trl.trainer.grpo_trainer"):
+        if name in vars(trainer) or (owner and not _is_trls_own(vars(owner)[name])):
             return f"{name} is overridden"
     if caps.above_cap("trl", str(trl_version())) and installed_loss() != LOSS_AT_CAP:
         return "this release is above the cap and its loss has changed"
     return None if trainer.loss_type in known_types() else f"loss type {trainer.loss_type!r} is not known"
+
+
+def _is_trls_own(method: Any) -> bool:
+    """By its globals, which `functools.wraps` does not copy to a replacement."""
+    home = getattr(method, "__globals__", {}).get("__name__")
+    if home == "trl.extras.profiling":
+        return _is_trls_own(method.__wrapped__)
+    return home == "trl.trainer.grpo_trainer"
 
 
 def why_split_matters(trainer: Any) -> str | None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from regraft import notices
 from regraft.hooks import grpo_loss
-from regraft.scoring import traits
+from regraft.scoring import probe, traits
 
 _PATCH = "grpo-regroup"
 
@@ -35,6 +35,8 @@ def _why_batch_stays(trainer: Any, batch: dict[str, Any]) -> str | None:
     known = traits.of(trainer.model)
     if known is None or known.width_matters(batch["prompt_ids"].shape[1] + batch["completion_ids"].shape[1]):
         return "the model's result may depend on the width of each micro-batch"
+    if probe.never_packs(trainer.model):
+        return "this model's rows are not packed"
     return traits.passing_obstacle(trainer.model)
 
 

@@ -7,6 +7,7 @@ import torch
 from regraft import notices
 from regraft.hooks import calls
 from regraft.rollouts import choosing, generation
+from regraft.scoring.gpu.backends import rounds_float32
 from regraft.scoring.unsupported import Unsupported
 
 _PATCH = "grpo-rollouts"
@@ -14,8 +15,9 @@ _PATCH = "grpo-rollouts"
 
 def generate(trainer: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     inputs = calls.named(args, kwargs)
-    autocasts = torch.is_autocast_enabled(inputs["input_ids"].device.type)
-    in_float32 = trainer.accelerator.mixed_precision == "no" and not autocasts
+    device = inputs["input_ids"].device
+    rounds = torch.is_autocast_enabled(device.type) or rounds_float32(device)
+    in_float32 = trainer.accelerator.mixed_precision == "no" and not rounds
     try:
         plan = choosing.plan_for(model, inputs, in_float32)
     except Unsupported as reason:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from regraft.scoring import models, passes, scorer
 from regraft.scoring.batch import Batch
+from regraft.scoring.gpu.backends import rounds_float32
 from regraft.scoring.plan import Plan
 from regraft.scoring.softmax import Request
 from regraft.scoring.unsupported import Unsupported
@@ -113,7 +114,7 @@ def tolerance(language_model: Any, device: torch.device, autocasts: bool) -> flo
     halves = any(weight.dtype in (torch.float16, torch.bfloat16) for weight in language_model.parameters())
     if halves or autocasts:
         return 0.1
-    return 0.02 if device.type != "cpu" and torch.get_float32_matmul_precision() != "highest" else 5e-4
+    return 0.02 if rounds_float32(device) else 5e-4
 
 
 def relative_error(found: Tensor, wanted: Tensor, least_spread: float = 1e-12) -> float:

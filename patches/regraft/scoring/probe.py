@@ -39,15 +39,34 @@ def plan_for(
     if language_model is None:
         raise Unsupported("the model is not a transformers model")
     setting = language_model.config._attn_implementation, language_model.dtype, device
-    key = (*setting, torch.is_grad_enabled(), aux_loss, rival)
+    model = models.without_ddp(model)
+    key = (
+        *setting,
+        frozenset(models.wrappers(model)),
+        _adapters(model),
+        torch.is_grad_enabled(),
+        aux_loss,
+        rival,
+    )
     plans = _plans.setdefault(language_model, {})
     if key not in plans:
-        model = models.without_ddp(model)
         with laboratory.undisturbed(model, device):
             plans[key] = _Probe(model, device, aux_loss, rival).run()
     if plans[key].tier == "stock":
         raise Unsupported(plans[key].reason)
     return plans[key]
+
+
+def never_packs(model: nn.Module) -> bool:
+    """Whether the model has been probed, and each time found unfit for packing."""
+    plans = _plans.get(models.language_model(model), {})
+    return bool(plans) and all(plan.tier != "packed" for plan in plans.values())
+
+
+def _adapters(model: nn.Module) -> str:
+    """One base model can serve several trainers in turn, each with adapters of another kind."""
+    configs = getattr(model, "peft_config", {}).values()
+    return repr([(type(config), getattr(config, "alora_invocation_tokens", None)) for config in configs])
 
 
 def forget() -> None:
@@ -99,8 +118,12 @@ class _Probe:
         if plan.traits.mixes_outside_attention:
             self.failure = "its convolution or state-space layers would carry one row into the next"
             return None
-        if getattr(getattr(lab.model, "active_peft_config", None), "is_prompt_learning", False):
+        adapters = getattr(lab.model, "peft_config", {}).values()
+        if any(config.is_prompt_learning for config in adapters):
             self.failure = "its adapter adds virtual tokens to each row"
+            return None
+        if any(getattr(config, "alora_invocation_tokens", None) for config in adapters):
+            self.failure = "its adapter starts at a place of its own in each row"
             return None
         routing.install(lab.model)
         plan = dataclasses.replace(plan, tier="packed")
@@ -203,6 +226,8 @@ class _Probe:
             lab.model(
                 input_ids=ids, attention_mask=torch.ones_like(ids), **passes.quiet_options(lab.language_model)
             )
+        if not seen:
+            raise Unsupported("its adapter calls the model by a path of its own")
         size = len(seen[0])
         low, high = seen[0][size // 3 : size // 3 + 2].tolist()
         return Squash(low / tiny, high if high < huge * low / tiny / 2 else None), size

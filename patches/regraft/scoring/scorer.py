@@ -110,7 +110,8 @@ def _score_rows(model: nn.Module, plan: Plan, batch: Batch, request: Request) ->
     _, attended, predicts, _ = batch.on_host
     device, width = batch.input_ids.device, batch.input_ids.shape[1]
     length_matters = width > min(plan.traits.packs_up_to, plan.traits.plain_positions_up_to)
-    if plan.trims_columns and not (batch.media or length_matters):
+    draws = plan.traits.has_dropout and model.training  # the same shapes give stock's random draws
+    if plan.trims_columns and not (batch.media or length_matters or draws):
         width = int(np.flatnonzero((attended | predicts).any(0)).max(initial=0)) + 1
     inputs = {"input_ids": batch.input_ids[:, :width], "attention_mask": batch.attention_mask[:, :width]}
     inputs |= batch.media | passes.quiet_options(models.language_model(model), batch.aux_loss)

@@ -17,6 +17,7 @@ from regraft.scoring.routing import Backend
 _LENGTH_SETTING = re.compile(
     r"window_size|attention_window|attention_chunk|local_att|index_topk|floor_scale|sparse_block|_block_size$"
 )
+_DROPOUT_RATE = re.compile(r"dropout|layerdrop|jitter_noise")
 
 
 @dataclass(frozen=True)
@@ -72,8 +73,7 @@ def read(model: Any) -> Traits:
         plain_positions_up_to=min(original, default=math.inf),
         rope_follows_length=follows,
         has_experts=any("experts" in name and value > 1 for name, value in numbers),
-        has_dropout=any(isinstance(module, nn.Dropout) and module.p > 0 for module in model.modules())
-        or any(name == "attention_dropout" for name, _ in numbers),
+        has_dropout=any(map(_drops_out, model.modules())),
         mixes_outside_attention=any(isinstance(module, nn.Conv1d) for module in layers(model).modules()),
     )
 
@@ -102,6 +102,14 @@ def window_by_config(backend: Backend) -> int | None:
 
 def no_window(backend: Backend) -> None:
     return None
+
+
+def _drops_out(module: nn.Module) -> bool:
+    """Many layers keep a rate and call the function, which TRL's `disable_dropout` does not reach."""
+    if isinstance(module, nn.Dropout):
+        return module.p > 0
+    rates = (value for name, value in vars(module).items() if _DROPOUT_RATE.search(name))
+    return any(type(rate) is float and rate > 0 for rate in rates)
 
 
 def _settings(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:
