@@ -18,6 +18,18 @@ RELEASE = Version(trl.__version__)
 TRL_FIELDS = {known.name for known in dataclasses.fields(trl.GRPOConfig)}
 SIZE, RATE = 4, 0.02  # rows in a group; the trials' learning rate
 VARIED, OTHER, FLAT = [0.0, 1.0, 0.0, 3.0], [2.0, 0.0, 1.0, 1.0], [1.0] * SIZE
+LOSS_TYPES = ["grpo", "bnpo", "dr_grpo", *(["dapo"] if Version("0.22") <= RELEASE else [])]
+EVERYTHING = {
+    **dict.fromkeys(
+        ["decoupled_rewards", "skip_zero_advantage", "defer_rerolling", "dynamic_sampling"], True
+    ),
+    **dict.fromkeys(["async_grpo_prefetch", "mask_truncated_completions"], True),
+    "advantage_clip": 1.2,
+    "replay_buffer_size": 2,
+    "ref_model_ema_alpha": 0.3,
+    "tis_threshold": 1.01,
+    "off_policy_mask_threshold": 0.01,
+}
 TOKENIZER = make_tokenizer(128)
 _backward = {"divisor": 1}  # transformers 5.4 has accelerate divide by the accumulation steps once more
 
@@ -81,6 +93,19 @@ def prepare(case, folder, patched=True):
 def observe(case, folder, patched=True, **train_arguments):
     run, record = prepare(case, folder, patched)
     return measure(run, **train_arguments), record
+
+
+def always_sample(trainer, completions):
+    """In place of `generate`: row i gets `completions[i]`."""
+    own, width = trainer.model.generate, max(map(len, completions))
+    padded = torch.tensor([ids + [TOKENIZER.pad_token_id] * (width - len(ids)) for ids in completions])
+
+    def generate(input_ids, **options):
+        if "logits_processor" in options:
+            return own(input_ids=input_ids, **options)  # the fast path's rehearsal
+        return torch.cat([input_ids, padded[: len(input_ids)]], dim=1)
+
+    trainer.model.generate = generate
 
 
 def z_scores(values):

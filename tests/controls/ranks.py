@@ -1,13 +1,16 @@
-"""Run under torchrun: each control on two ranks, with a group that straddles them."""
+"""`torchrun ranks.py FOLDER CHECK...`: the controls on two ranks, with a group that straddles them."""
 
 import os
 import sys
+import threading
 from pathlib import Path
 
 import torch.distributed as dist
 
 from controls.oracle import (
+    EVERYTHING,
     FLAT,
+    LOSS_TYPES,
     OTHER,
     VARIED,
     Row,
@@ -40,7 +43,7 @@ def on_two_ranks(case, name, **train_arguments):
 
 
 def advantages_and_skipping():
-    for loss_type in ("grpo", "dapo"):
+    for loss_type in ("grpo", LOSS_TYPES[-1]):
         controls = {"decoupled_rewards": True, "advantage_clip": 1.2, "skip_zero_advantage": True}
         case = scripted([FLAT, VARIED, OTHER], beta=0.5, loss_type=loss_type, **controls)
         _, record = on_two_ranks(case, "skip")
@@ -86,7 +89,27 @@ def prefetching_and_resuming():
     assert error(resumed.update(1), record.update(3)) < 1e-3
 
 
+def everything_in_float16():
+    tables = [FLAT, VARIED, *[FLAT] * 6, OTHER, *[FLAT] * 3]
+    checked = {"eval_strategy": "steps", "eval_steps": 2, "gradient_checkpointing": True}
+    case = scripted(tables, steps=6, beta=0.5, grpo_fp16=True, **EVERYTHING, **checked).but(evaluate=True)
+    run, _ = on_two_ranks(case.with_options(per_device_eval_batch_size=4), "everything")
+    both = [None, None]
+    dist.all_gather_object(both, run.update)
+    assert both[0].equal(both[1]) and both[0].isfinite().all() and both[0].any()
+    assert logged(run, "stale_steps")[:6] == [0, 1, 1, 1, 1, 1]
+
+
+def failing_in_one_background():
+    def judge(prompts, **_):
+        if dist.get_rank() == 1 and threading.current_thread() is not threading.main_thread():
+            raise KeyError("no answer")
+        return [0.0] * len(prompts)
+
+    on_two_ranks(scripted([VARIED] * 9, steps=3, async_grpo_prefetch=True).but(rewards=[judge]), "failing")
+
+
 model_folder(scripted([FLAT]))  # once ranks are joined, only the first can save a model
-for check in (advantages_and_skipping, refilling, replaying, prefetching_and_resuming):
-    check()
+for check in sys.argv[2:]:
+    globals()[check]()
 print(f"rank {dist.get_rank()} of {dist.get_world_size()} agrees")

@@ -8,22 +8,29 @@ from packaging.version import Version
 
 from controls.oracle import (
     FLAT,
+    LOSS_TYPES,
     OTHER,
     RELEASE,
     VARIED,
+    always_sample,
     assert_update,
     error,
     expected_update,
     group_advantages,
     logged,
     observe,
+    prepare,
     scripted,
     z_scores,
 )
 from regraft.controls import advantages
+from regraft.trials import measure
 
 NAN = math.nan
-LOSS_TYPES = ["grpo", "bnpo", "dr_grpo", *(["dapo"] if Version("0.22") <= RELEASE else [])]
+
+
+def each_loss_type(quick):
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in LOSS_TYPES]
 
 
 def second_reward(tables):
@@ -72,7 +79,7 @@ def test_small_rewards_differ_and_rounding_does_not():
     assert advantages.is_uniform(groups).tolist() == [False, True, True, True]
 
 
-@pytest.mark.parametrize("decoupled", [False, True])
+@pytest.mark.parametrize("decoupled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_advantage_clip_clamps_the_final_advantages(tmp_path, decoupled):
     case = scripted([VARIED, OTHER], advantage_clip=0.75, decoupled_rewards=decoupled)
     _, record = observe(case, tmp_path)
@@ -82,7 +89,7 @@ def test_advantage_clip_clamps_the_final_advantages(tmp_path, decoupled):
     assert_update(record.update(0), wanted, unlike=expected_update(case, start, rows, free))
 
 
-@pytest.mark.parametrize("loss_type", LOSS_TYPES)
+@pytest.mark.parametrize("loss_type", each_loss_type(quick={"grpo", LOSS_TYPES[-1]}))
 def test_a_skipped_group_leaves_the_kl_term_and_the_denominator(tmp_path, loss_type):
     case = scripted([FLAT, VARIED], skip_zero_advantage=True, beta=0.5, loss_type=loss_type)
     if loss_type == "bnpo":  # stock's own result depends on how rows fall into micro-batches
@@ -96,6 +103,7 @@ def test_a_skipped_group_leaves_the_kl_term_and_the_denominator(tmp_path, loss_t
     assert logged(run, "distinct_rewards") == [(1 + 3) / 2]
 
 
+@pytest.mark.slow
 def test_bnpo_does_not_count_a_micro_batch_of_skipped_rows(tmp_path):
     case = scripted([FLAT, VARIED], skip_zero_advantage=True, loss_type="bnpo").but(batch=1, accumulation=8)
     _, record = observe(case, tmp_path)
@@ -103,7 +111,7 @@ def test_bnpo_does_not_count_a_micro_batch_of_skipped_rows(tmp_path):
     assert error(record.update(0), expected_update(row_means, record.weights[0], record.calls[0][4:])) < 1e-3
 
 
-@pytest.mark.parametrize("loss_type", LOSS_TYPES)
+@pytest.mark.parametrize("loss_type", each_loss_type(quick={LOSS_TYPES[-1]}))
 def test_skipping_changes_nothing_while_no_group_is_uniform(tmp_path, loss_type):
     case = scripted([OTHER, VARIED], beta=0.5, loss_type=loss_type, mask_truncated_completions=True)
     case = case.but(completion=(1, 4))
@@ -121,6 +129,7 @@ def test_a_step_of_only_uniform_groups_changes_nothing_and_logs_finite_values(tm
     assert logged(run, "trainable_groups") == [0]
 
 
+@pytest.mark.slow
 def test_truncated_completions_stay_masked_beside_skipped_groups(tmp_path):
     case = scripted([FLAT, VARIED], skip_zero_advantage=True, mask_truncated_completions=True)
     case = case.but(completion=(1, 4))
@@ -129,3 +138,31 @@ def test_truncated_completions_stay_masked_beside_skipped_groups(tmp_path):
     ended = [float(row.completion[-1] == 1) for row in kept]
     wanted = expected_update(case, start, kept, factors=ended)
     assert_update(record.update(0), wanted, unlike=expected_update(case, start, kept))
+
+
+@pytest.mark.parametrize("control", ["skip_zero_advantage", "dynamic_sampling"])
+def test_skipped_and_padded_tokens_cannot_overflow_the_loss(tmp_path, monkeypatch, control):
+    monkeypatch.setenv("REGRAFT_DISABLE", "grpo")  # stock scoring gives masked tokens real log-probs
+    first = FLAT if control == "skip_zero_advantage" else OTHER
+    case = scripted([first, VARIED], beta=0.5, temperature=1e-3, num_iterations=2, **{control: True})
+    run, _ = prepare(case.but(lora_options={"init_lora_weights": True}), tmp_path)
+    always_sample(run.trainer, [[*range(10 * index + 10, 11 * index + 13), 1] for index in range(8)])
+    assert measure(run).update.isfinite().all()
+
+
+@pytest.mark.skipif(Version("1.0") > RELEASE, reason="these loss types came later")
+@pytest.mark.parametrize("loss_type", ["sapo", "cispo", "vespo", "luspo"])
+@pytest.mark.slow
+def test_skipping_a_group_is_stocks_run_without_it(tmp_path, loss_type):
+    level = "sequence" if loss_type == "luspo" else "token"
+    case = scripted([VARIED, FLAT], beta=0.5, loss_type=loss_type, importance_sampling_level=level)
+    completions = [[10 + index, 30 + index, 1] for index in range(8)]
+    updates = []
+    for variant, patched in (
+        (case.with_options(skip_zero_advantage=True), True),
+        (case.but(rows=case.rows[:1], batch=2), False),
+    ):
+        run, _ = prepare(variant, tmp_path, patched)
+        always_sample(run.trainer, completions)
+        updates.append(measure(run).update)
+    assert error(*updates) < 1e-3

@@ -6,8 +6,11 @@ import pytest
 import trl
 
 import regraft
-from controls.oracle import OTHER, TRL_FIELDS, VARIED, observe, prepare, scripted
+from controls.oracle import OTHER, TOKENIZER, TRL_FIELDS, VARIED, observe, prepare, scripted
+from regraft.controls import options
 from regraft.trials import Case, differences, measure, train_both
+from regraft.trials.data import make_dataset
+from regraft.trials.models import load_model
 
 NUMBERS = {  # two valid values at the edges, then invalid ones
     "advantage_clip": ([1e-9, 7], [0, -1.0, math.inf]),
@@ -47,6 +50,7 @@ CONFLICTS = [
     ("decoupled_rewards", True, "multi_objective_aggregation", "normalize_then_sum"),
     ("decoupled_rewards", True, "scale_rewards", False),
     ("ref_model_ema_alpha", 0.5, "sync_ref_model", True),
+    ("ref_model_ema_alpha", 0.5, "ref_model_mixup_alpha", 0.9),
     ("tis_threshold", 2.0, "vllm_importance_sampling_correction", False),
     ("tis_threshold", 2.0, "vllm_importance_sampling_mode", "token_mask"),
     ("tis_threshold", 2.0, "vllm_importance_sampling_cap", 9.0),
@@ -70,6 +74,15 @@ def test_other_trainers_refuse_a_control(kind):
         config(kind, advantage_clip=1.0)
 
 
+@pytest.mark.parametrize("kind", ["dpo", "kto"])
+def test_other_trainers_refuse_assigned_controls(kind):
+    case, args = Case(kind, layers=1), config(f"{kind.upper()}Config")
+    args.advantage_clip, args.dynamic_sampling = 1.0, True
+    parts = {"model": load_model(case), "train_dataset": make_dataset(case), "processing_class": TOKENIZER}
+    with pytest.raises(ValueError, match=r"advantage_clip is for GRPO.*\n.*dynamic_sampling is for GRPO"):
+        getattr(regraft, f"{kind.upper()}Trainer")(args=args, **parts)
+
+
 def test_yaml_and_the_command_line(tmp_path):
     file = tmp_path / "run.yaml"
     file.write_text(
@@ -82,6 +95,16 @@ def test_yaml_and_the_command_line(tmp_path):
     file.write_text(file.read_text() + "tis_threshold: true\n")
     with pytest.raises(ValueError, match="tis_threshold must be"):
         trl.TrlParser(regraft.GRPOConfig).parse_args_and_config(words)
+
+
+def test_every_control_can_be_set_on_the_command_line():
+    wanted = {name: values[0][1] for name, values in NUMBERS.items()}
+    words = [word for name, value in wanted.items() for word in (f"--{name}", str(value))]
+    switches = {name: True for name in options.DEFAULTS if name not in NUMBERS}
+    words += [*(f"--{name}" for name in switches), "--output_dir", "out", "--use_cpu", "--beta", "0.1"]
+    (args,) = trl.TrlParser(regraft.GRPOConfig).parse_args_and_config(words)
+    assert options.chosen(args) == wanted | switches
+    assert (args.fp16, args.bf16) == (True, False)
 
 
 def test_copies_keep_the_controls():
@@ -132,6 +155,7 @@ def test_with_everything_off_the_run_and_its_logs_are_stock():
     assert not any("controls" in name for entry in patched.logs for name in entry)
 
 
+@pytest.mark.slow
 def test_controls_that_find_nothing_to_do_leave_the_run_stock(tmp_path):
     case = scripted([VARIED, OTHER] * 2, steps=2, beta=0.1)
     idle = case.with_options(

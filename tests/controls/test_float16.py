@@ -7,7 +7,7 @@ from controls.oracle import OTHER, VARIED, error, expected_update, prepare, scri
 from regraft.trials import measure
 
 
-@pytest.mark.parametrize("lora", [True, False])
+@pytest.mark.parametrize("lora", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_every_layer_computes_in_float16_and_the_update_is_unscaled(tmp_path, lora):
     case = scripted([VARIED, OTHER], grpo_fp16=True, beta=0.1).but(lora=lora)
     run, record = prepare(case, tmp_path)
@@ -31,6 +31,7 @@ def test_a_step_whose_gradients_overflow_is_skipped(tmp_path):
     assert scaler.get_scale() == 2.0**39
 
 
+@pytest.mark.slow
 def test_with_clipping_and_prefetch(tmp_path):
     case = scripted(
         [VARIED, OTHER] * 3, steps=6, grpo_fp16=True, async_grpo_prefetch=True, max_grad_norm=0.01

@@ -1,9 +1,12 @@
 """tis_threshold, off_policy_mask_threshold and ref_model_ema_alpha."""
 
+from itertools import compress
+
 import pytest
 import torch
 from packaging.version import Version
 
+import regraft
 from controls.oracle import (
     FLAT,
     OTHER,
@@ -17,13 +20,16 @@ from controls.oracle import (
     logps,
     observe,
     policy,
+    prepare,
     scripted,
+    z_scores,
 )
 from regraft.controls.reference import MovingAverage
 
 
 def test_tis_truncates_the_ratio_to_an_older_policy(tmp_path):
     case = scripted([VARIED, FLAT, FLAT, OTHER], steps=2, replay_buffer_size=1, tis_threshold=1.01, beta=0.1)
+    case = case.with_options(learning_rate=0.1)  # so that the policies differ enough
     _, record = observe(case, tmp_path)
     then, now = (policy(case, weights) for weights in record.weights[:2])
     rows = record.calls[0][:4] + record.calls[1][4:]
@@ -58,6 +64,7 @@ def test_tis_is_refused_when_the_trainer_is_the_sampler(tmp_path):
 
 def test_the_off_policy_mask_drops_drifted_rows_with_a_negative_advantage(tmp_path):
     case = scripted([VARIED, OTHER], steps=2, num_iterations=2, off_policy_mask_threshold=0.01, beta=0.1)
+    case = case.with_options(learning_rate=0.1)
     _, record = observe(case, tmp_path)
     (rows,), (then, now) = record.calls, (policy(case, weights) for weights in record.weights[:2])
     old = [logps(then, row) for row in rows]
@@ -86,6 +93,7 @@ def test_the_reference_follows_the_policy(tmp_path, lora):
     assert_update(record.update(2), wanted, unlike=other_side)
 
 
+@pytest.mark.slow
 def test_replayed_rows_meet_the_present_reference(tmp_path):
     case = scripted(
         [VARIED, OTHER, FLAT, FLAT], steps=2, replay_buffer_size=2, ref_model_ema_alpha=0.5, beta=2.0
@@ -107,3 +115,45 @@ def test_a_small_alpha_moves_a_bfloat16_reference():
     for _ in range(1000):
         average.step()
     assert reference.weight.item() == pytest.approx(2 - 0.999**1000, abs=0.01)
+
+
+def test_a_reference_without_a_trained_weight_is_refused():
+    with pytest.raises(ValueError, match="ref_model_ema_alpha cannot average weight"):
+        MovingAverage(torch.nn.Embedding(3, 1), torch.nn.Embedding(2, 1), alpha=0.5)
+
+
+@pytest.mark.parametrize("iterations", [1, 2])
+def test_an_off_policy_mask_that_cannot_act_is_announced(tmp_path, iterations):
+    prepare(scripted([VARIED, OTHER], off_policy_mask_threshold=0.1, num_iterations=iterations), tmp_path)
+    assert ("will mask nothing" in str(regraft.report()["controls"])) == (iterations == 1)
+
+
+def test_the_controls_act_together(tmp_path):
+    case = scripted(
+        [VARIED, FLAT, FLAT, FLAT],
+        steps=2,
+        beta=0.5,
+        learning_rate=0.1,
+        decoupled_rewards=True,
+        advantage_clip=1.5,
+        skip_zero_advantage=True,
+        replay_buffer_size=1,
+        tis_threshold=1.01,
+        ref_model_ema_alpha=0.25,
+        async_grpo_prefetch=True,
+        mask_truncated_completions=True,
+    ).but(completion=(1, 6))
+    _, record = observe(case, tmp_path)
+    rows, (then, now) = record.calls[0][:4], (policy(case, weights) for weights in record.weights[:2])
+    advantages = [max(-1.5, min(1.5, z)) for z in z_scores(group_advantages(rows) + [0.0] * 4)[:4]]
+    ended = [row.completion[-1] == 1 for row in rows]
+    ratios = [(logps(now, row) - logps(then, row)).detach().exp().clamp(max=1.01) for row in rows]
+    wanted = expected_update(
+        case,
+        record.weights[1],
+        [*compress(rows, ended)],
+        [*compress(advantages, ended)],
+        reference=averaged(record.weights[:2], 0.25),
+        factors=[*compress(ratios, ended)],
+    )
+    assert error(record.update(1), wanted * sum(ended) / 4) < 1e-3  # a truncated row still counts, as in TRL

@@ -22,6 +22,7 @@ from controls.oracle import (
     prepare,
     scripted,
 )
+from regraft.controls.snapshot import Snapshot
 from regraft.trials import measure
 
 PATIENCE = 60  # seconds; only a failing test waits this long
@@ -39,9 +40,9 @@ def is_stopped():
     return not any(thread.name == "regraft-prefetch" for thread in threading.enumerate())
 
 
-@pytest.mark.parametrize("lora", [True, False])
+@pytest.mark.parametrize("lora", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_batch_is_one_step_stale_and_corrected(tmp_path, lora):
-    case = prefetching(3, beta=0.1).but(lora=lora)
+    case = prefetching(3, beta=0.1, learning_rate=0.06 if lora else 0.02).but(lora=lora)
     run, record = observe(case, tmp_path)
     assert record.prompts == [[0, 1], [2, 3], [4, 5]]  # in order, and none after the last step
     assert logged(run, "stale_steps") == [0, 1, 1]
@@ -77,13 +78,14 @@ def test_rewards_are_computed_while_a_step_trains_and_never_with_its_model(tmp_p
     assert (True, True) not in runners
 
 
+@pytest.mark.slow
 def test_a_batch_that_serves_several_steps_is_sampled_one_step_before_its_first(tmp_path):
     run, record = observe(prefetching(6, num_iterations=3), tmp_path)
     assert record.prompts == [[0, 1], [2, 3]]
     assert logged(run, "stale_steps") == [0, None, None, 1, None, None]
 
 
-@pytest.mark.parametrize("prompts", [2, 4])
+@pytest.mark.parametrize("prompts", [pytest.param(2, marks=pytest.mark.slow), 4])
 def test_the_order_of_prompts_is_stock_across_epochs(tmp_path, prompts):
     case = scripted([VARIED] * prompts, steps=5, shuffle_dataset=True)
     _, stock = observe(case, tmp_path, patched=False)
@@ -93,6 +95,7 @@ def test_the_order_of_prompts_is_stock_across_epochs(tmp_path, prompts):
 
 
 @pytest.mark.skipif(Version("1.9") > RELEASE, reason="this release refuses a streamed data set")
+@pytest.mark.slow
 def test_a_streamed_data_set_is_read_ahead_and_refilled_from(tmp_path):
     case = prefetching(3, [FLAT, VARIED, OTHER, OTHER], dynamic_sampling=True)
     stream = Dataset.from_list(case.rows).to_iterable_dataset()
@@ -100,6 +103,7 @@ def test_a_streamed_data_set_is_read_ahead_and_refilled_from(tmp_path):
     assert (logged(run, "stale_steps"), logged(run, "refilled_groups")) == ([0, 1, 1], [1, 0, 1])
 
 
+@pytest.mark.slow
 def test_a_run_repeats_exactly_with_dropout_and_checkpointing(tmp_path):
     case = prefetching(4, gradient_checkpointing=True).but(lora_options={"lora_dropout": 0.3})
     (one, _), (other, _) = observe(case, tmp_path), observe(case, tmp_path)
@@ -107,6 +111,7 @@ def test_a_run_repeats_exactly_with_dropout_and_checkpointing(tmp_path):
     assert error(one.update, other.update) < 1e-5
 
 
+@pytest.mark.slow
 def test_evaluation_between_steps_does_not_take_the_prefetched_batch(tmp_path):
     case = prefetching(3, eval_strategy="steps", eval_steps=1).but(evaluate=True)
     run, _ = observe(case, tmp_path)
@@ -142,3 +147,12 @@ def test_the_thread_is_gone_when_training_ends_early(tmp_path, how):
         measure(run)
     assert run.trainer.state.global_step == 1
     assert is_stopped()
+
+
+def test_switching_the_snapshots_adapter_leaves_the_policy_alone(tmp_path):
+    case = prefetching(1).but(lora_options={"target_modules": ["q_proj"], "modules_to_save": ["norm"]})
+    model = prepare(case, tmp_path)[0].trainer.model
+    trained, snapshot = [weight.requires_grad for weight in model.parameters()], Snapshot(model, False).model
+    with snapshot.disable_adapter():
+        assert [weight.requires_grad for weight in model.parameters()] == trained
+    assert snapshot.lm_head.weight.data_ptr() == model.lm_head.weight.data_ptr()

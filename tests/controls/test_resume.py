@@ -2,11 +2,12 @@ import datetime
 import json
 
 import numpy as np
+import pandas
 import pytest
 import torch
 import trl
 
-from controls.oracle import FLAT, OTHER, VARIED, error, observe, scripted
+from controls.oracle import EVERYTHING, FLAT, OTHER, VARIED, error, observe, scripted
 from regraft.controls import storage
 
 TABLES = [VARIED, FLAT, OTHER, FLAT, FLAT, FLAT, VARIED, FLAT, FLAT, FLAT, FLAT, OTHER]
@@ -16,9 +17,13 @@ SAVING = {"save_strategy": "steps", "save_steps": 2, "beta": 0.5}
 @pytest.mark.parametrize(
     ("lora", "controls"),
     [
-        (True, {"replay_buffer_size": 2, "defer_rerolling": True, "ref_model_ema_alpha": 0.3}),
-        (False, {"dynamic_sampling": True, "ref_model_ema_alpha": 0.3}),
-        (True, {"async_grpo_prefetch": True, "defer_rerolling": True, "ref_model_ema_alpha": 0.3}),
+        pytest.param(
+            True,
+            {"replay_buffer_size": 2, "defer_rerolling": True, "ref_model_ema_alpha": 0.3},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(False, {"dynamic_sampling": True, "ref_model_ema_alpha": 0.3}, marks=pytest.mark.slow),
+        (True, EVERYTHING),
     ],
 )
 def test_a_resumed_run_is_the_uninterrupted_one(tmp_path, lora, controls):
@@ -51,9 +56,21 @@ def test_a_checkpoint_holds_trls_config_and_the_controls_beside_it(tmp_path):
     assert any("start afresh" in note for note in run.report["controls"].notes)
 
 
+@pytest.mark.parametrize("change", ["batch", "generations", "beta"])
+@pytest.mark.slow
+def test_stored_rollouts_that_no_longer_fit_are_sampled_again(tmp_path, change):
+    case = scripted([VARIED] * 12, steps=3, **SAVING, async_grpo_prefetch=True, replay_buffer_size=4)
+    observe(case.with_options(beta=0.0) if change == "beta" else case, tmp_path)
+    case = case.but(**{"batch": {"accumulation": 1}, "generations": {"generations": 2}, "beta": {}}[change])
+    run, record = observe(case, tmp_path, resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert [len(call) for call in record.calls] == [case.accumulation * case.batch]
+    assert ("no longer fit" in str(run.report["controls"])) == (change != "batch")
+
+
 def test_waiting_prompts_keep_their_columns(tmp_path):
     image = pytest.importorskip("PIL.Image").new("RGBA", (3, 2), (1, 2, 3, 4))
     plain = {"prompt": [{"role": "user", "content": "é"}], "day": datetime.date(2020, 2, 29), "raw": b"\0"}
+    plain |= {"empty": b"", "at": pandas.Timestamp("2020-02-29 12:30", tz="Asia/Kolkata")}
     storage.save_state(tmp_path, {"sampler": [plain | {"image": image, "array": np.arange(3)}]})
     (loaded,) = storage.load_state(tmp_path)["sampler"]
     assert loaded.pop("image").tobytes() == image.tobytes()

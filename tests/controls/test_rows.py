@@ -5,8 +5,9 @@ import torch
 from packaging.version import Version
 
 from controls.oracle import RELEASE, error
+from guards.pictures import seeing
 from regraft.controls import rows
-from regraft.trials import Case, train
+from regraft.trials import train
 
 CPU = torch.device("cpu")
 
@@ -41,18 +42,39 @@ def test_a_ratio_for_the_whole_sequence_stays_one_column():
     assert (joined["importance_sampling_ratio"].tolist(), joined["completion_ids"].shape) == ([[2.0]], (1, 4))
 
 
+def test_a_row_from_a_batch_without_environment_tokens_is_all_the_models():
+    mixed = rows.split(batch_of([5], [6, 7])) + rows.split(batch_of([5], [6, 7], tool_mask=[0, 1]))
+    assert rows.join(mixed, pad_token=0, multiple_of=1, device=CPU)["tool_mask"].tolist() == [[1, 1], [0, 1]]
+
+
+@pytest.mark.skipif(Version("0.24") > RELEASE, reason="on this release every row has one image")
+def test_a_row_from_a_batch_without_images_has_none():
+    seen = batch_of([5, 5], [6], mm_token_type_ids=[1, 1, 0], image_grid_thw=[1, 2, 1])
+    seen |= {"pixel_values": torch.ones(2, 3), "num_images": [1]}
+    joined = rows.join(
+        rows.split(batch_of([4], [6])) + rows.split(seen), pad_token=0, multiple_of=1, device=CPU
+    )
+    assert (joined["num_images"], joined["image_grid_thw"].tolist()) == ([0, 1], [[1, 2, 1]])
+    assert joined["pixel_values"].equal(seen["pixel_values"])
+    assert joined["mm_token_type_ids"].tolist() == [[0, 0, 0], [1, 1, 0]]
+
+
+@pytest.mark.skipif(Version("0.24") > RELEASE, reason="on this release every row has one image")
+def test_images_with_different_numbers_of_tiles_are_padded():
+    batches = [batch_of([5], [6], pixel_values=tiles) | {"num_images": [1]} for tiles in ([1.0], [2.0, 3.0])]
+    joined = rows.join([*rows.split(batches[0]), *rows.split(batches[1])], 0, multiple_of=1, device=CPU)
+    assert joined["pixel_values"].tolist() == [[1, 0], [2, 3]]
+
+
 def test_unlike_rows_are_refused():
-    unlike = rows.split(batch_of([5], [6])) + rows.split(batch_of([5], [6], tool_mask=[1]))
-    with pytest.raises(ValueError, match="only some have tool_mask"):
+    unlike = rows.split(batch_of([5], [6])) + rows.split(batch_of([5], [6], sampling_per_token_logps=[-1.0]))
+    with pytest.raises(ValueError, match="only some have sampling_per_token_logps"):
         rows.join(unlike, pad_token=0, multiple_of=1, device=CPU)
 
 
 @pytest.mark.skipif(Version("0.22") > RELEASE, reason="this release does not train on such images")
 def test_images_stay_with_their_rows():
-    pytest.importorskip("PIL")
-    from parity.vision import with_images
-
-    case = with_images(Case("grpo", model_type="llava_next", reward_levels=1000, options={"beta": 0.1}))
+    case = seeing(steps=2, beta=0.1)
     stock, mixed = train(case, patched=False), train(case.with_options(replay_buffer_size=4), patched=True)
     assert mixed.completions == stock.completions
     assert error(mixed.update, stock.update) < 1e-3

@@ -8,6 +8,7 @@ from packaging.version import Version
 
 from controls.oracle import (
     FLAT,
+    LOSS_TYPES,
     OTHER,
     RELEASE,
     VARIED,
@@ -22,8 +23,10 @@ from controls.oracle import (
     scripted,
     z_scores,
 )
+from guards.conversations import byte_tokenizer, needs_tools
 from regraft.controls import prompts
 from regraft.controls.sampling import MOST_REFILLS
+from regraft.trials import Case, build, measure
 
 
 def first_informative(calls):
@@ -31,7 +34,7 @@ def first_informative(calls):
     return next(group for group in groups if len({row.reward for row in group}) > 1)
 
 
-@pytest.mark.parametrize("loss_type", ["grpo", "dapo"] if Version("0.22") <= RELEASE else ["grpo"])
+@pytest.mark.parametrize("loss_type", [pytest.param("grpo", marks=pytest.mark.slow), LOSS_TYPES[-1]])
 def test_dynamic_sampling_trains_on_a_fresh_group_instead(tmp_path, loss_type):
     case = scripted([FLAT, VARIED, FLAT, FLAT, OTHER], dynamic_sampling=True, loss_type=loss_type, beta=0.1)
     run, record = observe(case, tmp_path)
@@ -44,6 +47,7 @@ def test_dynamic_sampling_trains_on_a_fresh_group_instead(tmp_path, loss_type):
     assert run.logs[0]["reward"] == pytest.approx(sum(FLAT + VARIED) / 8)
 
 
+@pytest.mark.slow
 def test_a_refilled_batch_is_normalised_as_it_is_trained(tmp_path):
     case = scripted([FLAT, VARIED, OTHER], dynamic_sampling=True, decoupled_rewards=True)
     _, record = observe(case, tmp_path)
@@ -97,6 +101,7 @@ def test_a_replayed_group_is_corrected_by_its_behaviour_logps(tmp_path):
     assert_update(record.update(1), wanted, unlike=expected_update(case, record.weights[1], replayed + fresh))
 
 
+@pytest.mark.slow
 def test_the_buffer_keeps_the_newest_groups_and_replays_each_once_a_step(tmp_path):
     case = scripted([VARIED, OTHER, FLAT, FLAT], steps=2, replay_buffer_size=1, skip_zero_advantage=True)
     run, record = observe(case, tmp_path)
@@ -115,3 +120,25 @@ def test_a_group_that_is_all_truncated_is_not_stored(tmp_path):
     ended = sum(record.calls[0][at].completion == [1] for at in (0, 4))
     assert ended < 2
     assert logged(run, "replayed_rows") == [0, 4 * ended]
+
+
+@needs_tools
+@pytest.mark.skipif(Version("0.29") > RELEASE, reason="environments came with TRL 0.29.0")
+def test_a_refill_of_one_group_has_environments_for_it(tmp_path):
+    class Room:
+        def reset(self, **_):
+            return "Here."
+
+        def knock(self):
+            """Knock."""
+
+    rows = [{"prompt": [{"role": "user", "content": f"Go {n}."}], "level": min(n, 1)} for n in range(6)]
+    case = Case("grpo", vocabulary=260, layers=1, generations=2, accumulation=2, steps=1, rows=rows)
+    case = case.but(
+        completion=(1, 2),
+        rewards=[lambda level, **_: [value * (index % 2) for index, value in enumerate(level)]],
+        options={"dynamic_sampling": True, "shuffle_dataset": False},
+        arguments={"processing_class": byte_tokenizer(), "environment_factory": Room},
+    )
+    run = measure(build(case, tmp_path, patched=True))
+    assert [logged(run, name) for name in ("refilled_groups", "trainable_groups")] == [[1], [4]]

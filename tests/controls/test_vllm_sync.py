@@ -5,6 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from accelerate import Accelerator
 from packaging.version import Version
 
 from controls.oracle import RELEASE
@@ -13,6 +14,7 @@ from regraft.trials import Case, build
 
 CASE = Case("grpo", layers=1, lora_options={"target_modules": ["o_proj"], "modules_to_save": ["norm"]})
 ADAPTED = "model.layers.0.self_attn.o_proj.weight"
+LAYER = "base_model.model.model.layers.0.self_attn.o_proj.base_layer"
 
 
 def syncing(folder, *, patched=True, mode="colocate", sleeps=False):
@@ -41,7 +43,7 @@ def syncing(folder, *, patched=True, mode="colocate", sleeps=False):
         llm.reset_mock(), client.reset_mock()
         return list(calls)
 
-    return SimpleNamespace(model=trainer.model, sync=sync, engine=engine)
+    return SimpleNamespace(model=trainer.model, sync=sync, method=method, engine=engine)
 
 
 def test_the_first_sync_is_stocks_in_one_call_and_later_ones_hold_what_changed(tmp_path):
@@ -60,10 +62,11 @@ def test_the_first_sync_is_stocks_in_one_call_and_later_ones_hold_what_changed(t
     assert patched.sync()[0].keys() - second.keys() == {"model.embed_tokens.weight"}
 
 
-def test_everything_is_sent_after_a_sleep(tmp_path):
+def test_everything_is_sent_after_a_sleep_that_discards_weights(tmp_path):
     patched = syncing(tmp_path, sleeps=True)
     (first,), (second,) = patched.sync(), patched.sync()
-    assert first.keys() == second.keys() > {ADAPTED, "lm_head.weight"}
+    assert first.keys() > {ADAPTED, "lm_head.weight"}
+    assert (second.keys() == first.keys()) == (Version("0.25") <= RELEASE)
 
 
 def test_a_failed_sync_is_repeated_whole(tmp_path):
@@ -81,6 +84,19 @@ def test_a_server_gets_only_what_changed(tmp_path):
     first, second = ({name for call in patched.sync() for name in call} for _ in range(2))
     assert ADAPTED in second
     assert "lm_head.weight" in first - second
+
+
+@pytest.mark.skipif(Version("1.11") <= RELEASE, reason="this release merges into a copy")
+def test_every_rank_merges_although_one_sends_to_the_server(tmp_path, monkeypatch):
+    first = syncing(tmp_path, mode="server")
+    before = first.model.get_submodule(LAYER).weight.clone()
+    first.sync()
+    other = syncing(tmp_path, mode="server")
+    monkeypatch.setattr(Accelerator, "is_main_process", False)
+    other.method()
+    rounded = first.model.get_submodule(LAYER).weight
+    assert not rounded.equal(before)
+    assert other.model.get_submodule(LAYER).weight.equal(rounded)
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,13 @@ def skip_rows(batch: Batch, kept: Tensor, kept_share: float) -> None:
     batch["advantages"] = batch["advantages"] * kept
     batch[rows.TOKENS] = batch[rows.TOKENS] * kept
     batch[WEIGHT] = kept / (kept_share or 1.0)
+    if batch.get("old_per_token_logps") is not None:  # so that no ratio in a masked row can overflow
+        batch["old_per_token_logps"] = batch["old_per_token_logps"] * kept[:, None]
+
+
+def without_masked_kl(batch: Batch, reference_logps: Tensor, logps: Tensor) -> Tensor:
+    """Tokens that were masked or padded after the reference scored them could overflow the KL, to NaN."""
+    return reference_logps.where(batch["completion_mask"].bool(), logps.detach().to(reference_logps.dtype))
 
 
 def without_skipped_rows(loss_type: str, batch: Batch, per_token_loss: Tensor) -> Tensor:

@@ -79,6 +79,11 @@ def chosen(args: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not DEFAULTS[name]}
 
 
+def assigned(args: Any) -> list[str]:
+    """The controls that were set on a config that has no such fields."""
+    return sorted(chosen(args).keys() - set(getattr(args, "__dataclass_fields__", ())))
+
+
 def validate(args: Any) -> None:
     """Raise one ValueError that names every bad field."""
     invalid = dict(_invalid_values(args))
@@ -104,7 +109,11 @@ def _conflicts(args: Any) -> Iterator[tuple[str, str]]:
     # For each control, the TRL fields that it governs and the values besides the default that agree with it.
     governed: dict[str, dict[str, tuple[Any, ...]]] = {
         "decoupled_rewards": {"multi_objective_aggregation": (), "scale_rewards": (True, "group")},
-        "ref_model_ema_alpha": {"sync_ref_model": ()},
+        "ref_model_ema_alpha": {
+            "sync_ref_model": (),
+            "ref_model_mixup_alpha": (),
+            "ref_model_sync_steps": (),
+        },
         "tis_threshold": {
             "vllm_importance_sampling_correction": (),
             "vllm_importance_sampling_mode": ("token_truncate",),

@@ -37,7 +37,9 @@ class Prefetcher:
     def take(self, examples: list[Example]) -> list[Group]:
         trainer = self._trainer
         ready, self._ready = self.settle(), None
-        if ready is None or trainer.state.global_step - ready["step"] > 1:
+        # A resumed run may have another batch size than the one that left this batch.
+        wanted = len(examples) * trainer.accelerator.num_processes // trainer.num_generations
+        if ready is None or trainer.state.global_step - ready["step"] > 1 or len(ready["groups"]) != wanted:
             notices.count("controls-prefetch", "batches sampled in the foreground")
             ready = self._sample(self._new_double(), examples)
         else:
@@ -71,9 +73,7 @@ class Prefetcher:
         self._job = Job(
             lambda: self._sample(double, examples), stream.getrandbits(63), accelerator.device, self._channel
         )
-        if (
-            is_first_use
-        ):  # after a resume; the fast paths probe a new model with the main thread's collectives
+        if is_first_use:  # after a resume: probing a new model forks the trainer's random stream
             self.settle()
 
     def settle(self) -> Prefetched | None:
@@ -84,9 +84,9 @@ class Prefetcher:
         return self._ready
 
     def close(self, *, failed: bool) -> None:
-        if (
-            self._job is not None and self._channel is None
-        ):  # with several ranks, the others would wait for it
+        # Other ranks would wait for a cancelled job, and vLLM would answer its requests in the next call.
+        can_cancel = self._channel is None and (failed or not self._trainer.use_vllm)
+        if self._job is not None and can_cancel:
             self._job.cancel()
         try:
             self.settle()

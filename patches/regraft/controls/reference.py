@@ -20,10 +20,16 @@ class MovingAverage:
     def __init__(self, policy: torch.nn.Module, reference: torch.nn.Module | None, alpha: float) -> None:
         self._alpha, self.is_worn = alpha, reference is None
         self._has_moved = False
-        pairs = zip(
-            policy.named_parameters(), (policy if reference is None else reference).parameters(), strict=True
-        )
-        self._weights = {name: (weight, target) for (name, weight), target in pairs if weight.requires_grad}
+        trained = {name: weight for name, weight in policy.named_parameters() if weight.requires_grad}
+        targets = trained if reference is None else dict(reference.named_parameters(remove_duplicate=False))
+        for name, weight in trained.items():
+            if name not in targets or targets[name].shape != weight.shape:
+                raise ValueError(
+                    f"ref_model_ema_alpha cannot average {name}: the reference, which TRL loads from the "
+                    "model's files, has no such weight of this shape. Save the changed model and load it "
+                    "from there, or pass adapters as peft_config."
+                )
+        self._weights = {name: (weight, targets[name]) for name, weight in trained.items()}
         self.averages = {
             name: target.detach().to(weight.device, torch.float32, copy=self.is_worn)
             for name, (weight, target) in self._weights.items()

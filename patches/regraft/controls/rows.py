@@ -67,11 +67,10 @@ def split(batch: Batch) -> list[Row]:
 
 
 def join(rows: Sequence[Row], pad_token: int, multiple_of: int, device: torch.device) -> Batch:
-    if odd := {key for row in rows for key in row.keys() ^ rows[0].keys()}:
-        raise ValueError(
-            f"Rollouts from different batches cannot be mixed: only some have {', '.join(sorted(odd))}. "
-            "Give every rollout the same kinds of input, or turn off dynamic_sampling and replay_buffer_size."
-        )
+    owners = {key: row for row in rows for key in row}
+    rows = [
+        {key: row[key] if key in row else _blank(key, row, owners[key]) for key in owners} for row in rows
+    ]
     prompt, completion = (
         -(-max(len(row[key]) for row in rows) // multiple_of) * multiple_of
         for key in ("prompt_ids", "completion_ids")
@@ -87,11 +86,37 @@ def join(rows: Sequence[Row], pad_token: int, multiple_of: int, device: torch.de
             batch[key] = _stack(values, fills.get(key, 1), completion).to(device)
         elif key in _WHOLE_SEQUENCE:
             batch[key] = _stack(values, 0, prompt + completion, starts).to(device)
-        elif key in rows[0][_CONCATENATED]:
-            batch[key] = torch.cat(values).to(device)
+        elif any(key in row[_CONCATENATED] for row in rows):
+            parts = [
+                row[key] if key in row[_CONCATENATED] or not len(row[key]) else row[key][None] for row in rows
+            ]
+            batch[key] = _concatenate(parts).to(device)
         else:
             batch[key] = _stack(values, 0).to(device) if isinstance(values[0], Tensor) else values
     return batch
+
+
+def _blank(key: str, row: Row, owner: Row) -> Any:
+    """An entry for a row whose batch had no need of it: no images, or no tokens from an environment."""
+    if key == "tool_mask":
+        return owner[key].new_ones(len(row["completion_ids"]))
+    if key in _WHOLE_SEQUENCE:
+        return owner[key].new_zeros(len(row["prompt_ids"]) + len(row["completion_ids"]))
+    if key in ("num_images", "num_tiles"):
+        return 0
+    if key in owner[_CONCATENATED]:
+        return owner[key][:0]
+    raise ValueError(
+        f"Rollouts from different batches cannot be mixed: only some have {key}. "
+        "Give every rollout the same kinds of input, or turn off dynamic_sampling and replay_buffer_size."
+    )
+
+
+def _concatenate(parts: list[Tensor]) -> Tensor:
+    """A processor pads the tiles of images to the most in their own batch."""
+    if len({part.shape[1:] for part in parts}) == 1:
+        return torch.cat(parts)
+    return _stack([image for part in parts for image in part], 0)
 
 
 def _used(mask: Tensor) -> int:

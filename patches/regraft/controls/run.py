@@ -24,6 +24,7 @@ class Run(TrainerCallback):
         self.controls = controls = options.Controls(**options.chosen(trainer.args))
         self.keeps_old_logps = bool(controls.replay_buffer_size or controls.async_grpo_prefetch)
         self._mixes_batches = self.keeps_old_logps or controls.dynamic_sampling or controls.defer_rerolling
+        self.changes_masks = self._mixes_batches or controls.skip_zero_advantage
         self._reference_moves = bool(controls.ref_model_ema_alpha) or (
             trainer.args.sync_ref_model and not hasattr(trainer.model, "peft_config")
         )
@@ -90,6 +91,7 @@ class Run(TrainerCallback):
     @contextmanager
     def training(self, checkpoint: str | None) -> Iterator[None]:
         state = storage.load_state(Path(checkpoint)) if checkpoint and self._has_state else {}
+        storage.drop_unfit_rollouts(state, self._rollout_settings)
         self._sampler.load_state(state.get("sampler", {}))
         self._replay = ReplayBuffer(self.controls.replay_buffer_size or 0, state.get("replay", ()))
         if self.average and state.get("averages"):
@@ -115,6 +117,7 @@ class Run(TrainerCallback):
                 "sampler": self._sampler.state(),
                 "replay": list(self._replay.groups),
                 "prefetched": prefetched,
+                "rollout_settings": self._rollout_settings,
             }
             storage.save_state(folder, {**state, "averages": self.average.averages if self.average else None})
 
@@ -144,6 +147,17 @@ class Run(TrainerCallback):
     @property
     def _has_state(self) -> bool:
         return self._mixes_batches or self.average is not None
+
+    @property
+    def _rollout_settings(self) -> dict[str, Any]:
+        """What decides the entries of a stored row, and the rows of a group."""
+        trainer = self._trainer
+        is_scored_later = self.controls.async_grpo_prefetch and self._reference_moves
+        return {
+            "num_generations": trainer.num_generations,
+            "use_vllm": trainer.use_vllm,
+            "reference log-probs": trainer.beta != 0 and not is_scored_later,
+        }
 
     def _clipped(self, values: Tensor) -> Tensor:
         limit = self.controls.advantage_clip

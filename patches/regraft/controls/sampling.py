@@ -118,6 +118,8 @@ class Sampler:
         wanted, found = len(gaps), len(groups) - len(gaps)
         ranks = trainer.accelerator.num_processes
         unit = ranks // math.gcd(ranks, trainer.num_generations)  # groups that ranks can share evenly
+        if getattr(trainer, "environments", None) and not hasattr(trainer, "_environment_pool"):
+            unit = len(groups)  # this release has one environment for each row, and needs all of them used
         scheduled_metrics = copy.deepcopy(trainer._metrics["train"])
         for _ in range(MOST_REFILLS):
             if not gaps:

@@ -18,7 +18,7 @@ class Snapshot:
     def __init__(self, policy: nn.Module, merges_adapters: bool) -> None:
         # Switching or merging an adapter writes to its layer, so those weights cannot be shared.
         adapted = adapted_weights(policy, with_base_layers=merges_adapters)
-        shared = {id(w): w for w in policy.parameters() if not w.requires_grad and w not in adapted}
+        shared = {id(w): _alias(w) for w in policy.parameters() if not w.requires_grad and w not in adapted}
         self.model = _copy(policy, shared)
         self.model.eval()  # dropout would draw from the trainer's random stream
         self.model.training = True  # how TRL tells training from evaluation
@@ -29,6 +29,11 @@ class Snapshot:
     def refresh(self) -> None:
         for own, source in self._pairs:
             own.copy_(source)
+
+
+def _alias(weight: nn.Parameter) -> nn.Parameter:
+    """The same values with a `requires_grad` of its own, which PEFT flips when it switches adapters."""
+    return nn.Parameter(weight.detach(), requires_grad=False) if type(weight) is nn.Parameter else weight
 
 
 def _copy(model: nn.Module, shared: dict[int, Any]) -> nn.Module:

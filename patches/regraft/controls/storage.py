@@ -15,10 +15,7 @@ from regraft.guards.files import replacing
 
 SETTINGS, STATE = "regraft_controls.json", "regraft_controls_state.pt"
 SCHEMA = 1
-_PLAIN_TYPES: list[Any] = [
-    *(datetime.date, datetime.time, datetime.datetime, datetime.timedelta, datetime.timezone),
-    decimal.Decimal,
-]
+_PLAIN_TYPES: list[Any] = [bytes, datetime.date, datetime.time, datetime.timedelta, decimal.Decimal]
 
 
 def save_settings(folder: Path, chosen: dict[str, Any]) -> None:
@@ -67,12 +64,24 @@ def load_state(folder: Path) -> dict[str, Any]:
     return {**state, "sampler": _decode(state["sampler"])}
 
 
+def drop_unfit_rollouts(state: dict[str, Any], settings: dict[str, Any]) -> None:
+    saved = state.get("rollout_settings", settings)
+    changed = [
+        f"{name}: {saved.get(name)}, now {now}" for name, now in settings.items() if saved.get(name) != now
+    ]
+    if changed and (state["replay"] or state["prefetched"]):
+        notices.warn("controls", f"the checkpoint's rollouts no longer fit ({changed[0]}) and are left out")
+        state.update(replay=[], prefetched=None)
+
+
 def _encode(value: Any) -> Any:
-    """Waiting prompts may hold images and arrays, which torch's safe loader does not know."""
+    """Waiting prompts may hold images, arrays and times, which torch's safe loader does not know."""
     if isinstance(value, dict):
         return {key: _encode(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return type(value)(map(_encode, value))
+    if isinstance(value, datetime.datetime):  # of pandas too, and with any library's time zone
+        return {"regraft_datetime": value.isoformat()}
     data = io.BytesIO()
     if isinstance(value, np.ndarray | np.generic):
         np.save(data, value, allow_pickle=False)
@@ -88,6 +97,8 @@ def _decode(value: Any) -> Any:
         return type(value)(map(_decode, value))
     if not isinstance(value, dict):
         return value
+    if "regraft_datetime" in value:
+        return datetime.datetime.fromisoformat(value["regraft_datetime"])
     if "regraft_array" in value:
         return np.load(io.BytesIO(value["regraft_array"]))[()]
     if "regraft_image" in value:

@@ -31,14 +31,32 @@ def trl_truncates(trainer: Any) -> bool:
 
 def check(trainer: Any) -> None:
     on, args = options.chosen(trainer.args), trainer.args
-    options.refuse([f"{name} {reason}" for name, reason in _obstacles(trainer, on) if name in on])
+    options.refuse([f"{name} {reason}" for name, reason in _obstacles(trainer) if name in on])
     if "grpo_fp16" in on and args.use_vllm and args.vllm_mode == "server":
         notices.warn(
             "controls", "grpo_fp16 cannot set a vLLM server's precision: start it with --dtype float16"
         )
 
 
-def _obstacles(trainer: Any, on: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def warn_if_on_policy(trainer: Any) -> None:
+    """Not a refusal, since the field keeps TRL's meaning."""
+    args = trainer.args
+    reuses_batches = args.gradient_accumulation_steps % (args.steps_per_generation * args.num_iterations)
+    if args.off_policy_mask_threshold is not None and not (reuses_batches or _sampler_differs(trainer)):
+        notices.warn(
+            "controls",
+            "off_policy_mask_threshold will mask nothing, because every batch comes from the present policy. "
+            "It acts with vLLM, num_iterations > 1, async_grpo_prefetch or replay_buffer_size",
+        )
+
+
+def _sampler_differs(trainer: Any) -> bool:
+    args = trainer.args
+    is_custom = getattr(trainer, "rollout_func", None) is not None and Version("0.29.1") <= RELEASE
+    return bool(args.use_vllm or is_custom or args.async_grpo_prefetch or args.replay_buffer_size)
+
+
+def _obstacles(trainer: Any) -> Iterator[tuple[str, str]]:
     args = trainer.args
     if trainer.is_fsdp_enabled or getattr(trainer.accelerator.state.deepspeed_plugin, "zero_stage", 0) == 3:
         for name in ("ref_model_ema_alpha", "async_grpo_prefetch"):
@@ -68,9 +86,7 @@ def _obstacles(trainer: Any, on: dict[str, Any]) -> Iterator[tuple[str, str]]:
             "tis_threshold",
             f"needs vLLM's log-probs, which TRL keeps from 0.23.0 on, and this is {RELEASE}",
         )
-    is_stale = "async_grpo_prefetch" in on or "replay_buffer_size" in on
-    is_custom = getattr(trainer, "rollout_func", None) is not None and Version("0.29.1") <= RELEASE
-    if not (args.use_vllm or is_stale or is_custom):
+    if not _sampler_differs(trainer):
         yield (
             "tis_threshold",
             "needs a sampler that differs from the trainer, or every ratio is 1: use vLLM, "

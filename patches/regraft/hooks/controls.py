@@ -26,11 +26,14 @@ def prepare(args: Any) -> None:
         options.validate(args)
         config.require_patches(args)
         support.delegate_to_trl(args)
-    elif foreign := sorted(options.chosen(args).keys() - set(args.__dataclass_fields__)):
+    elif foreign := options.assigned(args):
         options.refuse([f"{name} is a field of regraft.GRPOConfig, not of TRL's config" for name in foreign])
 
 
 def attach(trainer: Any) -> None:
+    if not isinstance(trainer.args, config.GRPOConfig):
+        return
+    support.warn_if_on_policy(trainer)
     if not options.chosen(trainer.args).keys() - config.TRL_FIELDS:
         return
     support.check(trainer)
@@ -80,6 +83,11 @@ def advantages(
 
 def with_sampler_logps(trainer: Any, batch: Batch, logps: Tensor | None) -> Batch:
     return {**batch, loss.SAMPLER: logps} if run_of(trainer) and logps is not None else batch
+
+
+def reference_logps(trainer: Any, batch: Batch, scored: Tensor, logps: Tensor) -> Tensor:
+    run = run_of(trainer)
+    return loss.without_masked_kl(batch, scored, logps) if run and run.changes_masks else scored
 
 
 def policy_term(
