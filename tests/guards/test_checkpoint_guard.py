@@ -1,12 +1,14 @@
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
 import transformers
 from peft import PeftModel
 
-from regraft.guards import checkpoints, files
+import regraft
+from regraft.guards import checkpoints, files, identity
 from regraft.trials import Case, build, measure
 from regraft.trials.models import model_folder
 
@@ -67,18 +69,21 @@ def test_a_whole_checkpoint_can_be_both_the_model_and_the_place_to_resume(tmp_pa
     assert resume(case, checkpoint, model=load(checkpoint)).trainer.state.global_step == 2
 
 
+@pytest.mark.slow
 def test_an_adapter_does_not_fit_a_model_that_was_trained_on_from_its_base(tmp_path):
     adapter, whole = checkpoint_of(tiny(), tmp_path / "a"), checkpoint_of(tiny(lora=False), tmp_path / "b")
     with pytest.raises(ValueError, match=REFUSAL):
         resume(tiny(), adapter, model=load(whole))
 
 
+@pytest.mark.slow
 def test_a_model_that_is_still_in_memory_resumes_its_own_run(tmp_path):
     case = tiny(lora=False)
     model = measure(build(case, tmp_path, patched=True)).trainer.model
     assert resume(case, tmp_path / "checkpoint-1", model=model).trainer.state.global_step == 2
 
 
+@pytest.mark.slow
 def test_two_fine_tunes_of_one_model_are_different_bases(tmp_path):
     case = tiny(lora=False)
     one, other = (
@@ -114,7 +119,66 @@ def test_a_warm_start_needs_the_adapters_own_base(tmp_path, has_marker):
         start_on(model_folder(case.but(seed=5)))
 
 
-@pytest.mark.parametrize("marker", [None, "{cut sho", '{"schema": 99}', "[]"])
+@pytest.mark.slow
+def test_trained_biases_belong_to_the_adapter(tmp_path):
+    case = tiny("grpo", lora_options={"bias": "all"})
+    model = PeftModel.from_pretrained(
+        load(model_folder(case)), checkpoint_of(case, tmp_path), is_trainable=True
+    )
+    assert measure(
+        build(case.but(arguments={"model": model, "peft_config": None}), tmp_path, patched=True)
+    ).update.any()
+
+
+def test_an_unmarked_adapter_is_judged_by_a_base_in_the_hub_cache(tmp_path, monkeypatch):
+    case, repository = tiny(), tmp_path / "hub" / "models--some--base"
+    shutil.copytree(model_folder(case), repository / "snapshots" / ("0" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("0" * 40)
+    monkeypatch.setattr(
+        checkpoints, "cached_file", partial(checkpoints.cached_file, cache_dir=tmp_path / "hub")
+    )
+    (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "some/base"}')
+    same, other = (checkpoints.lineage_of(load(model_folder(case.but(seed=seed)))) for seed in (0, 5))
+    checkpoints.check(tmp_path, same, "start from")
+    with pytest.raises(ValueError, match="another base model, 'some/base'"):
+        checkpoints.check(tmp_path, other, "start from")
+
+
+@pytest.mark.parametrize("layers", [16, 24, 28, 32, 36, 48, 64, 80])
+def test_a_tuned_copy_differs_at_any_depth(layers):
+    attention = [f"self_attn.{part}_proj.{kind}" for part in "qkv" for kind in ("weight", "bias")]
+    others = [f"mlp.{part}_proj" for part in ("up", "gate", "down")] + ["self_attn.o_proj", "input_layernorm"]
+    parts = [*attention, *(f"{name}.weight" for name in [*others, "post_attention_layernorm"])]
+    names = [f"model.layers.{layer}.{part}" for layer in range(layers) for part in parts]
+    names += ["lm_head.weight", "model.embed_tokens.weight", "model.norm.weight"]
+    base = identity.identify("", {}, [(name, torch.ones(4)) for name in names])
+    tuned = [(name, torch.ones(4) + name.endswith(("q_proj.weight", "v_proj.weight"))) for name in names]
+    assert "proj.weight differ" in base.difference(identity.identify("", {}, tuned))
+
+
+def test_a_rank_that_has_not_read_the_weights_does_not_judge_by_them(monkeypatch):
+    model = load(model_folder(tiny()))
+    for name in ("ACCELERATE_USE_FSDP", "FSDP_CPU_RAM_EFFICIENT_LOADING"):
+        monkeypatch.setenv(name, "true")
+    for rank in "01":
+        monkeypatch.setenv("LOCAL_RANK", rank)
+        assert bool(identity.of_model(model).weights) == (rank == "0")
+
+
+ODD_MARKER = {"schema": 1, "bases": [{"name": "", "architecture": {}, "weights": {"lm_head.weight": ["x"]}}]}
+
+
+@pytest.mark.parametrize(
+    "marker", [{"schema": 99, "bases": []}, [], ODD_MARKER], ids=["newer", "list", "text"]
+)
+def test_a_marker_of_another_form_is_announced_and_not_used(tmp_path, marker):
+    (tmp_path / checkpoints.MARKER).write_text(json.dumps(marker))
+    assert checkpoints.read_marker(tmp_path) is None
+    assert "judged by its own config" in str(regraft.report()["guards-checkpoints"])
+
+
+@pytest.mark.parametrize("marker", [None, "{cut sho"])
 def test_without_a_readable_marker_the_config_decides(tmp_path, marker):
     case = tiny(lora=False)
     checkpoint = checkpoint_of(case, tmp_path)

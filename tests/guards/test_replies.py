@@ -1,5 +1,6 @@
 import pytest
 from packaging.version import Version
+from PIL import Image
 
 from guards.conversations import RELEASE, converse, needs_tools, returning
 from regraft.guards import replies
@@ -67,12 +68,40 @@ def test_a_model_that_reads_images_gets_them_but_no_audio():
 
 
 def test_a_bare_image_is_a_block():
-    image = pytest.importorskip("PIL.Image").new("RGB", (1, 1))
+    image = Image.new("RGB", (1, 1))
     assert replies.carried(image, "It", obstacle=None) == [{"type": "image", "image": image}]
     with pytest.raises(ValueError, match="reads only text"):
         replies.refuse_incomplete(replies.carried(["See:", image], "It", "this model reads only text"))
 
 
-@pytest.mark.parametrize("data", ["text", 3, None, [], [1, 2], [{"type": "file", "name": "a"}], {"type": []}])
+@pytest.mark.parametrize(
+    ("reply", "kind"),
+    [
+        ([{"type": "file", "file": {"file_data": "AA"}}], "file"),
+        ({"type": "resource", "resource": {"blob": "AA"}}, "resource"),
+        ({"content": [*TEXT, AUDIO], "isError": False}, "audio"),
+        ({"step": 1, "seen": [Image.new("RGB", (1, 1))]}, "image"),
+    ],
+)
+def test_attachments_and_media_inside_data_are_refused(reply, kind):
+    assert not replies.is_plain(reply)
+    with pytest.raises(ValueError, match=f"block of type {kind},"):
+        replies.refuse_incomplete(replies.carried(reply, "It", obstacle=None))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"hits": [{"type": "video", "url": "a"}]},
+        {"content": "text"},
+        "text",
+        3,
+        None,
+        [],
+        [1, 2],
+        [{"type": "file", "name": "a"}],
+        {"type": []},
+    ],
+)
 def test_plain_data_is_not_taken_for_blocks(data):
     assert replies.carried(data, "It", "no images") is data

@@ -3,10 +3,11 @@ import torch
 from packaging.version import Version
 
 from guards.conversations import CALL, RELEASE, THOUGHT, converse, needs_tools, returning
+from guards.pictures import TEMPLATE, seeing
 from regraft.guards import rollouts
-from regraft.trials import Case, train
+from regraft.trials import Case, build, measure, train
 
-needs_rollouts = pytest.mark.skipif(Version("0.29.1") > RELEASE, reason="rollout_func needs vLLM here")
+needs_rollouts = pytest.mark.skipif(Version("0.26") > RELEASE, reason="no colocated rollout_func here")
 GOOD = {
     "prompt_ids": [9, 8],
     "completion_ids": [7, 6, 1],
@@ -15,16 +16,21 @@ GOOD = {
 }
 
 
-def train_on(**last_row):
+def train_on(folder, **last_row):
     def rollout(prompts, trainer):
         return {name: [row] * (len(prompts) - 1) + last_row.get(name, [row]) for name, row in GOOD.items()}
 
-    return train(Case("grpo", steps=1, layers=1, arguments={"rollout_func": rollout}), patched=True)
+    run = build(Case("grpo", steps=1, layers=1, arguments={"rollout_func": rollout}), folder, patched=True)
+    if Version("0.28") > RELEASE:  # it is called only with vLLM, but needs no engine if nothing is synced
+        vars(run.trainer).update(use_vllm=True, vllm_mode="colocate", _last_loaded_step=0)
+    elif Version("0.29.1") > RELEASE:
+        pytest.skip("rollout_func needs a real vLLM here")
+    return measure(run)
 
 
 @needs_rollouts
-def test_an_aligned_rollout_trains():
-    assert train_on(completion_ids=[[20, 21, 1]], env_mask=[[True, True, False]]).update.any()
+def test_an_aligned_rollout_trains(tmp_path):
+    assert train_on(tmp_path, completion_ids=[[20, 21, 1]], env_mask=[[True, True, False]]).update.any()
 
 
 @needs_rollouts
@@ -39,9 +45,11 @@ def test_an_aligned_rollout_trains():
         ({"completion_ids": [[]], "logprobs": [[]], "env_mask": [[]]}, "row 7 empty completion_ids"),
     ],
 )
-def test_a_misaligned_rollout_is_refused(fault, message):
+def test_a_misaligned_rollout_is_refused(tmp_path, fault, message):
+    if "env_mask" in message and Version("0.28") > RELEASE:
+        pytest.skip("this release reads no env_mask")
     with pytest.raises(ValueError, match=f"rollout_func gave .*{message}"):
-        train_on(**fault)
+        train_on(tmp_path, **fault)
 
 
 @needs_tools
@@ -59,11 +67,7 @@ def test_the_next_turn_extends_the_sampled_tokens_or_is_refused(tmp_path):
 
 @pytest.mark.skipif(Version("0.24") > RELEASE, reason="before TRL 0.24.0 only the processor builds prompts")
 def test_a_template_that_drops_images_is_refused():
-    pytest.importorskip("PIL")
-    from parity.vision import with_images
-
-    case = with_images(Case("grpo", model_type="llava_next", steps=1))
-    processor = case.arguments["processing_class"]
+    case = seeing(steps=1)
     if Version("0.29.1") <= RELEASE:
 
         def rollout(prompts, trainer):
@@ -71,7 +75,7 @@ def test_a_template_that_drops_images_is_refused():
 
         case = case.but(arguments={**case.arguments, "rollout_func": rollout})
     else:
-        processor.chat_template = processor.chat_template.replace("'<image>'", "''")
+        case = seeing(steps=1, template=TEMPLATE.replace("'<image>'", "''"))
     with pytest.raises(ValueError, match=r"0 image placeholder tokens for 1 images|tokens: 0, features"):
         train(case, patched=True)
 

@@ -7,6 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import safetensors
+from transformers.utils import cached_file
 
 from regraft import notices
 from regraft.guards import identity
@@ -45,8 +46,13 @@ def read_marker(folder: Path) -> Lineage | None:
         marker = json.loads(path.read_bytes())
         if marker["schema"] != SCHEMA:
             raise ValueError(f"its schema is {marker['schema']!r}, and this regraft reads {SCHEMA}")
-        bases = [Identity(b["name"], dict(b["architecture"]), dict(b["weights"])) for b in marker["bases"]]
-    except (ValueError, KeyError, TypeError) as error:
+        bases = [
+            Identity(
+                b["name"], dict(b["architecture"]), {n: [*map(float, v)] for n, v in b["weights"].items()}
+            )
+            for b in marker["bases"]
+        ]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         notices.warn(PATCH, f"{path} cannot be read ({error}), so the checkpoint is judged by its own config")
         return None
     return bases or None
@@ -71,13 +77,23 @@ def check(folder: Path, lineage: Lineage, action: str) -> None:
         )
 
 
+def on_disk(name: str, file: str, subfolder: str = "", revision: str | None = None) -> Path:
+    """The folder with this file, for a path or for a Hub model in the cache. Nothing is downloaded."""
+    try:
+        found = cached_file(name, file, subfolder=subfolder, revision=revision, local_files_only=True)
+    except (OSError, ValueError):
+        found = None
+    return Path(found).parent if found else Path(name, subfolder)
+
+
 def _from_config(folder: Path, ours: Identity) -> Lineage | None:
     if adapter := _json(folder / "adapter_config.json"):
         name = adapter.get("base_model_name_or_path")
         if not name or name == ours.name:
             return None
-        if config := _json(Path(name) / "config.json"):
-            return [identity.identify(name, config, _stored_weights(Path(name), ours))]
+        base = on_disk(name, "config.json")
+        if config := _json(base / "config.json"):
+            return [identity.identify(name, config, _stored_weights(base, ours))]
         notices.warn(
             PATCH,
             f"{folder} has no {MARKER} and names the base model {name!r}, which is not on disk to compare "

@@ -1,6 +1,7 @@
 """What makes a base model the same model: its architecture and a sample of its weights, never its path."""
 
-import math
+import os
+import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -45,11 +46,10 @@ class Identity:
 def of_model(model: Any) -> Identity:
     """For an adapted model, that of its base."""
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    configs = getattr(model, "peft_config", {}).values()
     # PiSSA and its kin start by moving part of each adapted weight into the adapter.
-    starts = [
-        getattr(config, "init_lora_weights", True) for config in getattr(model, "peft_config", {}).values()
-    ]
-    is_split = any(start not in (True, False, "gaussian") for start in starts)
+    is_split = any(getattr(c, "init_lora_weights", True) not in (True, False, "gaussian") for c in configs)
+    trains_biases = any(getattr(config, "bias", "none") != "none" for config in configs)
     adapters = tuple(
         f"{prefix}.{part}."
         for prefix, module in base.named_modules()
@@ -59,22 +59,33 @@ def of_model(model: Any) -> Identity:
     weights = (
         (name.replace(".base_layer", "").replace(".original_module", ""), weight)
         for name, weight in base.named_parameters()
-        if not name.startswith(adapters) and not (is_split and ".base_layer" in name) and _is_whole(weight)
+        if not name.startswith(adapters) and _is_whole(weight)
+        if not (is_split and ".base_layer" in name) and not (trains_biases and "bias" in name)
     )
-    return identify(str(base.config.name_or_path), base.config.to_dict(), weights)
+    return identify(
+        str(base.config.name_or_path), base.config.to_dict(), () if _awaits_weights() else weights
+    )
 
 
 def identify(
     name: str, config: Mapping[str, Any], weights: Iterable[tuple[str, torch.Tensor]] = ()
 ) -> Identity:
     settings = {**config, **(config.get("text_config") or {})}
-    named = sorted((pair for pair in weights if pair[1].dtype in _FLOATS), key=lambda pair: pair[0])
-    chosen = named[:: math.ceil(len(named) / _MOST_TENSORS) or 1]
+    named = [pair for pair in weights if pair[1].dtype in _FLOATS]
+    # By hash: every nth tensor could be the same few kinds in all layers, and miss those that were tuned.
+    chosen = sorted(named, key=lambda pair: zlib.crc32(pair[0].encode()))[:_MOST_TENSORS]
     # The first values, which stay in place when a vocabulary grows.
     sample = {key: weight.detach().flatten()[:_VALUES].float().tolist() for key, weight in chosen}
     return Identity(
         name, {key: settings[key] for key in _ARCHITECTURE if settings.get(key) is not None}, sample
     )
+
+
+def _awaits_weights() -> bool:
+    """With this FSDP setting one rank of a machine reads the files, and the others hold empty memory."""
+    switches = ("ACCELERATE_USE_FSDP", "FSDP_CPU_RAM_EFFICIENT_LOADING")
+    is_on = all(os.environ.get(name, "").lower() in ("1", "true") for name in switches)
+    return is_on and os.environ.get("LOCAL_RANK", "0") != "0"
 
 
 def _is_whole(weight: torch.Tensor) -> bool:

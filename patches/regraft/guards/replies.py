@@ -7,7 +7,12 @@ _MEDIA = {
     *("audio", "audio_url", "input_audio"),
     *("video", "video_url", "input_video"),
 }
+# Plain data has these types too, so only its payload makes such a block.
+_ATTACHMENTS = {"file", "input_file", "document", "resource", "resource_link"}
+_PAYLOADS = {"file", "file_data", "file_id", "document", "source", "resource", "uri", "data", "base64"}
 _TEXT = {"text", "input_text", "output_text"}
+_BURIED = "it lies inside other data, and TRL carries only a list of blocks"
+_DEPTH = 6  # to which data is searched; it may hold itself
 
 
 class Incomplete(str):
@@ -20,17 +25,21 @@ def blocks_of(reply: Any) -> list[dict[str, Any]] | None:
     """A reply's content blocks, or None if it is plain data."""
     parts = list(reply) if isinstance(reply, list | tuple) else [reply]
     blocks = [_as_block(part) for part in parts]
-    has_content = any(block["type"] in _MEDIA or _is_text(block) for block in blocks if block)
-    if not has_content:
+    if not any(_is_media(block) or _is_text(block) for block in blocks if block):
         return None
     return [block or {"type": "text", "text": str(part)} for block, part in zip(blocks, parts, strict=True)]
+
+
+def is_plain(reply: Any) -> bool:
+    return blocks_of(reply) is None and _buried_media(reply) is None
 
 
 def carried(reply: Any, source: str, obstacle: str | None) -> Any:
     """The reply as text, or as blocks if it has images. `obstacle` says why images cannot be carried."""
     blocks = blocks_of(reply)
     if blocks is None:
-        return reply
+        kind = _buried_media(reply)
+        return reply if kind is None else _incomplete(str(reply), source, kind, obstacle or _BURIED)
     text = "".join(block["text"] for block in blocks if _is_text(block))
     others = [block for block in blocks if not _is_text(block)]
     if not others:
@@ -40,6 +49,15 @@ def carried(reply: Any, source: str, obstacle: str | None) -> Any:
         return [{**block, "type": "text"} if _is_text(block) else block for block in blocks]
     cause = obstacle if not unfit else "TRL carries only text, and images as {'type': 'image', 'image': ...}"
     kinds = ", ".join(sorted({block["type"] for block in others} if obstacle else set(unfit)))
+    return _incomplete(text, source, kinds, cause)
+
+
+def refuse_incomplete(content: Any) -> None:
+    if isinstance(content, Incomplete):
+        raise ValueError(content.problem)
+
+
+def _incomplete(text: str, source: str, kinds: str, cause: str | None) -> Incomplete:
     incomplete = Incomplete(text)
     incomplete.problem = (
         f"{source} replied with a block of type {kinds}, which would not reach the model: {cause}. "
@@ -48,17 +66,38 @@ def carried(reply: Any, source: str, obstacle: str | None) -> Any:
     return incomplete
 
 
-def refuse_incomplete(content: Any) -> None:
-    if isinstance(content, Incomplete):
-        raise ValueError(content.problem)
+def _buried_media(data: Any, depth: int = _DEPTH) -> str | None:
+    """The type of an image object anywhere in the data, or of media in the `content` of a message."""
+    if _is_image(data):
+        return "image"
+    data = _dumped(data)
+    if isinstance(data, dict):
+        for block in filter(_is_media, blocks_of(data.get("content")) or ()):
+            return str(block["type"])
+        data = list(data.values())
+    if not isinstance(data, list | tuple) or depth == 0:
+        return None
+    return next(filter(None, (_buried_media(part, depth - 1) for part in data)), None)
 
 
 def _as_block(part: Any) -> dict[str, Any] | None:
-    if any(kind.__module__ == "PIL.Image" for kind in type(part).__mro__):
+    if _is_image(part):
         return {"type": "image", "image": part}
-    if hasattr(part, "model_dump"):  # as the MCP and OpenAI clients return them
-        part = part.model_dump()
+    part = _dumped(part)
     return part if isinstance(part, dict) and isinstance(part.get("type"), str) else None
+
+
+def _dumped(value: Any) -> Any:
+    """The MCP and OpenAI clients return pydantic models."""
+    return value.model_dump() if hasattr(value, "model_dump") else value
+
+
+def _is_image(value: Any) -> bool:
+    return any((kind.__module__, kind.__name__) == ("PIL.Image", "Image") for kind in type(value).__mro__)
+
+
+def _is_media(block: dict[str, Any]) -> bool:
+    return block["type"] in _MEDIA or (block["type"] in _ATTACHMENTS and not _PAYLOADS.isdisjoint(block))
 
 
 def _is_text(block: dict[str, Any]) -> bool:

@@ -10,22 +10,29 @@ from torch import Tensor
 from transformers import ProcessorMixin
 from transformers.trainer_utils import get_last_checkpoint
 
+from regraft.controls import options
 from regraft.guards import checkpoints, replies, rollouts
 
 _TRAINERS = {"GRPOTrainer", "DPOTrainer", "KTOTrainer"}
 _adapter_folders: WeakKeyDictionary[Any, dict[str, Path]] = WeakKeyDictionary()
 
 
-def note_adapter(model: Any, source: Any, name: str | None, options: dict[str, Any] | None) -> None:
+def note_adapter(model: Any, source: Any, name: str | None, keywords: dict[str, Any] | None) -> None:
     """A model does not remember where an adapter came from."""
     if source is not None:
-        folder = Path(source, (options or {}).get("subfolder") or "")
+        subfolder, revision = ((keywords or {}).get(key) for key in ("subfolder", "revision"))
+        folder = checkpoints.on_disk(str(source), "adapter_config.json", subfolder or "", revision)
         _adapter_folders.setdefault(model, {})[name or "default"] = folder
 
 
+def refuse_controls(trainer: Any, args: Any) -> None:
+    """These configs take no control as a keyword, but one can still be assigned."""
+    for kind in _kinds(trainer) - {"GRPOTrainer"}:
+        options.refuse([f"{name} is for GRPO, and {kind} would ignore it" for name in options.assigned(args)])
+
+
 def identify(trainer: Any, model: Any) -> None:
-    is_ours = any(k.__name__ in _TRAINERS and k.__module__.startswith("trl.") for k in type(trainer).__mro__)
-    if not is_ours or not hasattr(model, "config"):
+    if not _kinds(trainer) or not hasattr(model, "config"):
         return
     trainer._regraft_lineage = checkpoints.lineage_of(model)
     for name, folder in _adapter_folders.get(model, {}).items():
@@ -51,7 +58,7 @@ def mark(trainer: Any, folder: str | None) -> None:
 
 
 def tool_reply(trainer: Any, name: str, result: Any, *, takes_blocks: bool) -> Any:
-    if replies.blocks_of(result) is None:
+    if replies.is_plain(result):
         return result if takes_blocks and isinstance(result, list) else str(result)
     return replies.carried(result, f"The tool {name}", _obstacle_to_images(trainer, takes_blocks))
 
@@ -117,6 +124,10 @@ def check_images(
     rollouts.check_placeholders(
         placeholders, counts, inputs.get("image_grid_thw") if merged else None, (merged or 1) ** 2
     )
+
+
+def _kinds(trainer: Any) -> set[str]:
+    return _TRAINERS & {kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")}
 
 
 def _obstacle_to_images(trainer: Any, takes_blocks: bool) -> str | None:

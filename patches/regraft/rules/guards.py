@@ -100,6 +100,22 @@ CHECKPOINTS = Patch(
     ),
 )
 
+OPTIONS = Patch(
+    name="guards-options",
+    why="Refuses a GRPO control on a DPO or KTO config.",
+    trainers=("dpo", "kto"),
+    rules=(
+        Rule(
+            name="guards-foreign-controls",
+            target="transformers.Trainer.__init__",
+            window=">=4.52",
+            anchor=ENTRY,
+            replacement="_regraft.guards.refuse_controls(self, args)",
+            why="Nothing in these trainers would act on it.",
+        ),
+    ),
+)
+
 REPLIES = Patch(
     name="guards-replies",
     why="Refuses a tool's or an environment's reply that would lose a block on its way to the model.",
@@ -161,4 +177,4 @@ ROLLOUTS = Patch(
     ),
 )
 
-PATCHES: tuple[Patch, ...] = (CHECKPOINTS, REPLIES, ROLLOUTS)
+PATCHES: tuple[Patch, ...] = (CHECKPOINTS, OPTIONS, REPLIES, ROLLOUTS)
