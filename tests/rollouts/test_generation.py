@@ -1,9 +1,11 @@
 import pytest
 import torch
+from peft.tuners.lora import Linear as LoraLinear
 from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList
 
 import tiny
 from regraft.rollouts import cache, choosing, generation, linears, sampling
+from regraft.scoring import attention
 from regraft.scoring.unsupported import Unsupported
 
 ENDS = [1, 2, 3, 4, 5, 6]
@@ -103,6 +105,40 @@ def test_lora_is_merged_only_in_float32_without_dropout_and_never_in_place(dtype
     with torch.no_grad():
         assert sum(hasattr(layer, "lora_A") for layer, _, _ in linears.overrides(model)) == merged
     assert all(map(torch.equal, before, model.parameters()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_unmerged_adapter_decodes_through_the_fused_layer(dtype, monkeypatch):
+    model, arguments = tiny.model(lora={}).to(dtype), inputs()
+    plan = choosing.plan_for(model, arguments, float32=False)
+    torch.manual_seed(3)
+    stock = model.generate(**arguments)
+    monkeypatch.setattr(LoraLinear, "forward", None)
+    torch.manual_seed(3)
+    fast, _ = generation.generate(model, plan, arguments)
+    assert torch.equal(fast, stock) or dtype is torch.bfloat16
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("traits", [{}, {"kind": "mistral", "sliding_window": 6}], ids=str)
+def test_decoding_gives_sdpa_what_a_gpus_kernels_want(traits, monkeypatch):
+    model, arguments, calls = tiny.model(**traits), inputs(), []
+
+    def sdpa(query, keys, values, attn_mask, real=torch.nn.functional.scaled_dot_product_attention, **more):
+        calls.append((keys.dtype, values.dtype, torch.backends.cuda.cudnn_sdp_enabled(), attn_mask))
+        return real(query, keys, values, attn_mask, **more)
+
+    with torch.autocast("cpu", torch.bfloat16):
+        plan = choosing.plan_for(model, arguments, float32=False)
+        monkeypatch.setattr(attention, "loops_on", lambda device: False)
+        monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", sdpa)
+        generation.generate(model, plan, arguments)
+    steps = [call for call in calls if call[3].shape[2] == 1]
+    assert len(steps) > 10 and torch.backends.cuda.cudnn_sdp_enabled()
+    assert not any(cudnn for _, _, cudnn, _ in calls)  # it would build a graph for each new shape
+    for keys, values, _, mask in steps:
+        assert keys == values == torch.bfloat16  # or autocast would copy the cache
+        assert mask.storage_offset() == 0 and all(stride % 16 == 0 for stride in mask.stride()[:-1])
 
 
 def test_the_fast_draw_is_taken_and_is_torchs(monkeypatch):

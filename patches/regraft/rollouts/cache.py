@@ -5,9 +5,11 @@ from torch import Tensor
 
 from regraft.scoring import masks
 from regraft.scoring.attention import WindowRule
+from regraft.scoring.gpu.backends import without_cudnn_attention
 from regraft.scoring.routing import Backend
 
 _GROWTH = 128  # tokens; the cache is copied this rarely, and is never much larger than it has to be
+_ALIGNMENT = 16  # keys; a GPU's kernels need each row of a mask to start on such a boundary
 
 
 class DecodingCache:
@@ -24,7 +26,7 @@ class DecodingCache:
         self._layers = []  # of [rows, heads, room, size]
         while prompts:
             self._layers.append([x[0][:, places.to(x.device)].transpose(0, 1) for x in prompts.pop(0)])
-        self._masks: dict[tuple[torch.dtype, torch.device], Tensor] = {}
+        self._masks: dict[tuple[int, torch.dtype, torch.device], Tensor] = {}  # of this step
         self._first = 0
         self._calls = 0
 
@@ -34,7 +36,7 @@ class DecodingCache:
             self._real = torch.nn.functional.pad(self._real, (0, _GROWTH), value=True)
             for layer in self._layers:
                 layer[:] = [torch.nn.functional.pad(x, (0, 0, 0, _GROWTH)) for x in layer]
-            self._masks.clear()
+        self._masks.clear()
         self.length += 1
         self._first, self._calls = first_column, 0
 
@@ -48,12 +50,13 @@ class DecodingCache:
                 states.index_copy_(0, hole, states.index_select(0, source))
         self.rows, self._real = rows, self._real[:rows]
         self._layers = [[states[:rows] for states in layer] for layer in self._layers]
-        self._masks.clear()
 
     def __call__(self, backend: Backend, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        keys, values = self._layers[self._calls]
+        layer, dtype = self._layers[self._calls], masks.compute_dtype(query)
         self._calls += 1
-        rows, end = self.rows, self.length
+        if layer[0].dtype != dtype or layer[1].dtype != dtype:  # or autocast copies them at every token
+            layer[:] = [states.to(dtype) for states in layer]
+        (keys, values), rows, end = layer, self.rows, self.length
         keys.narrow(2, end - 1, 1).copy_(key)
         values.narrow(2, end - 1, 1).copy_(value)
         window = self._window_of(backend)
@@ -61,19 +64,20 @@ class DecodingCache:
         keys, values = keys.narrow(2, start, end - start), values.narrow(2, start, end - start)
         if "flash" in backend.name:
             return backend(query, keys, values, self._real[:, start:end].to(query.device), position_ids=None)
-        mask = self._mask(masks.compute_dtype(query), query.device).narrow(3, start, end - start)
-        if start and query.device.type != "cpu":  # GPU kernels need a mask that starts aligned
-            mask = mask.clone(memory_format=torch.contiguous_format)
-        if not backend.is_plain_sdpa:
-            return backend(query, keys, values, mask)
-        # The heads that share a key head go in as its queries, so that no key is repeated.
-        grouped = query.contiguous().view(rows, keys.shape[1], -1, query.shape[-1])
-        output = torch.nn.functional.scaled_dot_product_attention(
-            grouped, keys, values, mask, scale=backend.options.get("scaling")
-        )
+        mask = self._mask(start, dtype, query.device)
+        with without_cudnn_attention():
+            if not backend.is_plain_sdpa:
+                return backend(query, keys, values, mask)
+            # The heads that share a key head go in as its queries, so that no key is repeated.
+            grouped = query.contiguous().view(rows, keys.shape[1], -1, query.shape[-1])
+            output = torch.nn.functional.scaled_dot_product_attention(
+                grouped, keys, values, mask, scale=backend.options.get("scaling")
+            )
         return output.reshape(rows, 1, query.shape[1], -1)
 
-    def _mask(self, dtype: torch.dtype, device: torch.device) -> Tensor:
-        if (dtype, device) not in self._masks:
-            self._masks[dtype, device] = masks.additive(self._real.to(device), dtype)[:, None, None]
-        return self._masks[dtype, device]
+    def _mask(self, start: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        if (start, dtype, device) not in self._masks:
+            keys = self.length - start
+            real = torch.nn.functional.pad(self._real[:, start : self.length], (0, -keys % _ALIGNMENT))
+            self._masks[start, dtype, device] = masks.additive(real.to(device), dtype)[:, None, None, :keys]
+        return self._masks[start, dtype, device]

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from regraft.scoring import masks
+from regraft.scoring.gpu.backends import without_cudnn_attention
 from regraft.scoring.gpu.gathering import gather, own_segments, padded
 from regraft.scoring.packing import Layout
 from regraft.scoring.routing import Backend
@@ -51,11 +52,13 @@ class _Bucket:
         if queries <= QUERIES_PER_CALL:
             if (window, dtype) not in self._masks:
                 self._masks[window, dtype] = self._mask(queries, slice(0, keys), window, dtype)
-            return backend(query, key, value, self._masks[window, dtype])
+            with without_cudnn_attention():
+                return backend(query, key, value, self._masks[window, dtype])
 
         def attend(part: Tensor, key: Tensor, value: Tensor, seen: slice) -> Tensor:
             mask = self._mask(part.shape[2], seen, window, dtype)
-            return backend(part, key[:, :, seen], value[:, :, seen], mask)
+            with without_cudnn_attention():
+                return backend(part, key[:, :, seen], value[:, :, seen], mask)
 
         # Kept for the backward pass, the parts' masks would add up to the square of the length.
         parts, first = [], keys - queries
