@@ -110,9 +110,12 @@ class _Step:
         shape, settings, job = self.shape, self.settings, self.job
         rows = settings.generated_rows
         prompts = job.prompt * (math.ceil(rows / settings.num_generations) if shape.packs else rows)
-        token = shape.layers * shape.keys * (self.stored + self.computed)  # rotation widens the keys again
-        cache = rows * (job.prompt + math.ceil(job.completion / 128) * 128) * token
-        prefill = prompts * (token + 4 * shape.inner * self.computed + 4 * shape.hidden * self.stored)
+        computed = self.computed if self.full else self.stored  # PEFT generates outside autocast
+        widths = shape.layers * shape.keys
+        token = widths * (self.stored + computed)  # rotation widens the keys again, until the first step
+        longest = job.prompt + math.ceil(job.completion / 128) * 128
+        cache = rows * max((job.prompt + 128) * token, longest * widths * 2 * computed)
+        prefill = prompts * (token + 4 * shape.inner * computed + 4 * shape.hidden * self.stored)
         if self.full:  # autocast keeps its copy of each trained weight
             copies = shape.weights * self.computed if self.computed != self.stored else 0
         else:
@@ -185,7 +188,8 @@ class _Step:
 
     def _head(self) -> float:
         shape, on_cpu = self.shape, self.settings.use_cpu
-        rows = min(self.scored, head.tile_rows(shape.vocabulary, torch.device("cpu" if on_cpu else "cuda")))
+        device = torch.device("cpu" if on_cpu else "cuda")
+        rows = min(self.scored, head.tile_rows(shape.vocabulary, device, self.scored))
         # Triton's kernel works in place. Torch's softmax takes float32 copies.
         copies = (self.computed != 4) + (self.full or self.job.trainer != "kto") if on_cpu else 0
         matrix = self.computed if self.computed != self.stored else 0

@@ -17,12 +17,12 @@ Values = dict[str, Tensor]  # each [tokens]
 _FLOAT16_GAIN = 1024.0
 
 
-def tile_rows(vocabulary: int, device: torch.device) -> int:
+def tile_rows(vocabulary: int, device: torch.device, tokens: int) -> int:
     if device.type == "cpu":  # near the cache's size, with enough rows to pay for reading the weights
         return max(48, 2**21 // vocabulary)
-    # An H100's products are bound by arithmetic from about 300 rows, and 1024 programs of the softmax
-    # kernel fill its 132 multiprocessors almost eight times. Whole blocks of 128, for the tensor cores.
-    return max(1024, 2**27 // vocabulary // 128 * 128)
+    # As many logits as TRL's own fused head holds, in blocks of 128 rows. For a large batch that is hundreds
+    # of rows, where an H100's products are bound by arithmetic. A small batch takes under a dozen tiles.
+    return max(128, min(tokens, 4096) * 32768 // vocabulary // 128 * 128)
 
 
 def linear_head(
@@ -67,7 +67,7 @@ def _pair(values: Values) -> Tensor:
 
 def _projections(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
     """Each tile's rows and raw logits. The tiles share one buffer."""
-    rows = tile_rows(len(weight), hidden.device)
+    rows = tile_rows(len(weight), hidden.device, len(hidden))
     buffer = hidden.new_empty(min(rows, len(hidden)), len(weight))
     for start in range(0, len(hidden), rows):
         tile = slice(start, start + rows)

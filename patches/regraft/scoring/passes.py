@@ -82,7 +82,9 @@ def run(
         if is_matrix:
             pair, found["values"] = head.linear_head(picked, output_layer.weight, output_layer.bias, *rest)
         else:  # sharded submodules gather at each call, and ranks would differ in their number of tiles
-            size = len(picked) if plan.sharded else head.tile_rows(plan.vocabulary, hidden.device)
+            size = (
+                len(picked) if plan.sharded else head.tile_rows(plan.vocabulary, picked.device, len(picked))
+            )
             pair, found["values"] = head.opaque_head(picked, project, size, *rest)
         return pair
 
