@@ -117,6 +117,11 @@ class TestKernel:
         for name, value in wanted.items():
             torch.testing.assert_close(found[name][1:4], value[1:4])
 
+    @pytest.mark.parametrize(("cap", "vocabulary"), [(1.0, 512), (3.0, 8192)])
+    def test_a_low_cap_does_not_fail_the_self_check(self, cap, vocabulary):
+        raw, targets, _, _ = sample(vocabulary)
+        assert fused_softmax.statistics(raw, targets, Squash(1.0, cap), Request(1.0, EXTRAS), 1.0)[1] is raw
+
     @pytest.mark.parametrize("kind", ["frozen", "trained", "opaque"])
     def test_in_the_head(self, kind, monkeypatch):
         monkeypatch.setattr(head, "tile_rows", lambda *_: 4)

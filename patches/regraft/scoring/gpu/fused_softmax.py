@@ -63,20 +63,24 @@ def _has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
-def _trusted(trial: Callable[..., None], raw: Tensor, *settings: object) -> bool:
+def _trusted(trial: Callable[..., None], raw: Tensor, squash: Squash, *settings: object) -> bool:
     if not (runs_on(raw.device) and raw.dtype in _TOLERANCE and raw.is_contiguous() and len(raw)):
         return False
     if not _has_triton():
         notices.warn(selfcheck.TOPIC, f"{_WAY_OUT}, because Triton is not installed")
         return False
-    variant = trial, raw.device, raw.dtype, raw.shape[1], settings
-    return selfcheck.holds("the Triton kernel", _WAY_OUT, variant, lambda: trial(*_sample(raw), *settings))
+    variant = trial, raw.device, raw.dtype, raw.shape[1], squash, settings
+    return selfcheck.holds(
+        "the Triton kernel", _WAY_OUT, variant, lambda: trial(*_sample(raw, squash), squash, *settings)
+    )
 
 
-def _sample(like: Tensor) -> tuple[Tensor, Tensor]:
+def _sample(like: Tensor, squash: Squash) -> tuple[Tensor, Tensor]:
     """Rows from flat to peaked, with targets at both ends of the vocabulary and at the top."""
     size = like.shape[1]
     spreads = torch.tensor([[0.5], [2.0], [4.0], [8.0]])
+    if squash.cap is not None:  # where the cap saturates, rounding alone would choose the top token
+        spreads *= min(1.0, squash.cap / abs(squash.scale) / 16)
     raw = (torch.randn(4, size, generator=torch.Generator().manual_seed(0)) * spreads).to(like.dtype)
     targets = torch.tensor([0, int(raw[1].argmax()), size // 2, size - 1])
     return raw.to(like.device), targets.to(like.device)
