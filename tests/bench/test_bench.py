@@ -36,8 +36,10 @@ def in_process(monkeypatch):
 
 @pytest.fixture
 def wrong_gradients(monkeypatch):
+    """Only where the trainer asks for its metrics: the probe would notice, and choose stock code."""
+
     def too_steep(raw, targets, squash, request, gain=None, right=softmax.statistics):
-        return right(raw, targets, squash, request, gain and 1.1 * gain)
+        return right(raw, targets, squash, request, gain and gain * (1.1 if request.extras else 1))
 
     monkeypatch.setattr(softmax, "statistics", too_steep)
 
@@ -121,6 +123,13 @@ def test_recomputed_products_are_not_counted(reentrant):
             wrap(model.model.layers[0], torch.ones(3, TINY.hidden, requires_grad=True)).sum().backward()
         counts.append(len(clock._spans))
     assert counts == [9, 9]  # three projections: the output, and the gradients of input and weight
+
+
+def test_products_in_inference_mode_are_counted():
+    model, clock = load_model(TINY), ProductClock()
+    with clock.watching(model), torch.inference_mode():
+        model.model.layers[0].mlp(torch.ones(3, 1, TINY.hidden))
+    assert len(clock._spans) == 3
 
 
 @pytest.mark.parametrize("loss", ["grpo", "dpo"])

@@ -13,6 +13,7 @@ from regraft.bench.isolation import on_gpu, synchronize
 from regraft.scoring import models, traits
 
 _PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_", "mv", "addmv", "_grouped_mm"}
+_PRODUCTS |= {"linear", "matmul"}  # in inference mode, where decoding runs, these arrive whole
 
 
 class ProductClock(TorchDispatchMode):
