@@ -2,13 +2,14 @@
 
 import dataclasses
 
+import peft
 import pytest
 import trl
 
 from parity.checks import TRL, every_trainer, same_run, same_run_or_refusal
 from parity.vision import with_images
-from regraft.trials import Case, differences, train, update_error
-from regraft.trials.data import make_rows, make_tokenizer
+from regraft.trials import Case, Run, build, differences, measure, train, update_error
+from regraft.trials.data import make_dataset, make_rows, make_tokenizer
 from regraft.trials.models import load_model
 
 
@@ -89,14 +90,15 @@ def test_label_smoothing_and_class_weights_with_a_peft_reference(trainer, option
 
 @every_trainer
 def test_a_reference_that_is_a_second_adapter(trainer):
-    from peft import LoraConfig, get_peft_model
     from transformers import set_seed
 
     def run(patched):
         set_seed(0)
-        adapter = LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM", init_lora_weights=False)
+        adapter = peft.LoraConfig(
+            r=4, target_modules="all-linear", task_type="CAUSAL_LM", init_lora_weights=False
+        )
         case = Case(trainer, options={"beta": 0.3})
-        model = get_peft_model(load_model(case), adapter)
+        model = peft.get_peft_model(load_model(case), adapter)
         if trainer == "dpo" and "ref_adapter_name" in {f.name for f in dataclasses.fields(trl.DPOConfig)}:
             model.add_adapter("reference", adapter)  # later releases make this copy themselves
             case = case.with_options(model_adapter_name="default", ref_adapter_name="reference")
@@ -105,6 +107,34 @@ def test_a_reference_that_is_a_second_adapter(trainer):
     stock, patched = run(False), run(True)
     assert differences(stock, patched) == []
     assert patched.report[trainer].counts["packed"]
+
+
+def test_dora():
+    same_run(Case("dpo", lora_options={"use_dora": True}, steps=1))
+
+
+@pytest.mark.skipif(not hasattr(peft.LoraConfig, "alora_invocation_tokens"), reason="aLoRA is newer")
+def test_an_adapter_that_starts_at_a_place_of_its_own_in_each_row():
+    rows = [row | {"prompt": f"{row['prompt']} t100 t101 t9"} for row in make_rows(Case("dpo"), 8, seed=0)]
+    same_run(Case("dpo", rows=rows, lora_options={"alora_invocation_tokens": [100, 101]}, steps=1), "rows")
+
+
+@pytest.mark.skipif((0, 29) <= TRL.release < (1, 20), reason="stock may refuse virtual tokens")
+def test_a_second_trainer_with_another_kind_of_adapter_on_the_same_model(tmp_path):
+    def second_update(patched):
+        first = measure(build(Case("dpo", steps=1), tmp_path, patched=patched)).trainer
+        second = type(first)(
+            model=first.model.merge_and_unload(),
+            args=first.args,
+            train_dataset=make_dataset(Case("dpo")),
+            processing_class=first.processing_class,
+            peft_config=peft.PromptTuningConfig(num_virtual_tokens=4, task_type="CAUSAL_LM"),
+        )
+        return measure(Run(Case("dpo"), second))
+
+    stock, patched = second_update(False), second_update(True)
+    assert differences(stock, patched) == []
+    assert {"packed", "rows"} <= set(patched.report["dpo"].counts)
 
 
 @pytest.mark.parametrize("trainer", ["dpo", "kto"])

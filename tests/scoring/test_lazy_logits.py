@@ -4,6 +4,7 @@ from torch.nn import functional
 
 import regraft
 import tiny
+from regraft.hooks import logits as readers
 from regraft.hooks.calls import Call
 from regraft.scoring.softmax import EXTRAS, Request
 
@@ -18,7 +19,12 @@ def case():
     return lazy, real, batch
 
 
+def gathered(logits, labels):
+    return logits.log_softmax(-1).gather(-1, labels[..., None])[..., 0]
+
+
 KNOWN = {
+    "labels": lambda x, mask, labels: readers.labelled_log_probs(gathered, x, labels * mask)[mask],
     "mean": lambda x, mask, labels: x[:2][mask[:2]].mean(),
     "mean by token": lambda x, mask, labels: x.detach().chunk(2, dim=0)[1][mask[2:]].mean(-1),
     "argmax": lambda x, mask, labels: x.contiguous().argmax(dim=-1)[mask],
@@ -33,6 +39,8 @@ KNOWN = {
 }
 UNKNOWN = {
     "a token's column": lambda x, mask, labels: x[..., 5][mask],
+    "a mean over prompts too": lambda x, mask, labels: x.mean(),
+    "labels on prompts too": lambda x, mask, labels: readers.labelled_log_probs(gathered, x, labels),
     "a method": lambda x, mask, labels: x.std(-1)[mask],
     "a function": lambda x, mask, labels: torch.cat([x, x])[:4][mask],
     "an operator": lambda x, mask, labels: (x - 1)[mask],
@@ -51,6 +59,20 @@ def test_answers_are_those_of_the_real_logits_which_only_unknown_questions_compu
         found, wanted = (ask(logits[..., :-1, :] / 0.5, *rest) for logits in (lazy, real))
     torch.testing.assert_close(found, wanted, atol=1e-3, rtol=1e-4)
     assert regraft.report()["dpo"].counts.get("full logits", 0) == (name in UNKNOWN)
+
+
+def test_a_mean_that_is_trained_on_gets_its_gradient_from_the_real_logits():
+    model, batch = tiny.model(lora={}), tiny.two_groups()
+    inputs = {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask}
+    lazy = Call("dpo", model, inputs, Request(1.0, EXTRAS)).logits(batch.scored).logits
+    mask, gradients = batch.scored[:, 1:], []
+    for logits in (lazy, model(**inputs).logits):
+        first, second = (logits[rows, :-1][mask[rows]].mean() for rows in (slice(2), slice(2, None)))
+        assert regraft.report()["dpo"].counts.get("full logits", 0) == len(gradients)
+        (first - 2 * second).backward()
+        gradients.append([weight.grad for weight in model.parameters() if weight.requires_grad])
+        model.zero_grad()
+    torch.testing.assert_close(*gradients)
 
 
 def test_computing_the_real_logits_is_an_error_when_strict(case, monkeypatch):

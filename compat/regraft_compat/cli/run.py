@@ -30,7 +30,7 @@ def command(is_module: bool, script: str, arguments: tuple[str, ...]) -> None:
         if is_module:
             runpy.run_module(script, run_name="__main__", alter_sys=True)
         else:
-            runpy.run_path(script, run_name="__main__")
+            runpy.run_path(os.path.abspath(script), run_name="__main__")  # Python's `__file__` is absolute
     except (EOFError, KeyboardInterrupt) as error:  # click would print "Aborted!" for both
         sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)

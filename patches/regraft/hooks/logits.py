@@ -20,6 +20,13 @@ def log_probs(stock: Stock, logits: Any, index: Tensor, **options: Any) -> Any:
     return stock(logits.real("other log-probs"), index, **options)
 
 
+def labelled_log_probs(stock: Stock, logits: Any, labels: Tensor) -> Any:
+    """Where the caller chooses the labels, and has put zero in place of those that it ignores."""
+    if isinstance(logits, LazyLogits) and not logits.covers(labels != 0):
+        logits = logits.real("other log-probs")
+    return log_probs(stock, logits, labels)
+
+
 def entropy(stock: Stock, logits: Any) -> Any:
     if not isinstance(logits, LazyLogits):
         return stock(logits)

@@ -7,6 +7,7 @@ FUSED = ">=1.15.0"  # TRL has its own fused head, and its trainers no longer see
 
 _READERS = {
     "log_probs": "selective_log_softmax",
+    "labelled_log_probs": "selective_log_softmax",
     "entropy": "entropy_from_logits",
     "both": "selective_log_softmax_and_entropy",
 }

@@ -86,7 +86,7 @@ SCORING = Patch(
     rules=(
         _policy("kto-model-0.18", _FORWARD, "<1.6.0", 'batch["completion_input_ids"], $*rest', "False"),
         *_kl_last("-0.18", _FORWARD, "<1.6.0", "KL_logps"),
-        reader("kto-log-probs-0.18", f"{_TRAINER}.get_batch_logps", "<1.6.0", "log_probs"),
+        reader("kto-log-probs-0.18", f"{_TRAINER}.get_batch_logps", "<1.6.0", "labelled_log_probs"),
         _plain("kto-kl-0.18", _KL, "<1.15.0", "model", "batch", "**KL_model_kwargs"),
         _plain(
             "kto-precompute-0.18",

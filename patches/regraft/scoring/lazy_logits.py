@@ -18,6 +18,22 @@ from torch.utils._pytree import tree_map_only
 from regraft.scoring.batch import Scores
 
 
+class _GradientOnDemand(torch.autograd.Function):
+    """A value that TRL only logs. Should a subclass train on it, the real logits give the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, link: Tensor, value: Tensor, compute: Callable[[], Tensor]) -> Tensor:
+        ctx.compute = compute
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:  # type: ignore[override]
+        with torch.enable_grad():
+            real = ctx.compute()
+        real.backward(grad.to(real), retain_graph=True)  # other values may rest on the same logits
+        return None, None, None
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class LazyLogits:
     scores: Scores
@@ -94,14 +110,16 @@ class LazyLogits:
     __rmul__ = __mul__
 
     def mean(self, dim: int | None = None) -> Tensor:
-        if dim not in (None, -1) or not self._has("mean_logits"):
+        if dim not in (None, -1) or not self._has("mean_logits") or not self.slots.all():
             return self.real("mean").mean(dim)
-        return self._read("mean_logits").mean() if dim is None else self._read("mean_logits")
+        means = self._read("mean_logits")
+        return self._trainable(means.mean() if dim is None else means, lambda: self.real("mean").mean(dim))
 
     def nansum(self) -> Tensor:
         if not self._has("mean_logits"):
             return self.real("nansum").nansum()
-        return self._read("mean_logits").nansum() * self.scores.vocabulary
+        total = self._read("mean_logits").nansum() * self.scores.vocabulary
+        return self._trainable(total, lambda: self.real("nansum").nansum())
 
     def argmax(self, dim: int | None = None) -> Tensor:
         return (
@@ -119,6 +137,17 @@ class LazyLogits:
             return None
         agrees = (self.targets[self.slots] == labels) | (self.slots == 0)
         return self._read("log_probs") if agrees.all() else None
+
+    def covers(self, wanted: Tensor) -> bool:
+        """Whether every position in this mask was scored."""
+        return wanted.shape == self.slots.shape and bool(((self.slots != 0) | ~wanted).all())
+
+    def _trainable(self, value: Tensor, compute: Callable[[], Tensor]) -> Tensor:
+        return (
+            value
+            if self.detached
+            else _GradientOnDemand.apply(self.scores.values["log_probs"], value, compute)
+        )
 
     def _has(self, name: str) -> bool:
         return name in self.scores.values and self.divisor == self.temperature and not self.normalised
@@ -157,7 +186,7 @@ class LazyLogits:
         plain = options.pop("reduction", "mean") == "mean" and all(
             v is None or v == 0.0 for v in options.values()
         )
-        if not plain or labels.shape != self.slots.shape or not self.slots[counted].all():
+        if not plain or not self.covers(counted):
             return None
         log_probs = self[counted].log_probs(labels[counted])
         return None if log_probs is None else -log_probs.mean()
