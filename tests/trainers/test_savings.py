@@ -146,3 +146,11 @@ def test_padded_rows_keep_stocks_dropout_draws(trainer):
     report = same_run(case.but(model_type="bloom", traits={"hidden_dropout": 0.2}))
     assert report[trainer].counts["rows"] and not report["grpo-regroup"].counts
     assert any("dropout is on" in note for note in report[trainer].notes)
+
+
+def test_a_model_that_draws_a_number_in_each_pass_makes_stocks_passes():
+    case = SMALL.but(model_type="opt", batch=2, accumulation=4, reward_levels=2).with_options(
+        num_iterations=2
+    )
+    counts = same_run(case.but(steps=4))["grpo"].counts
+    assert counts["packed"] == 24  # each of the 16 micro-batches, and half of them for the old policy

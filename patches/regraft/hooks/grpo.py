@@ -61,6 +61,7 @@ def rows_per_pass(
     is_text = extra is None and not hasattr(models.language_model(model).config, "vision_config")
     if (
         is_text
+        and not plan.traits.draws_per_pass
         and not traits.passing_obstacle(model)
         and scorer.obstacle(plan, Batch(ids, mask, scored)) is None
     ):

@@ -105,6 +105,7 @@ def _joined(
         trainer.accelerator.sync_gradients
         or not _can_defer(model)
         or batch.aux_loss
+        or plan.traits.draws_per_pass
         or request.entropy_gradient
     ):
         return batch

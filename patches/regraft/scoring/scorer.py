@@ -59,6 +59,8 @@ def obstacle(plan: Plan, batch: Batch) -> str | None:
 
 
 def _splits(plan: Plan, batch: Batch) -> bool:
+    if plan.traits.draws_per_pass:
+        return False
     # An expert that only idle rows reach would get no gradient, where the optimizer expects zeros.
     if not torch.is_grad_enabled() or batch.aux_loss or plan.traits.has_experts:
         return False

@@ -29,6 +29,7 @@ class Traits:
     has_experts: bool
     mixes_outside_attention: bool
     has_dropout: bool
+    draws_per_pass: bool  # LayerDrop does even at a rate of zero, so the number of passes must be stock's
 
     def width_matters(self, width: int) -> bool:
         """Whether a batch this wide is computed with frequencies of its own."""
@@ -74,6 +75,7 @@ def read(model: Any) -> Traits:
         rope_follows_length=follows,
         has_experts=any("experts" in name and value > 1 for name, value in numbers),
         has_dropout=any(map(_drops_out, model.modules())),
+        draws_per_pass=any("layerdrop" in name for name, _ in settings),
         mixes_outside_attention=any(isinstance(module, nn.Conv1d) for module in layers(model).modules()),
     )
 
