@@ -32,6 +32,8 @@ class Environment:
         self.folder = HOME / name
         self.programs = self.folder / ("Scripts" if os.name == "nt" else "bin")
         self.variables = os.environ | {"PATH": f"{self.programs}{os.pathsep}{os.environ['PATH']}"}
+        # Without bytecode, each of the many processes would take half a minute to import TRL.
+        self.variables.pop("PYTHONDONTWRITEBYTECODE", None)
         self._requirements = "\n".join([lock, *TOOLS[purpose]])
 
     def install(self) -> None:
