@@ -123,7 +123,8 @@ NOT_TRIED = {
         "another generation loop, which regraft leaves alone"
     ),
     r"(ref_)?model_init_kwargs|trust_remote_code|is_encoder_decoder": "only says how to load the model",
-    r"(model|ref)_adapter_name|max_tool_calling_iterations": "has its own test",
+    r"(model|ref)_adapter_name": "has its own test",
+    r"max_tool_calling_iterations": "bounds TRL's loop around generation, which regraft leaves alone",
     r"base_model_attribute_name": "read by Liger's loss only",
     r"dataset_num_proc|tools": "prepares the data only",
     r"num_completions_to_print|(wandb_)?log_unique_prompts|log_completions_hub_repo|log_multimodal": (
