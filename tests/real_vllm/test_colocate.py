@@ -3,9 +3,12 @@
 import dataclasses
 import gc
 import importlib
+import threading
+import time
 
 import pytest
 import torch
+import transformers
 from packaging.version import Version
 
 from controls.oracle import (
@@ -70,11 +73,12 @@ def colocated(tmp_path, monkeypatch):
     module = "trl.generation.vllm_generation" if Version("0.28") <= RELEASE else "trl.trainer.grpo_trainer"
     monkeypatch.setattr(importlib.import_module(module), "LLM", Engine, raising=False)
 
-    def train(tables, steps, *, lora=True, before=None, **options):
+    def train(tables, steps, *, lora=True, before=None, arguments=(), **options):
         engine = {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 64}
         case = scripted(tables, steps, **engine, **options)
         targets = {"target_modules": ["q_proj", "v_proj"]}
         case = case.but(model_type="llama", hidden=256, spread=0.05, lora=lora, lora_options=targets)
+        case = case.but(arguments=dict(arguments))
         TOKENIZER.save_pretrained(model_folder(case))
         run, record = prepare(case, tmp_path)
         engine = getattr(run.trainer, "vllm_generation", run.trainer).llm
@@ -109,7 +113,8 @@ def test_every_generation_after_a_sleep_has_the_trained_weights(colocated):
     tables = [VARIED, OTHER, [1.0] * 4, VARIED, OTHER]  # the second step samples twice
     run, record, engine = colocated(tables, 2, vllm_enable_sleep_mode=True, dynamic_sampling=True)
     assert max(gap(run, record, engine, call, step) for call, step in enumerate([0, 1, 1])) < MATCHES
-    assert [len(names) for names in engine.loads] == [21] * len(record.calls)
+    loads_per_call = 2 if Version("0.28") > RELEASE else 1  # these releases reload first, which is harmless
+    assert [len(names) for names in engine.loads] == [21] * loads_per_call * len(record.calls)
 
 
 @pytest.mark.skipif(
@@ -120,6 +125,26 @@ def test_without_the_repair_reload_weights_undoes_training(colocated, monkeypatc
     run, record, engine = colocated([VARIED, OTHER] * 2, 2, lora=False, vllm_enable_sleep_mode=True)
     assert gap(run, record, engine, 1, step=0) < MATCHES
     assert gap(run, record, engine, 1, step=1) > DIFFERS
+
+
+@pytest.mark.skipif(not Version("0.26") <= RELEASE < Version("1.9"), reason="this release has no such helper")
+@pytest.mark.parametrize("repaired", [True, False])
+def test_each_turn_of_a_custom_rollout_has_the_trained_weights(colocated, monkeypatch, repaired):
+    from trl.experimental.openenv import generate_rollout_completions
+
+    def two_turns(prompts, trainer):
+        generate_rollout_completions(trainer, prompts)
+        rows = generate_rollout_completions(trainer, prompts)
+        return {name: [row[name] for row in rows] for name in ("prompt_ids", "completion_ids", "logprobs")}
+
+    monkeypatch.setenv("REGRAFT_DISABLE", "" if repaired else "vllm-sleep")
+    run, record, engine = colocated(
+        [VARIED, OTHER] * 2, 2, lora=False, arguments={"rollout_func": two_turns}, vllm_enable_sleep_mode=True
+    )
+    engine.sampled = engine.sampled[1::2]
+    right, wrong = (1, 0) if repaired else (0, 1)
+    assert gap(run, record, engine, 1, step=right) < MATCHES
+    assert gap(run, record, engine, 1, step=wrong) > DIFFERS
 
 
 def test_tis_truncates_the_ratio_to_vllm(colocated):
@@ -140,6 +165,31 @@ def test_a_prefetched_batch_comes_from_the_step_before(colocated):
     run, record, engine = colocated([VARIED, OTHER] * 3, 3, async_grpo_prefetch=True)
     assert logged(run, "stale_steps") == [0, 1, 1]
     assert max(gap(run, record, engine, call, step) for call, step in enumerate([0, 0, 1])) < MATCHES
+
+
+def test_an_early_stop_leaves_no_prefetched_request_in_the_engine(colocated):
+    started = threading.Event()
+
+    class StopWhileSampling(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop = started.wait(60)
+
+    def before(trainer):
+        engine = getattr(trainer, "vllm_generation", trainer).llm.llm_engine
+        step = engine.step
+
+        def announced():
+            if threading.current_thread() is not threading.main_thread() and not started.is_set():
+                started.set()
+                time.sleep(1)  # training ends meanwhile
+            return step()
+
+        engine.step = announced
+        trainer.add_callback(StopWhileSampling())
+
+    run, _, engine = colocated([VARIED, OTHER] * 3, 3, async_grpo_prefetch=True, before=before)
+    assert run.trainer.state.global_step == 1
+    assert not engine.llm_engine.has_unfinished_requests()
 
 
 def test_float16_reaches_the_sampler(colocated):

@@ -4,8 +4,14 @@ import contextlib
 from importlib import metadata
 from typing import Any
 
+from packaging.version import Version
+
 from regraft import notices
+from regraft.hooks import calls
 from regraft.rollouts import vllm_engine, vllm_sync
+from regraft.scoring import models
+
+_SLEEP_DISCARDS = Version("0.25.0")  # before, TRL sleeps at level 1, which keeps the weights
 
 
 def engine_options(owner: Any) -> dict[str, Any]:
@@ -31,7 +37,7 @@ def sync_lora(owner: Any) -> bool:
         notices.note(vllm_sync.PATCH, f"every weight is sent: {reason}")
         return False
     ledger = vars(owner.accelerator).setdefault("_regraft_ledger", vllm_sync.Ledger())
-    if sleeps(owner):
+    if sleeps(owner) and calls.trl_version() >= _SLEEP_DISCARDS:
         ledger.forget()
     listed = getattr(owner, "_iter_named_params", None)
     with contextlib.closing(listed() if listed else vllm_sync.merged_weights(model)) as weights:
@@ -43,6 +49,8 @@ def sync_lora(owner: Any) -> bool:
             for name, weight in changed:
                 owner.vllm_client.update_named_param(name, weight)
             owner.vllm_client.reset_prefix_cache()
+        else:
+            next(weights)  # merging rounds the base weights, which must stay the same on all ranks
     ledger.delivered()
     return True
 
@@ -63,6 +71,25 @@ def restore_weights(generation: Any) -> None:
     if not getattr(generation, "_regraft_synced", False):
         generation.sync_weights()
     generation._regraft_synced = False
+
+
+def rollout(trainer: Any, *arguments: Any) -> Any:
+    """Run `rollout_func` with an engine that answers `reload_weights` with the trained weights."""
+    owner = getattr(trainer, "vllm_generation", trainer)
+    if not (trainer.use_vllm and sleeps(owner)):
+        return trainer.rollout_func(*arguments)
+    engines_own = owner.llm.collective_rpc
+
+    def collective_rpc(method: Any, *args: Any, **kwargs: Any) -> Any:
+        if method != "reload_weights":
+            return engines_own(method, *args, **kwargs)
+        if owner is not trainer:
+            return restore_weights(owner)
+        owner.llm.wake_up(tags=["weights"])
+        return owner._move_model_to_vllm()
+
+    with models.overriding(owner.llm, "collective_rpc", collective_rpc):
+        return trainer.rollout_func(*arguments)
 
 
 def _mode(owner: Any) -> str:

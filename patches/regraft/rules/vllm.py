@@ -28,6 +28,18 @@ def _note_sync(era: str, window: str, *, wake: bool) -> Rule:
     )
 
 
+def _rollout(era: str, method: str, window: str, hits: int = 1) -> Rule:
+    return Rule(
+        name=f"vllm-sleep-rollout-{era}",
+        target=f"{_GRPO}.{method}",
+        window=window,
+        anchor="self.rollout_func($*arguments)",
+        replacement="_regraft.vllm.rollout(self, $*arguments)",
+        hits=hits,
+        why="TRL's helper for custom rollouts, generate_rollout_completions, reloads before every turn.",
+    )
+
+
 ENGINE = Patch(
     name="vllm-engine",
     why="Starts a colocated vLLM with the keywords that its release needs.",
@@ -85,6 +97,9 @@ SLEEP = Patch(
             replacement="_regraft.vllm.restore_weights(self)",
             why="Reloading puts the checkpoint on disk over the weights that were just synced.",
         ),
+        _rollout("turn", "_generate_single_turn", ">=0.26.0,<0.28.0", hits=2),
+        _rollout("wrapped", "__init__", ">=0.28.0,<0.29.1"),
+        _rollout("direct", "_generate", ">=0.29.1,<1.9.0"),
     ),
 )
 
