@@ -18,7 +18,7 @@ def test_ligers_option_gives_stocks_run(trainer):
     if not hasattr(config, switch):
         pytest.skip("this release has no Liger loss for the trainer")
     # Liger leaves this family's layers alone, whose kernels would need a GPU.
-    case = Case(trainer, "gpt_neox", lora=False, options={switch: True})
+    case = Case(trainer, "stablelm", lora=False, options={switch: True})
     takes_over = TRL < Version("1.15")
     with torch.compiler.set_stance("force_eager"):
         _, patched = same_run(case, expected=None if takes_over else "packed")

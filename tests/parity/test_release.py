@@ -5,8 +5,9 @@ import subprocess
 import sys
 
 import pytest
+from packaging.version import Version
 
-from parity.checks import TRL, every_trainer, same_run
+from parity.checks import TRANSFORMERS, TRL, every_trainer, same_run
 from regraft.trials import Case
 
 
@@ -21,6 +22,11 @@ def test_lora_with_reentrant_checkpointing(trainer, row, monkeypatch):
     stock, patched = same_run(Case(trainer, options=checkpointing(True)), row=row)
     row["tokens"] = [stock.step_tokens[-1], patched.step_tokens[-1]]  # the first step has the probe's too
     assert patched.step_tokens[-1] < 0.8 * stock.step_tokens[-1]
+    if trainer == "grpo":
+        rollouts = patched.report["grpo-rollouts"]
+        loses_context = Version("0.22") > TRL and Version("4.53") <= TRANSFORMERS
+        assert any("without its context" in note for note in rollouts.notes) == loses_context
+        assert ("packed" in rollouts.counts) != loses_context
 
 
 @every_trainer

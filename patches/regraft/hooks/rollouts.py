@@ -11,6 +11,10 @@ from regraft.scoring.gpu.backends import rounds_float32
 from regraft.scoring.unsupported import Unsupported
 
 _PATCH = "grpo-rollouts"
+_NO_CONTEXT = (
+    "with gradient checkpointing on, these releases of TRL and transformers sample each token without its "
+    "context, and so does this run. Set gradient_checkpointing=False, or upgrade TRL to 0.22 or later"
+)
 
 
 def generate(trainer: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -22,6 +26,10 @@ def generate(trainer: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         plan = choosing.plan_for(model, inputs, in_float32)
     except Unsupported as reason:
         calls.stock(_PATCH, str(reason))
+        return model.generate(*args, **kwargs)
+    if choosing.stock_loses_context(model, inputs):  # stock's fault, and the same run has it too
+        notices.count(_PATCH, "stock")
+        notices.warn(_PATCH, _NO_CONTEXT)
         return model.generate(*args, **kwargs)
     result, tokens = generation.generate(model, plan, inputs)
     notices.count(_PATCH, "packed")

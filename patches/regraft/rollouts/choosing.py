@@ -21,6 +21,7 @@ _OTHER_MODES = (
 )
 
 _rehearsed: weakref.WeakKeyDictionary[nn.Module, dict[tuple[Plan, bool], Plan]] = weakref.WeakKeyDictionary()
+_drops_cache: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
 
 
 def plan_for(model: Any, inputs: dict[str, Any], float32: bool) -> Plan:
@@ -37,6 +38,18 @@ def plan_for(model: Any, inputs: dict[str, Any], float32: bool) -> Plan:
     if reason := plan.reason or passing_obstacle(model) or _obstacle(model, plan, inputs):
         raise Unsupported(reason)
     return plan
+
+
+def stock_loses_context(model: Any, inputs: dict[str, Any]) -> bool:
+    """Whether `generate` would count on a cache that the layers drop because they are checkpointing."""
+    language_model = models.language_model(model)
+    configs = inputs["generation_config"], language_model.generation_config
+    if any(config.use_cache is False for config in configs):
+        return False
+    recomputing = [m for m in model.modules() if m.training and vars(m).get("gradient_checkpointing")]
+    if recomputing and language_model not in _drops_cache:
+        _drops_cache[language_model] = rehearsal.drops_cache(model, recomputing, inputs["input_ids"].device)
+    return bool(recomputing) and _drops_cache[language_model]
 
 
 def _obstacle(model: Any, plan: Plan, inputs: dict[str, Any]) -> str | None:

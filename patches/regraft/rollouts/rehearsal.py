@@ -5,8 +5,8 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import GenerationConfig
+from torch import Tensor, nn
+from transformers import DynamicCache, GenerationConfig
 
 from regraft.rollouts.generation import generate
 from regraft.scoring import laboratory, models, ranks
@@ -33,6 +33,18 @@ def adjusted(model: Any, plan: Plan, device: torch.device, float32: bool) -> Pla
             if not ranks.anyone(failure is not None):
                 return variant
     return dataclasses.replace(plan, reason=failure or "another rank's probe failed")
+
+
+@torch.no_grad()
+def drops_cache(model: Any, recomputing: list[nn.Module], device: torch.device) -> bool:
+    """Whether a cache stays empty while these modules are in training mode."""
+    ids, cache = laboratory.tiny_batch(models.language_model(model), device).input_ids, DynamicCache()
+    with (
+        laboratory.undisturbed(model, device),
+        models.overriding_all([(module, "training", True) for module in recomputing]),
+    ):
+        model(input_ids=ids, past_key_values=cache, use_cache=True)
+    return cache.get_seq_length() == 0
 
 
 def _failure(model: Any, plan: Plan, device: torch.device) -> str | None:
