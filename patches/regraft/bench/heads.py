@@ -36,7 +36,7 @@ class Problem:
 
 
 def problems() -> list[Problem]:
-    shape = (8, 1024, 896, 151936) if on_gpu() else (4, 256, 256, 49152)
+    shape = (8, 1024, 896, 151936) if on_gpu() else (4, 64, 256, 49152)
     return [
         Problem(loss, trained, *shape) for loss, trained in (("grpo", False), ("grpo", True), ("dpo", False))
     ]
