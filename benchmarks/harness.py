@@ -1,4 +1,4 @@
-"""Time the harness against the real index, and print the table in docs/harness-speed.md. Linux only.
+"""Time the harness against the real index, and print the table in docs/check.md. Linux only.
 
 Each cold run starts from an empty cache. Memory is the peak proportional set size of all its processes.
 """
@@ -48,6 +48,30 @@ def configure_{n}(folder, rank):
     return adapter, GRPOConfig(folder, beta=0.1)
 """
 BLOCKS_PER_FILE = 25
+# `regraft`, but it notes the most requests that its processes have in flight at once.
+COUNTING = """
+import multiprocessing, pathlib
+from regraft_compat.cli import main
+from regraft_compat.sources.http import Http
+
+counts, attempt = multiprocessing.Array("i", 2), Http._attempt
+
+def counted(*arguments):
+    with counts.get_lock():
+        counts[0] += 1
+        counts[1] = max(counts)
+    try:
+        return attempt(*arguments)
+    finally:
+        with counts.get_lock():
+            counts[0] -= 1
+
+Http._attempt = counted
+try:
+    main()
+finally:
+    pathlib.Path("requests").write_text(str(counts[1]))
+"""
 
 
 def memory_mb(pid: int) -> float:
@@ -58,19 +82,19 @@ def memory_mb(pid: int) -> float:
     return total
 
 
-def measure(folder: Path, cache: str, *arguments: str) -> tuple[float, float, float]:
-    """Seconds, seconds of CPU, and megabytes."""
-    command = [sys.executable, "-m", "regraft_compat", *arguments, "--cache-dir", cache]
+def measure(folder: Path, cache: str, *arguments: str) -> tuple[float, float, float, int]:
+    """Seconds, seconds of CPU, megabytes, and requests in flight."""
+    command = [sys.executable, "-c", COUNTING, *arguments, "--cache-dir", cache]
     before, start, peak = os.times(), time.perf_counter(), 0.0
     process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
     while process.returncode is None:
         peak = max(peak, memory_mb(process.pid))
         with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(0.25)
+            process.wait(0.1)
     seconds, after = time.perf_counter() - start, os.times()
     if process.returncode not in (0, 1):
         raise click.ClickException(f"regraft {' '.join(arguments)} ended with status {process.returncode}")
-    return seconds, sum(after[2:4]) - sum(before[2:4]), peak
+    return seconds, sum(after[2:4]) - sum(before[2:4]), peak, int((folder / "requests").read_text())
 
 
 def write_project(folder: Path, lines: int) -> None:
@@ -86,17 +110,15 @@ def write_project(folder: Path, lines: int) -> None:
 @click.argument("parts", nargs=-1, type=click.Choice(["trl", "matrix", "scan"]))
 @click.option("--repeats", default=3, help="Warm runs, of which the median is shown.")
 def main(parts: tuple[str, ...], repeats: int) -> None:
-    print("| Command | Cache | Seconds | CPU seconds | Memory, MB |\n|---|---|--:|--:|--:|")
+    print("| Command | Cache | Seconds | CPU seconds | Memory, MB | Requests |\n|---|---|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
 
         def row(cache: str, state: str, *arguments: str) -> None:
             runs = [measure(folder, cache, *arguments) for _ in range(repeats if state == "warm" else 1)]
-            seconds, cpu, memory = map(statistics.median, zip(*runs, strict=True))
-            print(
-                f"| `{' '.join(arguments)}` | {state} | {seconds:.1f} | {cpu:.1f} | {memory:.0f} |",
-                flush=True,
-            )
+            seconds, cpu, memory, requests = map(statistics.median, zip(*runs, strict=True))
+            figures = f"{seconds:.1f} | {cpu:.1f} | {memory:.0f} | {requests}"
+            print(f"| `{' '.join(arguments)}` | {state} | {figures} |", flush=True)
 
         if not parts or "trl" in parts:
             row("trl", "cold", "check", "--package", "trl")
@@ -108,8 +130,8 @@ def main(parts: tuple[str, ...], repeats: int) -> None:
             row("all", "warm", "check")
         for lines in (25_000, 50_000, 100_000) if not parts or "scan" in parts else ():
             write_project(folder / f"{lines}-lines", lines)
-            row("all", "new code", "scan", f"{lines}-lines")
-            row("all", "warm", "scan", f"{lines}-lines")
+            row("scan", "cold" if lines == 25_000 else "new code", "scan", f"{lines}-lines")
+            row("scan", "warm", "scan", f"{lines}-lines")
 
 
 if __name__ == "__main__":

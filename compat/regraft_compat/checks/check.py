@@ -103,17 +103,18 @@ def check_releases(
     pins: dict[str, list[Pin]] = defaultdict(list)
     for pin in config.pins:
         pins[evaluator.package_of(pin.forms[0])].append(pin)
+    uses = usage.without_own_methods(evaluator, source.uses, releases)
     claims = {
         name: [
             *(form for pin in pins[name] for form in pin.forms),
-            *sorted(usage.claims_of(source.uses, package.module), key=repr),
+            *sorted(usage.claims_of(uses, package.module), key=repr),
         ]
         for name, package in config.packages.items()
     }
     answers = evaluator.ask_all({release: claims[release.package] for release in releases})
     rows = [
         *_pinned(pins, answers),
-        *_derived(config, evaluator.catalog, usage.judge(evaluator, source.uses, answers)),
+        *_derived(config, evaluator.catalog, usage.judge(evaluator, uses, answers)),
     ]
     rows = _with_new_homes(evaluator, rows)
     order, known = {release: place for place, release in enumerate(releases)}, defaultdict(list)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
 from regraft_compat.checks import usage
@@ -78,7 +79,8 @@ def scan(
             report.releases[name] = sorted({*report.releases.get(name, ()), *found}, key=lambda r: r.order)
         except Unavailable as error:
             report.faults.append(str(error))
-    uses = [*source.uses, *_implied(source.uses, evaluator, used | config.declared.keys())]
+    uses = usage.without_own_methods(evaluator, source.uses, chain(*report.releases.values()))
+    uses += [*_implied(source.uses, evaluator, used | config.declared.keys())]
     claims = {name: usage.claims_of(uses, catalog.packages[name].module) for name in report.releases}
     answers = evaluator.ask_all(
         {r: claims[name] for name, releases in report.releases.items() for r in releases}

@@ -1,13 +1,15 @@
 """Judge a project's uses of upstream in each release where they can be reached."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import groupby
+
+from packaging.version import Version
 
 from regraft_compat.claims.evaluation import FAULT, Claim, Evaluator, Verdict, Verdicts
 from regraft_compat.claims.names import Exists
-from regraft_compat.claims.overrides import ABSENT, IDLE, MENTIONED
+from regraft_compat.claims.overrides import ABSENT, IDLE, MENTIONED, Members, Override
 from regraft_compat.errors import Unavailable
 from regraft_compat.scanning.guards import Guard, atoms, conjuncts, negate, reachable
 from regraft_compat.scanning.values import Location, Role, Use
@@ -27,6 +29,37 @@ class Judged:
     places: list[Location]
     verdicts: dict[Release, Verdict]
     unsure: set[Release] = field(default_factory=set)  # in which it may not be reached
+
+
+def without_own_methods(evaluator: Evaluator, uses: Sequence[Use], releases: Iterable[Release]) -> list[Use]:
+    """Most methods of a subclass override nothing in any release. Asking once per base class shows which."""
+    wanted: dict[Claim, set[str]] = defaultdict(set)
+    for use in uses:
+        if isinstance(use.claim, Override):
+            owner, _, name = use.claim.symbol.rpartition(".")
+            wanted[Members(owner)].add(name)
+    known: dict[Claim, set[str]] = defaultdict(set)
+
+    def learn(bases: Iterable[Claim], releases: Iterable[Release]) -> None:
+        questions = {r: [base for base in bases if evaluator.package_of(base) == r.package] for r in releases}
+        for verdicts in evaluator.ask_all({r: bases for r, bases in questions.items() if bases}).values():
+            for base, verdict in verdicts.items():
+                known[base].update(wanted[base] if verdict.kind == FAULT else verdict.value or ())
+
+    learn(wanted, releases)
+    open_bases = [base for base in known if wanted[base] - known[base]]
+    packages = sorted(set(map(evaluator.package_of, open_bases)))
+    learn(open_bases, [release for name in packages for release in _one_per_series(evaluator, name)])
+    kept = []
+    for use in uses:
+        if isinstance(claim := use.claim, Override):
+            owner, _, name = claim.symbol.rpartition(".")
+            if name in (names := known[Members(owner)]):
+                replaced = tuple(other for other in claim.replaced if other in names)
+                kept.append(replace(use, claim=replace(claim, replaced=replaced)))
+        else:
+            kept.append(use)
+    return kept
 
 
 def group(uses: Sequence[Use]) -> dict[tuple[Claim, Role, Guard], list[Location]]:
@@ -86,7 +119,7 @@ def _ask_witnesses(evaluator: Evaluator, judged: list[Judged]) -> None:
     """A method that no release ever had or called is the project's own, not an override that broke."""
     claims: dict[str, set[Claim]] = defaultdict(set)
     for each in judged:
-        if any(v.holds is False and not _is_witnessed(r, v, each.verdicts) for r, v in each.verdicts.items()):
+        if any(each.verdicts[release].holds is False for release in _unwitnessed(each.verdicts, {})):
             claims[evaluator.package_of(each.claim)].add(each.claim)
     answers = evaluator.ask_all(
         {r: claims[name] for name in claims for r in _one_per_series(evaluator, name)}
@@ -94,35 +127,41 @@ def _ask_witnesses(evaluator: Evaluator, judged: list[Judged]) -> None:
     for each in judged:
         past = {r: verdicts[each.claim] for r, verdicts in answers.items() if each.claim in verdicts}
         fault = next((verdict for verdict in past.values() if verdict.kind == FAULT), None)
-        past |= each.verdicts
-        for release, verdict in [*each.verdicts.items()]:
-            if verdict.holds or verdict.kind == FAULT:
-                continue
-            if each.role == "model":
-                if (
-                    verdict.holds is False
-                    and not any(v.holds for v in _before(release, past))
-                    and any(v.holds for v in past.values())
-                ):
-                    message = f"{each.claim.symbol} comes later, so this function cannot run for that model"
+        if each.role == "model":
+            first = _earliest(past | each.verdicts, lambda verdict: bool(verdict.holds))
+            message = f"{each.claim.symbol} comes later, so this function cannot run for that model"
+            for release, verdict in each.verdicts.items():
+                if verdict.holds is False and first and release.order < first:
                     each.verdicts[release] = Verdict(True, message, NEWER_MODEL)
-            elif not _is_witnessed(release, verdict, past):
-                del each.verdicts[release]
-                each.verdicts |= {release: fault} if fault else {}
+            continue
+        for release in _unwitnessed(each.verdicts, past):
+            del each.verdicts[release]
+            each.verdicts |= {release: fault} if fault else {}
 
 
-def _is_witnessed(release: Release, verdict: Verdict, past: Mapping[Release, Verdict]) -> bool:
-    def depends(other: Verdict) -> bool:
-        return bool(other.holds) or (other.kind == "override" and other.value is None)
+def _unwitnessed(verdicts: dict[Release, Verdict], others: dict[Release, Verdict]) -> list[Release]:
+    """The releases in which a use fails, but nothing shows that it ever depended on upstream."""
 
-    if verdict.value == IDLE:  # anyone may call a method, so it is a break only if the class once did
-        return any(depends(other) and other.value != MENTIONED for other in _before(release, past))
-    return any(map(depends, past.values())) or any(other.value == IDLE for other in _before(release, past))
+    def depends(verdict: Verdict) -> bool:
+        return bool(verdict.holds) or (verdict.kind == "override" and verdict.value is None)
+
+    evidence = others | verdicts
+    ever = any(map(depends, evidence.values()))
+    called = _earliest(evidence, lambda verdict: depends(verdict) and verdict.value != MENTIONED)
+    present = _earliest(evidence, lambda verdict: verdict.value == IDLE)
+
+    def is_witnessed(release: Release, verdict: Verdict) -> bool:
+        # Anyone may call a method, so its being idle is a break only if the class once called it.
+        # An edited copy states the version that it was made from, hence <=.
+        since = called if verdict.value == IDLE else present
+        return (ever and verdict.value != IDLE) or (since is not None and since <= release.order)
+
+    failing = ((r, verdict) for r, verdict in verdicts.items() if not verdict.holds and verdict.kind != FAULT)
+    return [release for release, verdict in failing if not is_witnessed(release, verdict)]
 
 
-def _before(release: Release, verdicts: Mapping[Release, Verdict]) -> Iterator[Verdict]:
-    # A copy may state the version of the release that it was made from.
-    return (v for other, v in verdicts.items() if other != release and other.order <= release.order)
+def _earliest(verdicts: Mapping[Release, Verdict], test: Callable[[Verdict], bool]) -> Version | None:
+    return min((release.order for release, verdict in verdicts.items() if test(verdict)), default=None)
 
 
 def _one_per_series(evaluator: Evaluator, name: str) -> list[Release]:

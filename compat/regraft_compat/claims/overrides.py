@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from regraft_compat.claims.evaluation import HOLDS, Context, Verdict
-from regraft_compat.claims.names import AboutName
+from regraft_compat.claims.evaluation import FAULT, HOLDS, Context, Verdict
+from regraft_compat.claims.names import AboutName, not_found
 from regraft_compat.symbols import syntax
 from regraft_compat.symbols.answers import Found, Unknown
 from regraft_compat.symbols.classes import lineage, standard_object
@@ -27,6 +27,20 @@ def _is_readable(cls: Found | Unknown) -> bool:
     if isinstance(cls, Unknown):
         return False
     return not cls.module.compiled if cls.module else standard_object(cls) is not None
+
+
+@dataclass(frozen=True)
+class Members(AboutName):
+    """Not a pin: its value lists the names that a class has or inherits."""
+
+    def _judge(self, resolver: Resolver, found: Found) -> Verdict:
+        names: set[str] = set()
+        for base in lineage(resolver, found):
+            if isinstance(base, Found):
+                names.update(base.facts.get("members", ()), base.facts.get("fields", ()))
+            elif (verdict := not_found(self.symbol, base)).kind == FAULT:
+                return verdict
+        return Verdict(True, value=sorted(names))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,15 +86,12 @@ class Override(AboutName):
             if not isinstance(base, Found) or base.module is None or base.module.path is None:
                 continue
             by_class = resolver.library.self_calls(base.module.files, base.module.path)
-            own = [SelfCall(*call) for call in by_class.get(str(base.facts["line"]), ())]
+            own = by_class.get(str(base.facts["line"]), ())
             functions = (SelfCall(*call)._replace(via="other") for call in by_class["0"] if call[1] == name)
-            for call in [*own, *functions]:
-                if (
-                    call.callee == name
-                    and call.via != "super"
-                    and call.caller not in {name, *shadowed & base.facts["members"].keys()}
-                ):
+            dead = {name, *shadowed & base.facts["members"].keys()}
+            for call in [*(SelfCall(*call) for call in own if call[1] == name), *functions]:
+                if call.via != "super" and call.caller not in dead:
                     yield base, call
-            delegated = {call.callee for call in own if call.via != "self"}
+            delegated = {callee for _, callee, via, *_ in own if via != "self"}
             methods = {method for method, facts in base.facts["members"].items() if facts["kind"] == "def"}
             shadowed |= methods - delegated
