@@ -1,9 +1,11 @@
 """Threads overlap waiting for the index with parsing; processes spread the parsing over cores."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from multiprocessing.pool import ThreadPool
@@ -11,6 +13,7 @@ from typing import Any, TypeVar
 
 MAX_REQUESTS = 8
 _MOST_PROCESSES = 2  # each holds its own syntax trees and listings
+_PATIENCE_S = 60
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
@@ -29,8 +32,20 @@ def usable_processes() -> int:
     return min(_MOST_PROCESSES, len(os.sched_getaffinity(0))) if sys.platform == "linux" else 1
 
 
+def _is_alone() -> bool:
+    """A thread that is still ending may hold a lock of a C library, which a fork would keep locked."""
+    for _ in range(100):
+        with contextlib.suppress(OSError):
+            if len(os.listdir("/proc/self/task")) == 1:
+                return True
+        time.sleep(0.01)
+    return False
+
+
 def in_processes(produce: Callable[[Item], Iterable[Outcome]], shares: Sequence[Item]) -> Iterator[Outcome]:
-    """All that the shares produce, in any order. The output of a process that dies just ends early."""
+    """What the shares produce, in any order. It ends early if processes die, stall or cannot start."""
+    if not _is_alone():
+        return
     context = multiprocessing.get_context("fork")
     children: dict[Connection, Any] = {}
 
@@ -51,8 +66,8 @@ def in_processes(produce: Callable[[Item], Iterable[Outcome]], shares: Sequence[
             children[receiver].start()
             sender.close()
         waiting: list[Any] = list(children)
-        while waiting:
-            ready: list[Any] = wait(waiting)
+        ready: list[Any]
+        while waiting and (ready := wait(waiting, _PATIENCE_S)):
             try:
                 yield ready[0].recv()
             except (EOFError, OSError):

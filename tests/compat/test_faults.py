@@ -5,6 +5,8 @@ import errno
 import os
 import random
 import signal
+import subprocess
+import sys
 import threading
 import time
 import zlib
@@ -197,6 +199,22 @@ def test_ctrl_c_ends_the_run_at_once_and_the_next_one_works(project, index):
     assert "Traceback" not in outcome.stderr
     index.fault = lambda handler: False
     assert project.run("check").status == 0
+
+
+def test_a_worker_that_stalls_is_given_up_and_none_is_forked_beside_a_thread():
+    program = """
+import threading, time
+from regraft_compat import parallel
+def produce(share):
+    yield share
+    time.sleep(600)
+parallel._PATIENCE_S = 2
+print(sorted(parallel.in_processes(produce, [1, 2])))
+threading.Thread(target=time.sleep, args=[600], daemon=True).start()
+print(list(parallel.in_processes(produce, [1, 2])))
+"""
+    output = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=120)
+    assert output == ("[1, 2]\n[]\n" if sys.platform == "linux" else "[]\n[]\n")
 
 
 def test_two_runs_share_a_cache_and_each_keeps_to_eight_requests(project, index):
