@@ -107,6 +107,13 @@ def test_both_sides_count_the_same_data(trainer):
     assert stock == patched and all(4 * 11 <= count <= 4 * 16 for count in stock)
 
 
+def test_measuring_switches_no_saving_off():
+    report = runs.train(TINY.but(trainer="grpo", batch=2, accumulation=4, steps=1), patched=True).run.report
+    assert (
+        report["grpo-regroup"].counts["regrouped"] and report["grpo"].counts["passes shared by micro-batches"]
+    )
+
+
 def test_parity_does_not_pass_on_stock_code(monkeypatch):
     monkeypatch.setenv("REGRAFT_DISABLE", "all")
     assert parity._result("dpo", *parity._exact(TINY))["differences"] == ["the packed path did not run"]

@@ -1,7 +1,6 @@
 """One training run, stock or patched, with what was measured in it."""
 
 import dataclasses
-import functools
 import itertools
 import tempfile
 from contextlib import ExitStack
@@ -84,14 +83,17 @@ class _Watcher(transformers.TrainerCallback):
         self._time_products = time_products
         self._models = [model for model in (trainer.model, trainer.ref_model) if model is not None]
         self._counts: list[Tensor] = []
-        compute_loss = trainer.compute_loss
+        training_step = trainer.training_step
 
-        @functools.wraps(compute_loss)
-        def counting(model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        def counting(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            loss = training_step(model, inputs, *args, **kwargs)
+            if buffered := getattr(trainer, "_buffered_inputs", None):  # GRPO's inputs are only prompts
+                inputs = buffered[(trainer._step - 1) % len(buffered)]
             self._counts += [inputs[name].sum() for name in _masks(inputs)]
-            return compute_loss(model, inputs, *args, **kwargs)
+            return loss
 
-        trainer.compute_loss = counting
+        # Not `compute_loss` or `_prepare_inputs`: if either is overridden, GRPO's rows stay where they are.
+        trainer.training_step = counting
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         for weight in itertools.chain.from_iterable(model.parameters() for model in self._models):
