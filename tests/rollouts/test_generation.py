@@ -125,7 +125,7 @@ def test_decoding_gives_sdpa_what_a_gpus_kernels_want(traits, monkeypatch):
     model, arguments, calls = tiny.model(**traits), inputs(), []
 
     def sdpa(query, keys, values, attn_mask, real=torch.nn.functional.scaled_dot_product_attention, **more):
-        calls.append((keys.dtype, values.dtype, torch.backends.cuda.cudnn_sdp_enabled(), attn_mask))
+        calls.append((keys, values, torch.backends.cuda.cudnn_sdp_enabled(), attn_mask))
         return real(query, keys, values, attn_mask, **more)
 
     with torch.autocast("cpu", torch.bfloat16):
@@ -136,8 +136,9 @@ def test_decoding_gives_sdpa_what_a_gpus_kernels_want(traits, monkeypatch):
     steps = [call for call in calls if call[3].shape[2] == 1]
     assert len(steps) > 10 and torch.backends.cuda.cudnn_sdp_enabled()
     assert not any(cudnn for _, _, cudnn, _ in calls)  # it would build a graph for each new shape
+    assert len({keys.untyped_storage().data_ptr() for keys, *_ in steps}) == 2  # one for each layer
     for keys, values, _, mask in steps:
-        assert keys == values == torch.bfloat16  # or autocast would copy the cache
+        assert keys.dtype == values.dtype == torch.bfloat16  # or autocast would copy the cache
         assert mask.storage_offset() == 0 and all(stride % 16 == 0 for stride in mask.stride()[:-1])
 
 

@@ -29,6 +29,12 @@ def test_ktos_kl_rows_borrow_their_prompts(lora, options):
     assert counts["passes that borrowed their prompts"] * 2 == counts["packed"]
 
 
+def test_precomputed_reference_log_probs_are_packed():
+    case = Case("dpo", steps=1, options={"precompute_ref_log_probs": True})
+    counts = same_run(case)["dpo"].counts
+    assert counts["packed"] == 2 + 2 and "stock" not in counts  # the reference's batches, then the policy's
+
+
 def test_groups_come_back_together_only_within_an_optimizer_step():
     assert same_run(GRPO.with_options(steps_per_generation=4))["grpo-regroup"].counts == {"regrouped": 1}
     assert same_run(GRPO.with_options(steps_per_generation=3, num_iterations=2))["grpo-regroup"].counts == {}
@@ -72,11 +78,13 @@ def test_a_shared_pass_is_never_larger_than_stocks_micro_batch(tmp_path):
 
 def test_rows_without_advantage_get_no_backward_pass_unless_the_kl_term_needs_one():
     case = GRPO.but(
+        batch=8,
+        accumulation=1,  # so that the logged entropy is compared too
         rewards=[
             lambda prompts, completions, **_: [
                 len(p) % 2 * len(c) for p, c in zip(prompts, completions, strict=True)
             ]
-        ]
+        ],
     )
     assert same_run(case)["grpo"].counts["rows without a backward pass"] >= 4
     assert "rows without a backward pass" not in same_run(case.with_options(beta=0.1))["grpo"].counts
