@@ -3,6 +3,7 @@
 import dataclasses
 import statistics
 from dataclasses import dataclass, field
+from importlib import metadata
 
 import torch
 import transformers
@@ -14,7 +15,7 @@ from regraft.trials import Case, build, measure
 from regraft.trials.data import make_rows, make_tokenizer
 from regraft.trials.models import load_model
 
-RELEASE = Version(trl.__version__)
+RELEASE = Version(metadata.version("trl"))
 TRL_FIELDS = {known.name for known in dataclasses.fields(trl.GRPOConfig)}
 SIZE, RATE = 4, 0.02  # rows in a group; the trials' learning rate
 VARIED, OTHER, FLAT = [0.0, 1.0, 0.0, 3.0], [2.0, 0.0, 1.0, 1.0], [1.0] * SIZE

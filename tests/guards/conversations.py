@@ -1,15 +1,16 @@
 """A model that calls a tool once, through TRL's real loop, Qwen3's chat template and a byte tokenizer."""
 
+from importlib import metadata
+
 import pytest
 import torch
 import transformers
-import trl
 from packaging.version import Version
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from regraft.trials import Case, build, measure
 
-RELEASE = Version(trl.__version__)
+RELEASE = Version(metadata.version("trl"))
 CALL = '<tool_call>\n{"name": "look", "arguments": {"at": "it"}}\n</tool_call><|im_end|>'
 THOUGHT = "<think>\n\n</think>\n\n"
 

@@ -81,6 +81,7 @@ def test_too_many_hits_shows_each():
     [
         ("sum($x)", "fsum($x)", "the result leaves fsum undefined"),
         ("total = $_", "pass", "the result leaves total undefined"),
+        (ENTRY, "print(total)", "the result reads total before it is set"),
         ("sum($x)", "sum($x", "the result does not compile: '(' was never closed"),
         ("sum($x)", "sum($y)", "the replacement uses $y, which the anchor does not capture"),
         ("sum($_)", "sum($_)", "the replacement uses $_, which the anchor does not capture"),

@@ -1,15 +1,15 @@
 """What a trainer must be for each control to act, and the TRL fields that a control sets."""
 
 from collections.abc import Iterator
+from importlib import metadata
 from typing import Any
 
-import trl
 from packaging.version import Version
 
 from regraft import notices
 from regraft.controls import loss, options
 
-RELEASE = Version(Version(trl.__version__).base_version)
+RELEASE = Version(Version(metadata.version("trl")).base_version)  # 0.22.0 calls its own version "unknown"
 _SAMPLER_LOGPS = Version("0.23.0")  # from here on TRL keeps vLLM's log-probs and can truncate their ratio
 
 

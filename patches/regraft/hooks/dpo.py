@@ -28,7 +28,8 @@ def encoder_decoder(model: nn.Module) -> nn.Module:
     return model
 
 
-def policy(trainer: Any, model: nn.Module, scored: Tensor, return_outputs: bool, /, **inputs: Any) -> Any:
+def policy(trainer: Any, model: nn.Module, rows: Any, return_outputs: bool, /, **inputs: Any) -> Any:
+    scored = rows["completion_mask"]
     refusal = "return_outputs asks for the logits themselves" if return_outputs else None
     return _call(trainer, model, inputs, _metrics(trainer, "entropy", "top_token"), refusal).logits(scored)
 

@@ -5,6 +5,7 @@ import builtins
 import dataclasses
 import symtable
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
@@ -31,6 +32,7 @@ class RuleMiss(Exception):
 def rewrite(source: FunctionSource, rules: Iterable[Rule], release: str) -> FunctionSource:
     """Apply the rules in order. `release`, such as "trl 1.0.0", is for the message of a RuleMiss."""
     known = _global_reads(source) | set(vars(builtins)) | {HOOKS}
+    stock, rules = source, list(rules)
     for rule in rules:
         try:
             source = _apply(source, rule, release)
@@ -39,6 +41,9 @@ def rewrite(source: FunctionSource, rules: Iterable[Rule], release: str) -> Func
             raise RuleMiss(rule, release, f"the result does not compile: {error.msg}") from error
         if undefined := _global_reads(source) - known:
             raise RuleMiss(rule, release, f"the result leaves {', '.join(sorted(undefined))} undefined")
+    for name in sorted(_early_reads(source) - _early_reads(stock)):
+        rule = next((rule for rule in rules if name in rule.replacement), rules[-1])
+        raise RuleMiss(rule, release, f"the result reads {name} before it is set")
     return source
 
 
@@ -93,6 +98,18 @@ def _attributes_read(function: ast.AST, matches: list[Match]) -> set[str]:
         if isinstance(node, ast.Attribute)
         and (node.value in values or (isinstance(node.value, ast.Name) and node.value.id in variables))
     }
+
+
+def _early_reads(source: FunctionSource) -> set[str]:
+    """Variables that are read above the first line that sets them."""
+    lines: dict[tuple[str, bool], list[int]] = defaultdict(list)
+    for node in ast.walk(source.tree):
+        if isinstance(node, ast.Name):
+            lines[node.id, isinstance(node.ctx, ast.Load)].append(node.lineno)
+        elif isinstance(node, ast.arg):
+            lines[node.arg, False].append(node.lineno)
+    first = {key: min(numbers) for key, numbers in lines.items()}
+    return {name for (name, read), line in first.items() if read and line < first.get((name, False), 0)}
 
 
 @lru_cache(maxsize=8)  # one rule's result is the next one's source

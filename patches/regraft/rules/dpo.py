@@ -11,13 +11,13 @@ _SPLIT_OFF = f"{_TRAINER}._compute_ref_log_probs"
 _WHY = "Score packed rows with the tiled head."
 
 
-def _reference(name: str, target: str, window: str, hits: int, mask: str = "completion_mask") -> Rule:
+def _reference(name: str, target: str, window: str, hits: int) -> Rule:
     return Rule(
         name=name,
         target=target,
         window=window,
         anchor="$model(**$inputs)",
-        replacement=f"_regraft.dpo.reference(self, $model, {mask}, **$inputs)",
+        replacement='_regraft.dpo.reference(self, $model, inputs["completion_mask"], **$inputs)',
         hits=hits,
         offers=LAZY_OUTPUT,
         why=_WHY,
@@ -36,8 +36,6 @@ def _fused_reference(name: str, target: str, hits: int) -> Rule:
         why=_WHY,
     )
 
-
-_IN_BATCH = 'inputs["completion_mask"]'
 
 SCORING = Patch(
     name="dpo",
@@ -67,21 +65,20 @@ SCORING = Patch(
             target=_LOSS,
             window=">=0.29.0,<1.15.0",
             anchor="model(**model_kwargs)",
-            replacement="_regraft.dpo.policy(self, model, completion_mask, return_outputs, **model_kwargs)",
+            replacement="_regraft.dpo.policy(self, model, inputs, return_outputs, **model_kwargs)",
             offers=LAZY_OUTPUT,
             why=_WHY,
         ),
         _reference("dpo-reference-0.29", _LOSS, ">=0.29.0,<1.15.0", hits=2),
         reader("dpo-log-probs-0.29", _LOSS, ">=0.29.0,<1.14.0", "log_probs", hits=2),
         reader("dpo-entropy-0.29", _LOSS, ">=0.29.0,<1.14.0", "entropy"),
-        _reference("dpo-precompute-0.29", _PRECOMPUTE, ">=0.29.0,<1.1.0", hits=2),
-        _reference("dpo-precompute-1.1", _PRECOMPUTE, "==1.1.*", hits=2, mask=_IN_BATCH),
-        _reference("dpo-precompute-1.2", _PRECOMPUTE, ">=1.2.0,<1.9.0", hits=3, mask=_IN_BATCH),
-        _reference("dpo-precompute-1.9", _PRECOMPUTE, ">=1.9.0,<1.14.0", hits=2, mask=_IN_BATCH),
+        _reference("dpo-precompute-0.29", _PRECOMPUTE, ">=0.29.0,<1.2.0", hits=2),
+        _reference("dpo-precompute-1.2", _PRECOMPUTE, ">=1.2.0,<1.9.0", hits=3),
+        _reference("dpo-precompute-1.9", _PRECOMPUTE, ">=1.9.0,<1.14.0", hits=2),
         reader("dpo-precomputed-0.29", _PRECOMPUTE, ">=0.29.0,<1.14.0", "log_probs"),
         reader("dpo-log-probs-1.14", _LOSS, "==1.14.*", "log_probs"),
         reader("dpo-entropy-1.14", _LOSS, "==1.14.*", "both"),
-        _reference("dpo-precompute-1.14", _SPLIT_OFF, "==1.14.*", hits=1, mask=_IN_BATCH),
+        _reference("dpo-precompute-1.14", _SPLIT_OFF, "==1.14.*", hits=1),
         reader("dpo-precomputed-1.14", _SPLIT_OFF, "==1.14.*", "log_probs"),
         Rule(
             name="dpo-policy",
