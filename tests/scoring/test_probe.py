@@ -106,3 +106,13 @@ def test_positions_stay_where_only_an_untrained_norm_makes_them_look_free():
 
 def test_a_model_that_adds_its_own_terms_to_the_mask_is_not_packed():
     assert "computes with its attention mask" in probe.plan_for(tiny.model("doge"), CPU).reason
+
+
+def test_half_precision_allows_for_the_models_own_noise_up_to_a_limit():
+    def tolerance(spread, dtype):
+        trial = probe._Probe(tiny.model(initializer_range=spread).to(dtype).eval(), CPU, False, None)
+        trial.run()
+        return trial.tolerance
+
+    assert tolerance(0.02, torch.bfloat16) == 0.1 < tolerance(2.0, torch.bfloat16) <= 0.2
+    assert tolerance(2.0, torch.float32) == 5e-4

@@ -21,6 +21,7 @@ from regraft.scoring.unsupported import Unsupported
 _ROWS = ("..012345abc.", "..012345de..", "01234678fgh.", ".....987ijk.")
 _LETTERS = ".0123456789abcdefghijkxyz"
 SMALL_WINDOW = 4
+HALF_TOLERANCE = 0.1
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ def tolerance(language_model: Any, device: torch.device, autocasts: bool) -> flo
     """The relative error that rounding alone stays well under."""
     halves = any(weight.dtype in (torch.float16, torch.bfloat16) for weight in language_model.parameters())
     if halves or autocasts:
-        return 0.1
+        return HALF_TOLERANCE
     return 0.02 if rounds_float32(device) else 5e-4
 
 
@@ -149,6 +150,16 @@ class Laboratory:
             return log_probs.to(self.device), output.get("aux_loss")
 
         return self._measure(compute)
+
+    def own_rounded_otherwise(self) -> Reading:
+        """Embeddings that differ in their last bit make every later layer round in another way."""
+
+        def flip(_: nn.Module, __: Any, embedded: Tensor) -> Tensor:
+            places = torch.arange(embedded.shape[-1], device=embedded.device)
+            return embedded * (1 + (places % 3 - 1) * 2**-7).to(embedded.dtype)
+
+        with self.language_model.get_input_embeddings().register_forward_hook(flip):
+            return self.own()
 
     def ours(self, plan: Plan, batch: Batch | None = None) -> Reading:
         chosen = batch or self.batch

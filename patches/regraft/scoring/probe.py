@@ -26,6 +26,7 @@ class Rival:
     temperature: float
 
 
+_MOST_TOLERANCE = 0.2
 _LEAST_SPREAD = 0.1  # of log-probs: a model that rates all tokens alike still rounds
 
 _plans: weakref.WeakKeyDictionary[nn.Module, dict[Any, Plan]] = weakref.WeakKeyDictionary()
@@ -105,6 +106,9 @@ class _Probe:
                 plan, reason=self.failure or "the trainer's head differs from the model's"
             )
         own = found.pop("own")
+        if self.tolerance == laboratory.HALF_TOLERANCE:  # some models magnify rounding more than others
+            noise = self._worst(lambda: max(_errors(lab.own_rounded_otherwise(), own).values()))
+            self.tolerance = max(self.tolerance, min(2 * noise, _MOST_TOLERANCE))
         plan = dataclasses.replace(plan, tier="rows", trims_columns=True, **found)
         if not self._holds(plan, own):
             plan = dataclasses.replace(plan, trims_columns=False)
