@@ -1,5 +1,6 @@
 import gc
 import os
+from importlib import metadata
 
 import pytest
 
@@ -11,6 +12,10 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+
+# Its stock head is a Triton kernel, with no other form for a CPU. Triton reads this as it is imported.
+if any(found.version == "1.15.0" for found in metadata.distributions(name="trl")):
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,6 @@
 """Train a case stock and patched, require the same run, and describe it for the recorded results."""
 
 import logging
-import os
 from importlib import metadata
 
 import pytest
@@ -13,9 +12,6 @@ TRAINERS = ("grpo", "dpo", "kto")
 TIERS = ("packed", "rows", "stock")
 TRL = Version(metadata.version("trl"))
 TRANSFORMERS = Version(metadata.version("transformers"))
-
-if Version("1.15.0") == TRL:  # its stock head is a Triton kernel, with no other form for a CPU
-    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 every_trainer = pytest.mark.parametrize("trainer", TRAINERS)
 

@@ -60,6 +60,7 @@ SCENARIOS = {
         None,
         "packed",
     ),
+    "off-policy": (Case("grpo").with_options(steps_per_generation=4, learning_rate=0.2), None, "packed"),
     "no-advantage": (Case("grpo", lora=False, rewards=[equal_rewards_on_second_rank]), None, "packed"),
     "nothing-to-score": (
         Case("grpo", lora=False, rewards=[reward_knowing_that_the_second_rank_is_masked]).with_options(

@@ -14,12 +14,12 @@ pytest.importorskip("liger_kernel")
 @every_trainer
 def test_ligers_option_gives_stocks_run(trainer):
     config = getattr(trl, f"{trainer.upper()}Config")
-    switch = "use_liger_loss" if TRL < Version("0.25") else "use_liger_kernel"
+    switch = "use_liger_loss" if Version("0.25") > TRL else "use_liger_kernel"
     if not hasattr(config, switch):
         pytest.skip("this release has no Liger loss for the trainer")
     # Liger leaves this family's layers alone, whose kernels would need a GPU.
     case = Case(trainer, "stablelm", lora=False, options={switch: True})
-    takes_over = TRL < Version("1.15")
+    takes_over = Version("1.15") > TRL
     with torch.compiler.set_stance("force_eager"):
         _, patched = same_run(case, expected=None if takes_over else "packed")
     said = any("chunked path" in note for note in patched.report[trainer].notes)

@@ -162,3 +162,16 @@ def test_a_model_that_draws_a_number_in_each_pass_makes_stocks_passes():
     )
     counts = same_run(case.but(steps=4))["grpo"].counts
     assert counts["packed"] == 24  # each of the 16 micro-batches, and half of them for the old policy
+
+
+@pytest.mark.parametrize(
+    "options", [{"steps_per_generation": 8}, {"num_iterations": 2, "beta": 0.1}], ids=str
+)
+def test_off_policy_metrics_are_those_of_stocks_micro_batches(options):
+    case = GRPO.but(batch=2, accumulation=4).with_options(learning_rate=0.3, epsilon=0.05, **options)
+    stock, patched = train_both(case)
+    assert differences(stock, patched) == [] and patched.report["grpo-regroup"].counts["regrouped"]
+    assert stock.logs[1]["clip_ratio/region_mean"] > 0
+    for wanted, found in zip(stock.logs, patched.logs, strict=True):
+        names = [name for name in wanted if name.startswith(("clip_ratio", "entropy", "kl"))]
+        assert [found[name] for name in names] == pytest.approx([wanted[name] for name in names], abs=1e-4)

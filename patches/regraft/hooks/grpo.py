@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from regraft import notices
-from regraft.hooks import calls, grpo_loss, lookahead
+from regraft.hooks import calls, grpo_loss, lookahead, restating
 from regraft.scoring import models, probe, ranks, scorer, traits
 from regraft.scoring.batch import Batch, Scores
 from regraft.scoring.plan import Plan
@@ -24,7 +24,7 @@ def for_loss(inputs: dict[str, Any], compute: Callable[[], Any]) -> Any:
     """Let the model call inside `compute` see the micro-batch, and so its advantages."""
     token = _loss_inputs.set(inputs)
     try:
-        return compute()
+        return restating.remembered(compute)
     finally:
         _loss_inputs.reset(token)
 

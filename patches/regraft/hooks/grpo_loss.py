@@ -84,6 +84,17 @@ def micro_batches_in_step(trainer: Any) -> int:
     return math.gcd(trainer.args.steps_per_generation, trainer.args.gradient_accumulation_steps)
 
 
+def trains_off_policy(trainer: Any) -> bool:
+    """Whether some micro-batches are trained on after the step that sampled them."""
+    args = trainer.args
+    return args.gradient_accumulation_steps % (args.steps_per_generation * trainer.num_iterations) != 0
+
+
+def place_in_buffer(trainer: Any, inputs: dict[str, Any]) -> int | None:
+    parts = enumerate(trainer._buffered_inputs or [])
+    return next((index for index, part in parts if part["completion_ids"] is inputs["completion_ids"]), None)
+
+
 @functools.cache
 def installed_loss() -> str:
     """A digest of the installed `_compute_loss` that comments and line wrapping do not change."""

@@ -134,12 +134,10 @@ def _can_defer(model: nn.Module) -> bool:
 
 
 def _rest_of_step(trainer: Any, inputs: MicroBatch) -> list[MicroBatch]:
-    buffered = trainer._buffered_inputs or []
-    together = grpo_loss.micro_batches_in_step(trainer)
-    for index, part in enumerate(buffered):
-        if part["completion_ids"] is inputs["completion_ids"]:
-            return buffered[index : index - index % together + together][: trainer.num_generations]
-    return []
+    index, together = grpo_loss.place_in_buffer(trainer, inputs), grpo_loss.micro_batches_in_step(trainer)
+    if index is None:
+        return []
+    return trainer._buffered_inputs[index : index - index % together + together][: trainer.num_generations]
 
 
 def _concatenated(trainer: Any, parts: list[MicroBatch]) -> Batch:

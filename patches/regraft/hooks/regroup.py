@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from regraft import notices
-from regraft.hooks import grpo_loss
+from regraft.hooks import grpo_loss, restating
 from regraft.scoring import probe, traits
 
 _PATCH = "grpo-regroup"
@@ -14,19 +14,27 @@ _PATCH = "grpo-regroup"
 
 def regroup(trainer: Any, batch: dict[str, Any]) -> dict[str, Any]:
     """Rows move only between micro-batches that always share an optimizer step."""
+    restating.forget(trainer)
     together = grpo_loss.micro_batches_in_step(trainer)
     if together == 1:
         return batch
-    if reason := grpo_loss.why_split_matters(trainer) or _why_batch_stays(trainer, batch):
+    count = len(batch["prompt_ids"])
+    rows = count // trainer.args.steps_per_generation
+    on_all_ranks = grpo_loss.why_split_matters(trainer)
+    restates = not on_all_ranks and grpo_loss.trains_off_policy(trainer)
+    if restates:
+        restating.expect(trainer, None, [])
+    if reason := on_all_ranks or _why_batch_stays(trainer, batch):
         notices.note(_PATCH, f"rows stay where TRL put them, because {reason}")
         return batch
-    count = len(batch["prompt_ids"])
-    rows_in_step = count // trainer.args.steps_per_generation * together
-    if not rows_in_step:
+    if not rows:
         return batch
-    order = _order(batch["prompt_ids"], batch["completion_mask"].any(1), rows_in_step)
+    order = _order(batch["prompt_ids"], batch["completion_mask"].any(1), rows * together)
     notices.count(_PATCH, "regrouped")
-    return {key: _reordered(value, order) for key, value in batch.items()}
+    if restates:
+        stock = [_rows(batch, list(range(at, at + rows))) for at in range(0, count - rows + 1, rows)]
+        restating.expect(trainer, stock, order)
+    return _rows(batch, order)
 
 
 def _why_batch_stays(trainer: Any, batch: dict[str, Any]) -> str | None:
@@ -51,7 +59,12 @@ def _order(prompts: Tensor, has_tokens: Tensor, rows_in_step: int) -> list[int]:
     return order
 
 
-def _reordered(value: Any, order: list[int]) -> Any:
-    if isinstance(value, Tensor):
-        return value[order] if value.ndim and len(value) == len(order) else value
-    return [value[row] for row in order] if isinstance(value, list) and len(value) == len(order) else value
+def _rows(batch: dict[str, Any], chosen: list[int]) -> dict[str, Any]:
+    count = len(batch["prompt_ids"])
+
+    def pick(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value[chosen] if value.ndim and len(value) == count else value
+        return [value[row] for row in chosen] if isinstance(value, list) and len(value) == count else value
+
+    return {key: pick(value) for key, value in batch.items()}

@@ -113,6 +113,14 @@ REGROUP = Patch(
             "_regraft.regroup.regroup(self, $batch), self.args.steps_per_generation)",
             why="TRL's shuffle scatters each group over the micro-batches.",
         ),
+        Rule(
+            name="grpo-restate",
+            target=f"{_TRAINER}.compute_loss",
+            window=">=0.18.2",
+            anchor="self._compute_loss(model, inputs)",
+            replacement="_regraft.restating.loss(self, inputs, lambda inputs: $MATCH)",
+            why="Off policy, the logged clip ratios depend on which rows share a micro-batch.",
+        ),
     ),
 )
 
