@@ -66,8 +66,10 @@ def in_processes(produce: Callable[[Item], Iterable[Outcome]], shares: Sequence[
             children[receiver].start()
             sender.close()
         waiting: list[Any] = list(children)
-        ready: list[Any]
-        while waiting and (ready := wait(waiting, _PATIENCE_S)):
+        while waiting:
+            ready: list[Any] = wait(waiting, _PATIENCE_S)
+            if not ready:
+                return
             try:
                 yield ready[0].recv()
             except (EOFError, OSError):
