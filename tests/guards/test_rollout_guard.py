@@ -3,7 +3,8 @@ import torch
 from packaging.version import Version
 
 from guards.conversations import CALL, RELEASE, THOUGHT, converse, needs_tools, returning
-from guards.pictures import TEMPLATE, seeing
+from guards.pictures import seeing
+from parity.vision import TEMPLATE
 from regraft.guards import rollouts
 from regraft.trials import Case, build, measure, train
 

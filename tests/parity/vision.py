@@ -22,7 +22,7 @@ def _image_processor(name, **options):
     return kind(size={"shortest_edge": _SIDE}, crop_size=_SIDE, **options)
 
 
-def with_images(case, template=TEMPLATE):
+def traits_and_processor(case, template=TEMPLATE):
     """Raises ImportError where this release of transformers needs torchvision for the model."""
     image_token = case.vocabulary - 1
     tokenizer = make_tokenizer(image_token)
@@ -39,7 +39,12 @@ def with_images(case, template=TEMPLATE):
     processor = kind(
         images, tokenizer, _PATCH, "default", chat_template=template, num_additional_image_tokens=1
     )
-    draw = random.Random(case.seed)
+    return traits, processor
+
+
+def with_images(case):
+    traits, processor = traits_and_processor(case)
+    image_token, draw = traits["image_token_index"], random.Random(case.seed)
     rows = make_rows(case.but(chat=True, vocabulary=image_token), case.batch * case.steps, case.seed)
     for row in rows:
         size = draw.choice([(8, 16), (16, 8), (16, 6)])

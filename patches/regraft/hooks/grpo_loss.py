@@ -65,6 +65,9 @@ def why_split_matters(trainer: Any) -> str | None:
         return "the entropy term is taken per micro-batch"
     if getattr(trainer, "aux_loss_enabled", False):
         return "the experts' balancing loss is taken per micro-batch"
+    switch = "use_liger_loss" if trl_version() < Version("0.25") else "use_liger_kernel"
+    if trl_version() < Version("1.15") and getattr(trainer.args, switch):
+        return "Liger's loss can divide by each micro-batch's own tokens"
     return why_unknown(trainer)
 
 
