@@ -44,7 +44,8 @@ def test_with_regraft_imported_the_trainers_import_and_only_repairs_apply(first)
 @only_where_broken
 def test_without_the_repairs_they_do_not():
     done = python("import regraft" + IMPORT_TRAINERS, REGRAFT_DISABLE="repair")
-    assert done.returncode == 1 and "No module named" in done.stderr
+    cause = "MODEL_FOR_VISION_2_SEQ_MAPPING_NAMES" if TRL.release <= (0, 22, 2) else "No module named"
+    assert done.returncode == 1 and cause in done.stderr.splitlines()[-1]
 
 
 @only_where_broken
