@@ -28,8 +28,7 @@ def encoder_decoder(model: nn.Module) -> nn.Module:
     return model
 
 
-def policy(trainer: Any, model: nn.Module, rows: Any, return_outputs: bool, /, **inputs: Any) -> Any:
-    scored = rows["completion_mask"]
+def policy(trainer: Any, model: nn.Module, scored: Tensor, return_outputs: bool, /, **inputs: Any) -> Any:
     refusal = "return_outputs asks for the logits themselves" if return_outputs else None
     return _call(trainer, model, inputs, _metrics(trainer, "entropy", "top_token"), refusal).logits(scored)
 

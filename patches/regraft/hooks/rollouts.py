@@ -24,12 +24,12 @@ def generate(trainer: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     in_float32 = trainer.accelerator.mixed_precision == "no" and not rounds
     try:
         plan = choosing.plan_for(model, inputs, in_float32)
-    except Unsupported as reason:
-        calls.stock(_PATCH, str(reason))
-        return model.generate(*args, **kwargs)
-    if choosing.stock_loses_context(model, inputs):  # stock's fault, and the same run has it too
+    except choosing.StockLosesContext:
         notices.count(_PATCH, "stock")
         notices.warn(_PATCH, _NO_CONTEXT)
+        return model.generate(*args, **kwargs)
+    except Unsupported as reason:
+        calls.stock(_PATCH, str(reason))
         return model.generate(*args, **kwargs)
     result, tokens = generation.generate(model, plan, inputs)
     notices.count(_PATCH, "packed")

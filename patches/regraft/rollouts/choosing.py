@@ -4,6 +4,7 @@ import weakref
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch import nn
 
 from regraft.rollouts import rehearsal
@@ -24,6 +25,10 @@ _rehearsed: weakref.WeakKeyDictionary[nn.Module, dict[tuple[Plan, bool], Plan]] 
 _drops_cache: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
 
 
+class StockLosesContext(Unsupported):
+    """The fault is stock's, and the same run has it too."""
+
+
 def plan_for(model: Any, inputs: dict[str, Any], float32: bool) -> Plan:
     """Raises Unsupported where this call needs the model's own cache."""
     device = inputs["input_ids"].device
@@ -35,16 +40,21 @@ def plan_for(model: Any, inputs: dict[str, Any], float32: bool) -> Plan:
     if (plan, float32) not in known:
         known[plan, float32] = rehearsal.adjusted(model, plan, device, float32 and not plan.sharded)
     plan = known[plan, float32]
+    if _stock_loses_context(model, inputs):  # before whatever depends on this rank's batch
+        raise StockLosesContext
     if reason := plan.reason or passing_obstacle(model) or _obstacle(model, plan, inputs):
         raise Unsupported(reason)
     return plan
 
 
-def stock_loses_context(model: Any, inputs: dict[str, Any]) -> bool:
+def _stock_loses_context(model: Any, inputs: dict[str, Any]) -> bool:
     """Whether `generate` would count on a cache that the layers drop because they are checkpointing."""
     language_model = models.language_model(model)
-    configs = inputs["generation_config"], language_model.generation_config
-    if any(config.use_cache is False for config in configs):
+    defaults = language_model.generation_config
+    if inputs["generation_config"].use_cache is False:
+        return False
+    # transformers 4 lets a model's defaults win only if they were saved by 4.50 or later.
+    if defaults.use_cache is False and Version(defaults.transformers_version or "0") >= Version("4.50"):
         return False
     recomputing = [m for m in model.modules() if m.training and vars(m).get("gradient_checkpointing")]
     if recomputing and language_model not in _drops_cache:

@@ -9,15 +9,29 @@ _LOSS = f"{_TRAINER}._compute_loss"
 _PRECOMPUTE = f"{_TRAINER}.compute_ref_log_probs"
 _SPLIT_OFF = f"{_TRAINER}._compute_ref_log_probs"
 _WHY = "Score packed rows with the tiled head."
+# At first the method truncates the mask itself; from 1.1.0 it names it only after the model call.
+_LOCAL, _IN_BATCH = "completion_mask", 'inputs["completion_mask"]'
 
 
-def _reference(name: str, target: str, window: str, hits: int) -> Rule:
+def _policy(name: str, window: str, mask: str) -> Rule:
+    return Rule(
+        name=name,
+        target=_LOSS,
+        window=window,
+        anchor="model(**model_kwargs)",
+        replacement=f"_regraft.dpo.policy(self, model, {mask}, return_outputs, **model_kwargs)",
+        offers=LAZY_OUTPUT,
+        why=_WHY,
+    )
+
+
+def _reference(name: str, target: str, window: str, hits: int, mask: str = _IN_BATCH) -> Rule:
     return Rule(
         name=name,
         target=target,
         window=window,
         anchor="$model(**$inputs)",
-        replacement='_regraft.dpo.reference(self, $model, inputs["completion_mask"], **$inputs)',
+        replacement=f"_regraft.dpo.reference(self, $model, {mask}, **$inputs)",
         hits=hits,
         offers=LAZY_OUTPUT,
         why=_WHY,
@@ -60,19 +74,14 @@ SCORING = Patch(
             why="This call stays TRL's, which the user should know.",
         ),
         reader("dpo-log-probs-0.18", _CONCATENATED, "<0.29.0", "log_probs"),
-        Rule(
-            name="dpo-policy-0.29",
-            target=_LOSS,
-            window=">=0.29.0,<1.15.0",
-            anchor="model(**model_kwargs)",
-            replacement="_regraft.dpo.policy(self, model, inputs, return_outputs, **model_kwargs)",
-            offers=LAZY_OUTPUT,
-            why=_WHY,
-        ),
-        _reference("dpo-reference-0.29", _LOSS, ">=0.29.0,<1.15.0", hits=2),
+        _policy("dpo-policy-0.29", ">=0.29.0,<1.1.0", _LOCAL),
+        _policy("dpo-policy-1.1", ">=1.1.0,<1.15.0", _IN_BATCH),
+        _reference("dpo-reference-0.29", _LOSS, ">=0.29.0,<1.1.0", hits=2, mask=_LOCAL),
+        _reference("dpo-reference-1.1", _LOSS, ">=1.1.0,<1.15.0", hits=2),
         reader("dpo-log-probs-0.29", _LOSS, ">=0.29.0,<1.14.0", "log_probs", hits=2),
         reader("dpo-entropy-0.29", _LOSS, ">=0.29.0,<1.14.0", "entropy"),
-        _reference("dpo-precompute-0.29", _PRECOMPUTE, ">=0.29.0,<1.2.0", hits=2),
+        _reference("dpo-precompute-0.29", _PRECOMPUTE, ">=0.29.0,<1.1.0", hits=2, mask=_LOCAL),
+        _reference("dpo-precompute-1.1", _PRECOMPUTE, "==1.1.*", hits=2),
         _reference("dpo-precompute-1.2", _PRECOMPUTE, ">=1.2.0,<1.9.0", hits=3),
         _reference("dpo-precompute-1.9", _PRECOMPUTE, ">=1.9.0,<1.14.0", hits=2),
         reader("dpo-precomputed-0.29", _PRECOMPUTE, ">=0.29.0,<1.14.0", "log_probs"),
