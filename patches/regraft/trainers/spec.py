@@ -1,14 +1,41 @@
 """All that the rest of regraft needs to know of a trainer."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from regraft.rewriting import Patch
+
+
+class UserCode(Enum):
+    """Where, besides overrides, a user's code can see what a saving changes."""
+
+    IN_LAYERS = auto()  # a hook or a wrapper that sees hidden states
+    AT_HEAD = auto()  # one that sees logits
+    ON_GRADIENTS = auto()  # a hook on a weight
+    BETWEEN_MICRO_BATCHES = auto()  # a callback, or a wrapper around the backward pass
+    AROUND_GENERATE = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Saving:
+    """Work that stock does and regraft leaves out, and what must be true for the run to stay stock's.
+
+    A name that a release does not have is passed over.
+    """
+
+    name: str  # as the subject of a sentence
+    patch: str  # which brings it
+    methods: tuple[str, ...]  # it relies on TRL's bodies of these, and of all that they call
+    alone: tuple[str, ...] = ()  # and on these bodies, but not on what they call
+    overrides: tuple[str, ...] = ()  # void if the user replaces one of these, or a method that they call
+    voided_by: tuple[UserCode, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerSpec:
     title: str  # as in TRL's class names
     patches: tuple[Patch, ...]  # one has the trainer's name, and must have rules for every release
+    savings: tuple[Saving, ...]
     columns: tuple[str, ...]  # of its data, beside the prompt
     samples: bool = False  # it generates its own completions
 
@@ -23,3 +50,8 @@ class TrainerSpec:
     @property
     def config_class(self) -> str:
         return f"{self.title}Config"
+
+    @property
+    def target(self) -> str:
+        """The class's dotted name. Its methods may be found in a base class."""
+        return f"trl.trainer.{self.name}_trainer.{self.trainer_class}"

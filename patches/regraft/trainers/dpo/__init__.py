@@ -1,4 +1,6 @@
-from regraft.trainers.dpo import rules
+from regraft.trainers.dpo import rules, savings
 from regraft.trainers.spec import TrainerSpec
 
-SPEC = TrainerSpec(title="DPO", patches=rules.PATCHES, columns=("chosen", "rejected"))
+SPEC = TrainerSpec(
+    title="DPO", patches=rules.PATCHES, savings=savings.SAVINGS, columns=("chosen", "rejected")
+)

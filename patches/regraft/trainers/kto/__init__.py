@@ -1,4 +1,6 @@
-from regraft.trainers.kto import rules
+from regraft.trainers.kto import rules, savings
 from regraft.trainers.spec import TrainerSpec
 
-SPEC = TrainerSpec(title="KTO", patches=rules.PATCHES, columns=("completion", "label"))
+SPEC = TrainerSpec(
+    title="KTO", patches=rules.PATCHES, savings=savings.SAVINGS, columns=("completion", "label")
+)

@@ -1,0 +1,5 @@
+"""What DPO's savings assume. TRL hands on only sums over completions, so no override can void them."""
+
+from regraft.trainers.shared.savings import scoring
+
+HEAD, PACKING = SAVINGS = scoring("dpo", ("compute_loss", "prediction_step", "compute_ref_log_probs"))

@@ -1,0 +1,12 @@
+"""The savings that every trainer has."""
+
+from regraft.trainers.spec import Saving, UserCode
+
+
+def scoring(patch: str, methods: tuple[str, ...], alone: tuple[str, ...] = ()) -> tuple[Saving, Saving]:
+    """Both rely on the methods that call the model or read what it returns. Packing needs the head too."""
+    head, layers = (UserCode.AT_HEAD,), (UserCode.AT_HEAD, UserCode.IN_LAYERS)
+    return (
+        Saving(name="the tiled head", patch=patch, methods=methods, alone=alone, voided_by=head),
+        Saving(name="packing", patch=patch, methods=methods, alone=alone, voided_by=layers),
+    )
