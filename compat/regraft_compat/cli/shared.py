@@ -23,7 +23,7 @@ from regraft_compat.reports import contents, json_data
 from regraft_compat.reports.document import printable
 from regraft_compat.sources.catalog import Access, Catalog
 
-ALL_FORMATS = ("table", "json", "markdown", "junit", "html")
+ALL_FORMATS = ("table", "json", "markdown", "junit", "html", "sarif", "github")
 
 against_option = click.option(
     "--against",
@@ -53,6 +53,14 @@ def harness_command(
             "--format", "form", type=click.Choice(formats), default="table", help="How to print the report."
         )
         @click.option(
+            "--report",
+            "reports",
+            type=(click.Choice(formats), click.Path(dir_okay=False, path_type=Path)),
+            multiple=True,
+            metavar="FORMAT FILE",
+            help="Also write the report to a file, in this format. May be repeated.",
+        )
+        @click.option(
             "--config",
             type=click.Path(exists=True, dir_okay=False, path_type=Path),
             help="A matrix file or a pyproject.toml.",
@@ -80,6 +88,7 @@ def harness_command(
         @functools.wraps(answer)
         def command(
             form: str,
+            reports: Sequence[tuple[str, Path]],
             config: Path | None,
             index_url: str | None,
             cache_dir: Path | None,
@@ -90,6 +99,8 @@ def harness_command(
             gc.set_threshold(200_000, 20, 100)  # syntax trees are many small objects with no cycles
             try:
                 report = answer(Invocation(Access(index_url, cache_dir, offline, timeout), config), **own)
+                for wanted, file in reports:
+                    _write(file, click.unstyle(_rendered(name, wanted, report)))
             except (BadUsage, Unavailable, KeyboardInterrupt) as error:
                 cause = str(error) or "interrupted before there was an answer"
                 click.get_current_context().close()
@@ -119,20 +130,28 @@ def harness_command(
 def _publish(name: str, form: str, report: Any) -> None:
     for warning in report.warnings:
         click.echo(f"warning: {printable(warning)}", err=True)
-    document = getattr(contents, f"of_{name}")(report)
-    if form == "json":
-        answer = getattr(json_data, f"of_{name}")(report)
-        _print(json.dumps({"schema": json_data.SCHEMA, **answer, "warnings": report.warnings}))
-    else:
-        renderer = importlib.import_module(
-            f"regraft_compat.reports.{'terminal' if form == 'table' else form}"
-        )
-        _print(renderer.render(document), as_utf8=form != "table")
-    if form != "table":  # the report goes to a program or a file, so the log gets the gist
+    _print(_rendered(name, form, report), as_utf8=form != "table")
+    if form not in ("table", "github"):  # the report goes to a program or a file, so the log gets the gist
+        document = getattr(contents, f"of_{name}")(report)
         doubts = [item for item in document.items if item.state in ("unknown", "warning")]
         for item in doubts[:10] if name == "check" else ():
             click.echo(printable(f"{item.state}: {item.title}: {item.text}".partition("\n")[0]), err=True)
         click.echo(printable(document.summary), err=True)
+
+
+def _rendered(name: str, form: str, report: Any) -> str:
+    if form == "json":
+        answer = getattr(json_data, f"of_{name}")(report)
+        return json.dumps({"schema": json_data.SCHEMA, **answer, "warnings": report.warnings})
+    renderer = importlib.import_module(f"regraft_compat.reports.{'terminal' if form == 'table' else form}")
+    return renderer.render(getattr(contents, f"of_{name}")(report))
+
+
+def _write(file: Path, text: str) -> None:
+    try:
+        file.write_text(f"{text}\n", "utf-8")
+    except OSError as error:
+        raise Unavailable(f"cannot write {file}: {error.strerror}") from None
 
 
 def _print(text: str, as_utf8: bool = True) -> None:

@@ -1,1 +1,1 @@
-"""Reports: for a terminal, and as JSON, Markdown, JUnit and HTML."""
+"""Reports: for a terminal, and as JSON, Markdown, JUnit, HTML, SARIF and GitHub's annotations."""

@@ -1,14 +1,19 @@
 """The content of each command's report."""
 
+import os
+import re
 from collections import Counter, defaultdict
 from itertools import groupby
+from pathlib import Path
 
 from regraft_compat import versions
 from regraft_compat.checks.cap import CapReport
 from regraft_compat.checks.check import CheckReport, Result
 from regraft_compat.checks.history import Era, HistoryReport
 from regraft_compat.checks.scan import ScanReport
-from regraft_compat.reports.document import Cell, Document, Grid, Item, Row, State
+from regraft_compat.project.requirements import find_root
+from regraft_compat.reports.document import Annotation, Cell, Document, Grid, Item, Row, State
+from regraft_compat.scanning.values import Location
 
 _SCAN_STATES: dict[str, State] = {"error": "broken", "warning": "warning", "unknown": "unknown"}
 
@@ -34,7 +39,7 @@ def of_check(report: CheckReport) -> Document:
             problems[result.package, result.message if result.fault else result.pin, state(result)].append(
                 result
             )
-    items = []
+    items, annotations = [], []
     for (package, _, outcome), results in problems.items():
         first, pins = results[0], {result.pin for result in results}
         where = versions.describe({result.version for result in results}, list(listed[package]))
@@ -47,6 +52,8 @@ def of_check(report: CheckReport) -> Document:
         text = "\n".join(causes.values())
         why = f"\nneeded because: {first.why}" if first.why and not first.fault else ""
         items.append(Item(outcome, title + " (above the cap)" * (outcome == "warning"), text + why))
+        place = None if first.fault else _place_of(first)
+        annotations.append(Annotation(outcome, first.group, f"{items[-1].title}\n{items[-1].text}", place))
     counts = Counter(map(state, report.results))
     tally = ", ".join(
         f"{counts[s]:,} {s}" for s in ("ok", "expected", "warning", "unknown", "broken") if counts[s]
@@ -55,7 +62,18 @@ def of_check(report: CheckReport) -> Document:
         f"{plural(sum(map(len, listed.values())), 'release')} of {plural(len(rows), 'package')}: {tally}"
     )
     grids = [Grid(package, list(listed[package]), list(by_pin.values())) for package, by_pin in rows.items()]
-    return Document("regraft check", summary, grids, items)
+    return Document("regraft check", summary, grids, items, annotations=annotations)
+
+
+def _place_of(result: Result) -> Location | None:
+    """The line that a pin was made from, or else the file that configures the project."""
+    root = find_root(Path.cwd()) or Path.cwd()
+    used = re.fullmatch(r"used at (.+?):(?:cell (\d+):)?(\d+)", result.why)
+    places = [(used[1], int(used[2] or 0), int(used[3]))] if used else []
+    for file, cell, line in [*places, ("regraft.toml", 0, 1), ("pyproject.toml", 0, 1)]:
+        if (root / file).is_file():
+            return Location(os.path.relpath(root / file), cell, line)
+    return None
 
 
 def of_history(report: HistoryReport) -> Document:
@@ -122,7 +140,11 @@ def of_scan(report: ScanReport) -> Document:
     grids = [
         Grid(name, report.versions(name), list(by_name.values())) for name, by_name in rows.items() if by_name
     ]
-    return Document("regraft scan", summary, grids, items)
+    annotations = [Annotation("unknown", "not checked", fault) for fault in report.faults]
+    for f in shown:
+        where = f"{f.package} {versions.describe(f.versions, report.versions(f.package))}"
+        annotations.append(Annotation(_SCAN_STATES[f.severity], f.kind, f"{where}: {f.message}", f.where))
+    return Document("regraft scan", summary, grids, items, annotations=annotations)
 
 
 def of_cap(report: CapReport) -> Document:

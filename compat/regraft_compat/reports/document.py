@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
+from regraft_compat.scanning.values import Location
+
 State = Literal["ok", "broken", "warning", "expected", "unknown"]
 
 MARKS: dict[State, str] = {"expected": "-", "ok": ".", "unknown": "?", "warning": "!", "broken": "X"}
@@ -53,6 +55,16 @@ class Item:
     label: str = ""  # shown instead of the state's name
 
 
+@dataclass(frozen=True)
+class Annotation:
+    """One problem at one place in the user's files."""
+
+    state: State
+    rule: str
+    message: str
+    where: Location | None = None
+
+
 @dataclass
 class Document:
     title: str
@@ -60,3 +72,4 @@ class Document:
     grids: list[Grid] = field(default_factory=list)
     items: list[Item] = field(default_factory=list)
     diffs: list[str] = field(default_factory=list)
+    annotations: list[Annotation] = field(default_factory=list)

@@ -1,11 +1,12 @@
 """A report for a terminal."""
 
 import textwrap
+from itertools import groupby
 
 from click import style
 
 from regraft_compat import versions
-from regraft_compat.reports.document import MARKS, Document, Grid, printable
+from regraft_compat.reports.document import MARKS, Document, Grid, State, printable
 
 _COLORS = {
     "ok": "green",
@@ -19,7 +20,7 @@ _LEGEND = ". holds   - known break or outside its window   ! warning   X broken 
 
 def render(document: Document) -> str:
     blocks = [diff_block(diff) for diff in document.diffs] + [_grid(grid) for grid in document.grids]
-    if document.grids and document.title == "regraft check":
+    if document.grids and document.title in ("regraft check", "regraft scan"):
         blocks.append(style(_LEGEND, dim=True))
     for item in document.items:
         heading = (
@@ -45,7 +46,20 @@ def _grid(grid: Grid) -> str:
             style(MARKS[states[v]], fg=_COLORS[states[v]]) if v in states else " " for v in grid.versions
         )
         lines.append(f"  {printable(name)}".ljust(width) + "".join(marks).rstrip())
+        lines += [" " * width + style(line, dim=True) for line in _labels(grid.versions, states)]
     return "\n".join(lines)
+
+
+def _labels(listed: list[str], states: dict[str, State]) -> list[str]:
+    """The releases of each run that needs attention, under its first mark."""
+    lines: list[str] = []
+    for state, run in groupby(enumerate(listed), lambda each: states.get(each[1])):
+        if state in ("broken", "warning", "unknown") and len(listed) > 1:
+            columns, releases = zip(*run, strict=True)
+            free = next((n for n, line in enumerate(lines) if len(line) < columns[0]), len(lines))
+            lines += [""] * (free == len(lines))
+            lines[free] = lines[free].ljust(columns[0]) + f"^ {versions.span(releases)}"
+    return lines
 
 
 def _axis(listed: list[str]) -> str:
