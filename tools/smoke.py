@@ -14,6 +14,7 @@ import click
 from packaging.utils import canonicalize_name
 
 from regraft.core import caps
+from regraft.upstream.bodies.installed import TRUST
 from tools import ROOT, results
 from tools.environments import Environment
 from tools.locks import TORCH, lock_file, locked_releases, resolve
@@ -99,7 +100,7 @@ def _run_suite(
             done = subprocess.run(
                 command,
                 cwd=ROOT,
-                env=environment.variables,
+                env=environment.variables | {TRUST: "1"},  # or a new release would train with no saving
                 capture_output=True,
                 text=True,
                 timeout=_TIME_LIMIT,

@@ -1,15 +1,19 @@
-"""Write the tables in docs/ from the recorded training results."""
+"""Write what follows from the recorded training results: the tables in docs/ and the package's digests."""
 
 import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import click
 
 from regraft.trainers import TRAINERS
+from regraft.upstream.bodies import trained
+from regraft_compat.errors import Unavailable
 from tools import ROOT, results
+from tools.bodies import trained_digests
 
 Case = dict[str, Any]
 
@@ -105,25 +109,33 @@ def _sections(tables: dict[str, list[list[str]]], header: list[str]) -> str:
     return "\n".join(f"## {title}\n\n{top}{''.join(map(line, rows))}" for title, rows in tables.items())
 
 
+def _page(table: Callable[[], str]) -> tuple[Path, str]:
+    page = ROOT / "docs" / "results" / f"{table.__name__}.md"
+    before = page.read_text("utf-8")
+    if not (marks := _GENERATED.search(before)):
+        raise click.ClickException(f"{page} has lost the two comments that enclose its table")
+    return page, f"{before[: marks.end(1)]}\n{table()}\n{before[marks.start(2) :]}"
+
+
+def update(check: bool = False) -> bool:
+    """Whether anything was out of date."""
+    try:
+        texts = dict(map(_page, (releases, families, options))) | {trained.FILE: trained_digests()}
+    except Unavailable as error:
+        raise click.ClickException(str(error)) from error
+    outdated = [path for path, text in texts.items() if path.read_text("utf-8") != text]
+    for path in outdated:
+        if not check:
+            path.write_text(texts[path], "utf-8")
+        click.echo(f"{path.name} " + ("is out of date: run `nox -s tables`" if check else "written"))
+    return bool(outdated)
+
+
 @click.command()
-@click.option("--check", is_flag=True, help="Write nothing; fail if a table is out of date.")
+@click.option("--check", is_flag=True, help="Write nothing; fail if a file is out of date.")
 def main(check: bool) -> None:
-    """Write the tables of releases, families and options."""
-    stale = False
-    for table in (releases, families, options):
-        page = ROOT / "docs" / "results" / f"{table.__name__}.md"
-        before = page.read_text("utf-8")
-        if not (marks := _GENERATED.search(before)):
-            raise click.ClickException(f"{page} has lost the two comments that enclose its table")
-        after = f"{before[: marks.end(1)]}\n{table()}\n{before[marks.start(2) :]}"
-        if after != before:
-            stale = True
-            click.echo(
-                f"{page.relative_to(ROOT)} " + ("is out of date: run `nox -s tables`" if check else "written")
-            )
-            if not check:
-                page.write_text(after, "utf-8")
-    sys.exit(stale and check)
+    """Write the tables of releases, families and options, and the digests of the trained releases."""
+    sys.exit(update(check) and check)
 
 
 if __name__ == "__main__":

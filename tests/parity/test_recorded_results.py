@@ -19,7 +19,7 @@ LOCKS = sorted((ROOT / "matrix" / "locks").glob("trl-*.txt"))
 RESULTS = {path: json.loads(path.read_text()) for path in (ROOT / "matrix" / "training").rglob("*.json")}
 
 
-def test_the_tables_are_those_of_the_results():
+def test_the_tables_and_the_shipped_digests_are_those_of_the_results():
     done = subprocess.run(
         [sys.executable, "-m", "tools.tables", "--check"], cwd=ROOT, capture_output=True, text=True
     )

@@ -20,7 +20,9 @@ class UserCode(Enum):
 class Saving:
     """Work that stock does and regraft leaves out, and what must be true for the run to stay stock's.
 
-    A name that a release does not have is passed over.
+    A name that a release does not have is passed over; if a later release defines it, that is a change.
+    In `methods` and `alone`, `name()` stands for the statements anywhere in the class that call `name`.
+    After a change to either, run `nox -s tables`.
     """
 
     name: str  # as the subject of a sentence

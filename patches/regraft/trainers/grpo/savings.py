@@ -7,6 +7,10 @@ _LOG_PROBS = ("_get_per_token_logps", "_get_per_token_logps_and_entropies")
 _LOSS = ("compute_loss", "_compute_loss", *_LOG_PROBS)
 _STEP = ("training_step", "_prepare_inputs", *_LOSS)
 _BATCH = ("_generate_and_score_completions",)  # makes the batch, and reads the old policy's log-probs
+_READERS = tuple(f"{name}()" for name in _LOG_PROBS)  # a new caller might read padding
+# What decides which micro-batches share a step. Most are transformers', until TRL overrides them.
+_ORDER = ("_get_train_sampler", "get_train_dataloader", "get_batch_samples", "_get_num_items_in_batch")
+_LOOP = ("_inner_training_loop", "_run_epoch", "_prepare_input", "compute_loss_context_manager")
 _GRADIENTS = (UserCode.ON_GRADIENTS, UserCode.BETWEEN_MICRO_BATCHES)
 
 HEAD, PACKING = scoring("grpo", _LOSS, _BATCH)
@@ -22,7 +26,7 @@ PADDING = Saving(
     name="leaving out the log-probs at padding outside TRL's loss",
     patch="grpo",
     methods=_LOSS,
-    alone=_BATCH,
+    alone=(*_BATCH, *_READERS),
     overrides=(*_STEP, *_BATCH),
 )
 
@@ -33,7 +37,7 @@ IDLE_ROWS = Saving(name="skipping rows with no advantage", patch="grpo", methods
 SHARED_PASSES = Saving(
     name="sharing a pass between micro-batches",
     patch="grpo",
-    methods=_STEP,
+    methods=(*_STEP, *_ORDER, *_LOOP),
     alone=_BATCH,
     overrides=_STEP,
     voided_by=(*PACKING.voided_by, *_GRADIENTS),
@@ -42,7 +46,7 @@ SHARED_PASSES = Saving(
 REGROUPING = Saving(
     name="regrouping",
     patch="grpo-regroup",
-    methods=_STEP,
+    methods=(*_STEP, *_ORDER, *_LOOP),
     alone=_BATCH,
     overrides=_STEP,
     voided_by=SHARED_PASSES.voided_by,

@@ -1,0 +1,158 @@
+"""The bodies that some methods of a class reach, within the class's own package."""
+
+import ast
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from regraft.upstream.bodies.digests import digest, walk
+from regraft.upstream.bodies.outlines import Outline, Statement, attribute_of_self, dotted, outline, targets
+
+Read = Callable[[str], str | None]  # the text at a path such as `trl/trainer/utils.py`, if there is a file
+
+_IMPLICIT = ("__getattr__", "__getattribute__", "__setattr__")  # any use of `self` calls them
+_MODELS = {"model", "ref_model"}  # the probe tries these, however they were loaded
+
+
+@dataclass(frozen=True)
+class Body:
+    """All the statements that define a name. None, if the name is not defined in the package."""
+
+    name: str  # without its module, so that moving it changes nothing
+    statements: tuple[Statement, ...] = ()
+
+    @cached_property
+    def digest(self) -> str:
+        nodes = [node for statement in self.statements for node in (*statement.conditions, statement.node)]
+        return digest(nodes) if nodes else ""
+
+
+class Package:
+    """One release's source. Raises SyntaxError where a file that is needed cannot be parsed."""
+
+    def __init__(self, read: Read) -> None:
+        self._read = read
+        self._modules: dict[str, Outline | None] = {}
+        self._bodies: dict[tuple[str, str], Body] = {}
+
+    def module(self, name: str) -> Outline | None:
+        if name not in self._modules:
+            stem = name.replace(".", "/")
+            texts = ((path, self._read(path)) for path in (f"{stem}/__init__.py", f"{stem}.py"))
+            self._modules[name] = next((outline(p, text) for p, text in texts if text is not None), None)
+        return self._modules[name]
+
+    def find(self, parts: tuple[str, ...], seen: tuple[tuple[str, ...], ...] = ()) -> list[Body]:
+        """What an absolute dotted name stands for, or belongs to."""
+        if parts not in seen:
+            for size in range(len(parts), 0, -1):
+                if module := self.module(".".join(parts[:size])):
+                    return self.lookup(module, parts[size:], (*seen, parts)) if parts[size:] else []
+        return []
+
+    def lookup(
+        self, module: Outline, parts: tuple[str, ...], seen: tuple[tuple[str, ...], ...] = ()
+    ) -> list[Body]:
+        """Likewise for a dotted name as the module spells it."""
+        name, bodies = parts[0], []
+        if name in module.definitions:
+            body = Body(name, tuple(module.definitions[name]))
+            bodies.append(self._bodies.setdefault((module.path, name), body))
+        for target in module.imports.get(name, ()):
+            bodies += self.find((*target.split("."), *parts[1:]), seen)
+        for starred in () if bodies else module.imports.get("*", ()):
+            bodies += self.find((*starred.split("."), *parts), seen)
+        return bodies
+
+
+class Class:
+    """A class together with those of its bases that the package defines."""
+
+    def __init__(self, package: Package, target: str) -> None:
+        self.package, self.name = package, target.rpartition(".")[2]
+        self.lineage: list[Statement] = []  # empty if there is no such class
+        self._bodies: dict[str, Body] = {}
+        self._inherit(package.find(tuple(target.split("."))))
+
+    def closure(self, methods: Collection[str], alone: Collection[str] = ()) -> list[Body]:
+        """The bodies of `methods` and of all that they refer to. Those of `alone` are not followed.
+
+        `name()` stands for the statements, anywhere in the class, that call a method or a function.
+        """
+        stops = [self.member(name) for name in alone]
+        found = dict.fromkeys(stops)
+        waiting = [self.member(name) for name in (*methods, *_IMPLICIT)]
+        while waiting:
+            if (body := waiting.pop()) not in found:
+                found[body] = None
+                waiting += (other for statement in body.statements for other in self._used_by(statement))
+        return sorted(found, key=lambda body: (body.name, body.digest))
+
+    def member(self, name: str) -> Body:
+        """A method or a class attribute. What the class assigns to it on `self` counts if it is called."""
+        if name not in self._bodies:
+            statements = self._calls(name[:-2]) if name.endswith("()") else self._definitions(name)
+            label = f"{self.name}'s calls of {name[:-2]}" if name.endswith("()") else f"{self.name}.{name}"
+            self._bodies[name] = Body(label, tuple(statements))
+        return self._bodies[name]
+
+    @cached_property
+    def assignments(self) -> dict[str, list[Statement]]:
+        """By the name of the attribute of `self`."""
+        found = defaultdict(list)
+        for step in (step for cls in self.lineage for step in cls.steps):
+            for name in filter(None, map(attribute_of_self, targets(step.node))):
+                found[name].append(step)
+        return dict(found)
+
+    def _definitions(self, name: str) -> list[Statement]:
+        defined = [statement for cls in self.lineage for statement in cls.members.get(name, ())]
+        return defined + self.assignments.get(name, []) if defined else []
+
+    def _calls(self, name: str) -> Iterator[Statement]:
+        for step in (step for cls in self.lineage for step in cls.steps):
+            if any(name in line for line in step.lines):
+                callees = (node.func for node in walk(step.node) if isinstance(node, ast.Call))
+                if any(name in (attribute_of_self(callee), *dotted(callee)[-1:]) for callee in callees):
+                    yield step
+
+    def _held(self, name: str) -> Iterator[Body]:
+        """The package's functions and classes that an attribute is set to, as in `self.loss = Loss(...)`."""
+        for step in self.assignments.get(name, ()):
+            value = getattr(step.node, "value", step.node)
+            for node in [value.body, value.orelse] if isinstance(value, ast.IfExp) else [value]:
+                callee = node.func if isinstance(node, ast.Call) else node
+                if method := attribute_of_self(callee):
+                    yield self.member(method)
+                elif parts := dotted(callee):
+                    yield from self.package.lookup(step.module, parts)
+
+    def _used_by(self, statement: Statement) -> Iterator[Body]:
+        references, module = statement.references, statement.module
+        if not isinstance(statement.node, ast.ClassDef):  # where `self` is no trainer
+            yield from map(self.member, references.on_self)
+            for name in references.called_on_self - _MODELS:
+                yield from self._held(name)
+        for target in references.imported:
+            yield from self.package.find(tuple(target.split(".")))
+        for parts in references.names:
+            bodies = self.package.lookup(module, parts)
+            if any(body.statements[0] in self.lineage for body in bodies):
+                yield from map(self.member, parts[1:2])
+            elif bodies:
+                yield from bodies
+            elif parts[0] in module.imports:
+                yield Body(parts[0])
+
+    def _inherit(self, bodies: list[Body]) -> None:
+        for statement in (statement for body in bodies for statement in body.statements):
+            if statement in self.lineage:
+                continue
+            if isinstance(node := statement.node, ast.ClassDef):
+                self.lineage.append(statement)
+            is_alias = isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name)
+            for base in [node.value] if is_alias else getattr(node, "bases", ()):  # type: ignore[attr-defined]
+                if parts := dotted(base.value if isinstance(base, ast.Subscript) else base):
+                    found = self.package.lookup(statement.module, parts)
+                    self._inherit([body for body in found if statement not in body.statements])

@@ -1,0 +1,20 @@
+"""The digests that ship in the package: the relied-on bodies of each release that a trainer passed on."""
+
+from regraft.trainers import TRAINERS
+from regraft.upstream.bodies import trained
+from regraft_compat.claims.bodies import digests_by_saving
+from regraft_compat.project.config import for_checking
+from regraft_compat.sources.catalog import Access, Catalog
+from tools import ROOT, results
+
+
+def trained_digests() -> str:
+    """The text of `trained.FILE`."""
+    catalog = Catalog(for_checking(start=ROOT).packages, Access())
+    trainers: dict[str, dict[str, trained.Digests]] = {spec.target: {} for spec in TRAINERS.values()}
+    for result in results.read(results.RESULTS).values():
+        version, trained_on = result["versions"]["trl"], {case["trainer"] for case in result["cases"]}
+        for spec in (spec for spec in TRAINERS.values() if result["passed"] and spec.name in trained_on):
+            if found := digests_by_saving(spec, catalog.find("trl", version), catalog.cache):
+                trainers[spec.target][version] = frozenset().union(*found.values())
+    return trained.serialised(trainers)
