@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
@@ -31,8 +32,8 @@ def wrappers(model: nn.Module) -> set[str]:
 
 
 def is_sharded(model: nn.Module) -> bool:
-    """Whether a forward pass talks to other ranks, so that all of them must make the same passes."""
-    return "DeepSpeedEngine" in wrappers(model) or gathers_weights(model)
+    """Whether a pass in this gradient mode talks to other ranks, so that all must make the same passes."""
+    return ("DeepSpeedEngine" in wrappers(model) and torch.is_grad_enabled()) or gathers_weights(model)
 
 
 def gathers_weights(model: nn.Module) -> bool:

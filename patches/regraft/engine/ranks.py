@@ -4,6 +4,10 @@ import torch.distributed as dist
 from accelerate.utils import gather_object
 
 
+def are_connected() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 def largest(value: float) -> float:
     return max(_everyones(value))
 
@@ -17,4 +21,4 @@ def anyone(flag: bool) -> bool:
 
 
 def _everyones(value: float) -> list:
-    return gather_object([value]) if dist.is_available() and dist.is_initialized() else [value]
+    return gather_object([value]) if are_connected() else [value]

@@ -25,11 +25,12 @@ class Structure:
         self._attributes = [vars(module) for module in self.modules.values()]
         self._tables: list[Any] = [model._modules, *(own["_modules"] for own in self._attributes)]
         # Embeddings get a new hook whenever checkpointing is turned on, and nothing goes around them.
-        embeddings = None
+        self.embeddings: nn.Module | None = None
         with contextlib.suppress(AttributeError, NotImplementedError):  # PEFT adapts any kind of module
-            embeddings = model.get_input_embeddings()
-        hooked = [vars(module) for module in self.modules.values() if module is not embeddings]
+            self.embeddings = model.get_input_embeddings()
+        hooked = [vars(module) for module in self.modules.values() if module is not self.embeddings]
         self._tables += [*GLOBAL_HOOKS, *(own[name] for own in hooked for name in HOOK_TABLES)]
+        self.weight_tables = [own["_parameters"] for own in self._attributes if own["_parameters"]]
         self._classes = list({type(module) for module in self.modules.values()})
         self._derived: dict[Hashable, Any] = {}
         self.seen = self.look()

@@ -333,9 +333,9 @@ def wrap(module):
     ("prepare", "reason"),
     [
         (read_on_the_host, "it reads a tensor on the host"),
-        (lambda m: m.model.norm.register_forward_hook(lambda *_: None), "model.norm has a forward hook"),
-        (lambda m: wrap(m.model.layers[0]), "the forward of model.layers.0 is wrapped by"),
-        (wrap, "the forward of the model is wrapped by"),
+        (lambda m: m.model.norm.register_forward_hook(lambda *_: None), "a forward hook on model.norm"),
+        (lambda m: wrap(m.model.layers[0]), "a wrapper around the forward of model.layers.0"),
+        (wrap, "a wrapper around the forward of the model"),
         (lambda m: cpu_offload(m.model.layers[1], tiny.CPU), "some weights are offloaded"),
     ],
     ids=["host read", "hook", "wrapped layer", "wrapped model", "offloaded"],

@@ -14,10 +14,13 @@ from tiny import CPU, assert_near
 def shift_tokens(model, strength):
     """An unlisted family whose layer looks at the token before, as RWKV's do."""
 
-    def mix(_, inputs):
-        return inputs[0] + strength * torch.nn.functional.pad(inputs[0], (0, 0, 1, -1))
+    mlp = model.model.layers[0].mlp
 
-    model.model.layers[0].mlp.register_forward_pre_hook(mix)
+    class Shifting(type(mlp)):
+        def forward(self, states):
+            return super().forward(states + strength * torch.nn.functional.pad(states, (0, 0, 1, -1)))
+
+    mlp.__class__ = Shifting
     return model
 
 

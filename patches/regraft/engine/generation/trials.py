@@ -25,7 +25,7 @@ def adjusted(model: Any, plan: Plan, device: torch.device, float32: bool) -> Pla
         variants += [dataclasses.replace(variant, decodes_up_to=window) for variant in variants]
     for variant in variants:
         reason = failure(model, variant, device)
-        if not ranks.anyone(reason is not None):
+        if not (ranks.anyone(reason is not None) if plan.sharded else reason):
             return variant
     return dataclasses.replace(plan, reason=reason or "another rank's probe failed")
 

@@ -23,7 +23,7 @@ class _Plans(dict[Any, Plan]):
 def plan_for(
     model: nn.Module, device: torch.device, aux_loss: bool = False, callers_head: CallersHead | None = None
 ) -> Plan:
-    """The plan for this model in the current gradient mode. The first call is made on all ranks."""
+    """The plan for this model in the current gradient mode."""
     language_model = models.language_model(model)
     if language_model is None:
         raise Unsupported("the model is not a transformers model")

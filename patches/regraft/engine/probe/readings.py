@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from regraft.core.changes import overriding, overriding_all
-from regraft.engine import devices, models
+from regraft.engine import devices, models, user_code
 from regraft.engine.attention import flex, routing
 from regraft.engine.devices import compiling, selfcheck
 from regraft.engine.head.softmax import LogitTransform, Request
@@ -39,7 +39,7 @@ class Reading:
 
 @contextmanager
 def undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Dropout and compiling are off inside the block; random state, modes and buffers come back after it."""
+    """Dropout, compiling and the user's hooks are off inside; random state, modes and buffers come back."""
     if flex.NAME in routing.implementations(model):
         flex.install()
     buffers = [
@@ -47,6 +47,7 @@ def undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
     ]
     with (
         compiling.paused(),
+        user_code.hidden(model),
         devices.forked_random_state(device),
         overriding_all([(module, "training", False) for module in model.modules()]),
     ):

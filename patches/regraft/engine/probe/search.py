@@ -43,7 +43,10 @@ class _Own:
 
 
 class Search:
-    """Every verdict is the worst of all ranks', so they take the same branches and end on one plan."""
+    """Of a sharded model every verdict is the worst of all ranks', so they take the same branches.
+
+    Any other may be called by one rank alone, which must not wait for the rest.
+    """
 
     def __init__(self, model: nn.Module, device: torch.device, aux_loss: bool, head: CallersHead | None):
         self.sharded, self.head = models.is_sharded(model), head
@@ -222,7 +225,7 @@ class Search:
             # The first batch's noise is known already. That of the others costs a pass.
             with_noise = self.tolerance >= readings.HALF_TOLERANCE and (doubted or not draw)
             excess = self._worst(functools.partial(weigh, draw, with_noise))
-            if self._is_exact or excess == math.inf or not ranks.anyone(not settled):
+            if self._is_exact or excess == math.inf or not self._worst_of_ranks(not settled):
                 break
             doubted |= excess > 0.7
         return excess < 1
@@ -242,7 +245,10 @@ class Search:
             raise
         except Exception as failure:  # an unknown model can fail in any way; a lower tier then serves
             self.failure, error = readings.describe(failure), math.inf
-        return ranks.largest(error)
+        return self._worst_of_ranks(error)
+
+    def _worst_of_ranks(self, error: float) -> float:
+        return ranks.largest(error) if self.sharded else error
 
 
 def _largest_error(found: Reading, own: Reading) -> tuple[float, str]:

@@ -1,7 +1,7 @@
 """What KTO's savings assume."""
 
 from regraft.trainers.shared.savings import scoring
-from regraft.trainers.spec import Saving, UserCode
+from regraft.trainers.spec import Saving
 
 _LOSS = ("compute_loss", "prediction_step", "compute_reference_log_probs", "compute_ref_log_probs")
 
