@@ -7,7 +7,8 @@ during the backward pass. The handler travels on the mask, the one argument that
 
 import functools
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,7 @@ from regraft.engine.unsupported import Unsupported
 
 _EAGER = "eager_attention_forward"
 _NO_MODULE = nn.Module()
+_watchers: list[set[nn.Module]] = []
 
 _Slot = tuple[dict[str, Any], str]  # a table in which a model looks for its backend, and the key
 
@@ -90,11 +92,7 @@ def _route_sdpa(
 
 def carrier(model: nn.Module, handler: Handler, length: int, device: torch.device) -> Carrier:
     """Also wraps the backends that the model can reach now: one may be new since the last pass."""
-    lookups = state.part(model, _Lookups, model)
-    for table, key in lookups.slots(lookups.names()):
-        if table.get(key) is not None:
-            name = "eager" if key == _EAGER else key
-            changes.wrap(table, key, f"{name} attention is wrapped", functools.partial(_routed, name))
+    _wrap_backends(model)
     # NaN, so that an attention that escapes the wrapping cannot give a plausible answer.
     # The zero keeps older mask builders from taking it for "nothing is masked" and dropping it.
     values = torch.full((1, 1, 1, length), torch.nan, device=device)
@@ -102,6 +100,25 @@ def carrier(model: nn.Module, handler: Handler, length: int, device: torch.devic
     mask = values.as_subclass(Carrier)
     mask.handler = handler
     return mask
+
+
+@contextmanager
+def watched(model: nn.Module) -> Iterator[set[nn.Module]]:
+    """The modules that attend through transformers' interface in the block, whatever their mask."""
+    _wrap_backends(model)
+    _watchers.append(seen := set())
+    try:
+        yield seen
+    finally:
+        _watchers.pop()
+
+
+def _wrap_backends(model: nn.Module) -> None:
+    lookups = state.part(model, _Lookups, model)
+    for table, key in lookups.slots(lookups.names()):
+        if table.get(key) is not None:
+            name = "eager" if key == _EAGER else key
+            changes.wrap(table, key, f"{name} attention is wrapped", functools.partial(_routed, name))
 
 
 class _Lookups:
@@ -154,6 +171,8 @@ def _routed(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
     ) -> Any:
         if isinstance(attention_mask, Carrier):
             return attention_mask.handler(Backend(name, stock, module, a, k), query, key, value), None
+        for seen in _watchers:
+            seen.add(module)
         return stock(module, query, key, value, attention_mask, *a, **k)
 
     return route

@@ -15,6 +15,7 @@ from regraft.engine.attention.packed import PackedAttention
 from regraft.engine.head import tiled_head
 from regraft.engine.head.softmax import Request, Values
 from regraft.engine.layers import fusion, lora
+from regraft.engine.mixing import mixers
 from regraft.engine.scoring import last_layer
 from regraft.engine.scoring.plan import Plan
 from regraft.engine.unsupported import Unsupported
@@ -51,6 +52,9 @@ def packed_inputs(
     with ExitStack() as stack:
         if plan.fusion.kinds:
             stack.enter_context(fusion.fused(language_model, plan.fusion))
+        if plan.mixers:
+            least_rows = 2 if plan.lone_rows_see_padding else 1
+            stack.enter_context(mixers.on_rows(language_model, plan.mixers, layout, least_rows))
         if aux_loss:
             # The model's own balancing loss weighs tokens by its mask, so a shared token counts once per
             # row that holds it. Only the layers get the carrier.
@@ -63,7 +67,7 @@ def packed_inputs(
             stack.enter_context(last_layer.trimmed(language_model, attention, device, always=plan.sharded))
         yield inputs
     attention.keep_in = None  # layers that run again in the backward pass have nothing new to keep
-    if not attention.calls:
+    if not attention.calls and not plan.mixers:
         raise Unsupported("its attention goes through neither transformers' interface nor SDPA")
 
 

@@ -8,6 +8,7 @@ from regraft.engine.attention.packed import WindowRule
 from regraft.engine.attention.windows import no_window
 from regraft.engine.head.softmax import LogitTransform
 from regraft.engine.layers.fusion import Recipe
+from regraft.engine.mixing.mixers import Mixer
 from regraft.engine.traits import Traits
 
 Tier = Literal["packed", "rows", "stock"]
@@ -23,6 +24,8 @@ class Plan:
     transform: LogitTransform = LogitTransform()  # noqa: RUF009 (frozen)
     window_of: WindowRule = no_window
     positions: Literal["either", "padded", "unpadded"] = "padded"  # whether left padding counts
+    mixers: tuple[Mixer, ...] = ()
+    lone_rows_see_padding: bool = False  # some mixers ignore the mask of a batch of one
     trims_last_layer: bool = False
     fusion: Recipe = Recipe()  # noqa: RUF009 (frozen)
     trims_columns: bool = False

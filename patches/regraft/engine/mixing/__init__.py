@@ -1,0 +1,1 @@
+"""Convolution, state-space and linear-attention layers in a packed pass."""
