@@ -1,6 +1,9 @@
 """Model families, each with the trait that a fast path most easily gets wrong."""
 
 from dataclasses import dataclass, field
+from importlib import metadata
+
+from packaging.version import Version
 
 PROMPT_TUNING = "prompt tuning"
 IMAGES = "images in the batch"
@@ -9,6 +12,13 @@ BALANCING = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
 MIXED_LAYERS = {"layer_types": ["sliding_attention", "full_attention"]}
 SOFT_CAPS = {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 4}
 LONG_ROPE = {"rope_type": "dynamic", "factor": 4.0}
+DELTA_NET = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+DELTA_NET |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+MAMBA_2 = {"mamba_n_heads": 8, "mamba_d_state": 4, "mamba_chunk_size": 8}
+FEW_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
+FEW_EXPERTS |= {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
+# In transformers 4, LFM2's convolutions read the tokens in the padding.
+PACKED_ON_5 = "packed" if Version(metadata.version("transformers")).major >= 5 else "rows"
 
 # What stock TRL raises for a model that it cannot train, by trainer.
 NO_PROCESSOR = {"kto": r"AttributeError: '\w+Processor' object has no attribute 'pad_token_id'"}
@@ -66,10 +76,12 @@ FAMILIES = [
     Family("Qwen2 MoE", "qwen2_moe", "auxiliary loss, shared expert", BALANCING, lora=False),
     Family("Qwen3 MoE", "qwen3_moe", "auxiliary loss", BALANCING, lora=False),
     Family("LFM2", "lfm2", "convolution layers", {"layer_types": ["conv", "full_attention"]},
-           tier="rows", quick=True),
-    Family("Qwen3.5", "qwen3_5_text", "linear attention",
-           {"layer_types": ["linear_attention", "full_attention"]}, tier="rows"),
-    Family("Mamba", "mamba", "state space", tier="rows", lora=False),
+           tier=PACKED_ON_5, quick=True),
+    Family("Qwen3.5", "qwen3_5_text", "linear attention", DELTA_NET),
+    Family("Qwen3.5 MoE", "qwen3_5_moe_text", "linear attention, experts", DELTA_NET | FEW_EXPERTS, lora=False),
+    Family("Qwen3-Next", "qwen3_next", "linear attention, experts", DELTA_NET | FEW_EXPERTS, lora=False),
+    Family("Mamba", "mamba", "state space", lora=False),
+    Family("Bamba", "bamba", "Mamba 2 beside attention", MAMBA_2 | {"attn_layer_indices": [1]}, lora=False),
     Family("BLOOM", "bloom", "ALiBi", tier="rows"),
     Family("OPT", "opt", "positions from the mask"),
     Family("LLaVA", "llava", IMAGES, tier="rows", refusals=NO_PROCESSOR),

@@ -1,7 +1,8 @@
 """Keep a pass's overrides in force wherever gradient checkpointing runs a part of it again."""
 
 import functools
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
@@ -12,12 +13,19 @@ from regraft.core.changes import Override, overriding_all
 _CHECKPOINTS = "_gradient_checkpointing_func", "checkpoint_fn"
 
 
-def repeating(owner: nn.Module, changes: list[Override]) -> list[Override]:
-    """What to override so that `changes` hold in all that `owner` checkpoints, each time that it runs."""
-    return [
-        (owner, name, functools.partial(_checkpoint, vars(owner)[name], changes))
+def lasting(module: nn.Module, changes: Mapping[str, list[Override]]) -> list[Override]:
+    """The changes, given by the name of the part that they act in, with what repeats them."""
+    inner: defaultdict[str, dict[str, list[Override]]] = defaultdict(dict)
+    for name in filter(None, changes):
+        child, _, rest = name.partition(".")
+        inner[child][rest] = changes[name]
+    found = list(changes.get("", ()))
+    for child, its in inner.items():
+        found += lasting(module.get_submodule(child), its)  # checkpoints can be nested
+    return found + [
+        (module, name, functools.partial(_checkpoint, vars(module)[name], found))
         for name in _CHECKPOINTS
-        if name in vars(owner)
+        if name in vars(module)
     ]
 
 

@@ -26,7 +26,7 @@ class Traits:
     plain_positions_up_to: float  # beyond it, a token's treatment may depend on its absolute position
     rope_follows_length: bool  # frequencies depend on the largest position in the batch
     has_experts: bool
-    mixes_outside_attention: bool
+    has_convolutions: bool
     has_dropout: bool
     draws_per_pass: bool  # LayerDrop does even at a rate of zero, so the number of passes must be stock's
 
@@ -70,7 +70,7 @@ def read(model: Any) -> Traits:
         has_experts=any("experts" in name and value > 1 for name, value in numbers),
         has_dropout=any(map(_drops_out, model.modules())),
         draws_per_pass=any("layerdrop" in name for name, _ in settings),
-        mixes_outside_attention=any(isinstance(module, nn.Conv1d) for module in layers(model).modules()),
+        has_convolutions=any(isinstance(module, nn.Conv1d) for module in layers(model).modules()),
     )
 
 

@@ -42,6 +42,8 @@ def plan_for(model: Any, inputs: dict[str, Any], float32: bool) -> Plan:
         plan = planner.plan_for(model, device)
     if plan.tier != "packed":
         raise Unsupported(plan.reason)
+    if plan.mixers:
+        raise Unsupported("its convolution or state-space layers need a cache of their own")
     known = state.part(models.language_model(model), _Verdicts).adjusted
     if (plan, float32) not in known:
         # Merged adapters are a copy of the weights: on a GPU that would raise the peak, to save little.

@@ -1,14 +1,9 @@
-"""Find a model's mixers by what they do: they let early tokens change later ones, without attending.
-
-A row runs twice, the second time with another beginning. Whenever a module gets the same later tokens as the
-first time, its output for them is compared with the first one and then replaced by it. So a difference
-shows in the module that makes it, and in none after that.
-"""
+"""Find where tokens change each other's results other than by attention."""
 
 import functools
 from collections import defaultdict
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,7 +14,9 @@ from regraft.engine import traits
 from regraft.engine.attention import routing
 from regraft.engine.mixing.mixers import Mixer
 from regraft.engine.probe import readings
+from regraft.engine.probe.agreement import LEAST_SPREAD
 from regraft.engine.scoring import passes
+from regraft.engine.scoring.plan import Plan
 from regraft.engine.unsupported import Unsupported
 
 _FIRST_ROW, _SECOND_ROW = "0123456abcdef", "789xyzkabcdef"
@@ -32,9 +29,37 @@ class _Call:
     output: Tensor
 
 
+def between_rows(reader: readings.Reader, plan: Plan) -> float:
+    """How far the other rows move when the first row's completion changes. Shapes stay the same."""
+    batch = reader.batch
+    changed = batch.input_ids.clone()
+    own_tokens = batch.scored[0].nonzero()[1:, 0]  # the first one decides the row's place in the layout
+    changed[0, own_tokens] = batch.input_ids[3, own_tokens]
+    others = slice(int(batch.scored[0].sum()), None)
+    before, after = (reader.ours(plan, replace(batch, input_ids=ids)) for ids in (batch.input_ids, changed))
+    return readings.relative_error(after.log_probs[others], before.log_probs[others], LEAST_SPREAD)
+
+
+@torch.no_grad()
+def from_padding(reader: readings.Reader, rows: int) -> float:
+    """How far the model's own logits move when other tokens stand in the left padding of so many rows."""
+    batch = readings.tiny_batch(reader.language_model, reader.device, ("....0a",) * rows)
+    options = {"attention_mask": batch.attention_mask, **passes.quiet_options(reader.language_model)}
+    before, after = (
+        reader.model(input_ids=ids, **options).logits[0, -2:].clone()
+        for ids in (batch.input_ids, batch.input_ids + 1 - batch.attention_mask)
+    )
+    return readings.relative_error(after, before)
+
+
 @torch.no_grad()
 def mixers(reader: readings.Reader, least_change: float) -> tuple[Mixer, ...]:
-    """A relative change below `least_change` is rounding, as when an expert gets other tokens."""
+    """A row runs twice, the second time with another beginning.
+
+    Whenever a module gets the same later tokens as the first time, its output for them is compared with the
+    first one, and then replaced by it. So a difference shows in the module that makes it, and in none after
+    that. A relative change below `least_change` is rounding, as when an expert gets other tokens.
+    """
     model, layers = reader.language_model, traits.layers(reader.language_model)
     modules = {name: part for name, part in model.named_modules() if not _holds(part, layers)}
     del modules[next(name for name, part in modules.items() if part is model.get_output_embeddings())]
@@ -87,9 +112,9 @@ class _Trace:
         return (mended, *result[1:]) if isinstance(result, tuple) else mended
 
     def _note_ends(self, name: str, module: nn.Module, call: _Call) -> None:
-        inner = self._projections.pop(name, {})
+        inner, shape = self._projections.pop(name, {}), call.inputs[0].shape
         last = next((child for child, found in inner.items() if found.output is call.output), None)
-        entries = (child for child, found in inner.items() if found.inputs[0] is call.inputs[0])
+        entries = (child for child, found in inner.items() if found.inputs[0].shape == shape)
         self.ends[name] = tuple(child for child in entries if child != last), last
         if hasattr(module, "in_features"):  # as every linear layer has, adapted or quantised
             parent, _, child = name.rpartition(".")

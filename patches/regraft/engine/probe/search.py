@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from regraft.core import notices
+from regraft.core.changes import overriding_all
 from regraft.engine import models, ranks, traits
 from regraft.engine.attention import windows
 from regraft.engine.layers import fusion
-from regraft.engine.probe import agreement, readings
-from regraft.engine.probe.agreement import BALANCE, GRADIENTS, LEAST_SPREAD, LOG_PROBS
+from regraft.engine.probe import agreement, leaks, readings
+from regraft.engine.probe.agreement import BALANCE, GRADIENTS, LOG_PROBS
 from regraft.engine.probe.readings import Reader, Reading
 from regraft.engine.scoring.batch import Batch
 from regraft.engine.scoring.plan import Plan
@@ -108,9 +109,6 @@ class Search:
 
     def _pack(self, plan: Plan) -> Plan | None:
         reader = self.reader
-        if plan.traits.mixes_outside_attention:
-            self.failure = "its convolution or state-space layers would carry one row into the next"
-            return None
         adapters = peft.configs(reader.model)
         if any(config.is_prompt_learning for config in adapters):
             self.failure = "its adapter adds virtual tokens to each row"
@@ -118,8 +116,35 @@ class Search:
         if any(map(peft.invocation_tokens, adapters)):
             self.failure = "its adapter starts at a place of its own in each row"
             return None
-        plan = replace(plan, tier="packed")
-        packed, own = None, _Own(reader)
+        plan, own = replace(plan, tier="packed"), _Own(reader)
+        packed = None if plan.traits.has_convolutions else self._packed(plan, own)
+        packed = packed or self._with_mixers(plan, own)
+        return packed and self._with_shortcuts(packed, own)
+
+    def _with_mixers(self, plan: Plan, own: _Own) -> Plan | None:
+        reader, failure = self.reader, self.failure
+
+        def find() -> float:
+            nonlocal plan
+            plan = replace(plan, mixers=leaks.mixers(reader, self.tolerance / 4))
+            return 0.0 if plan.mixers else math.inf
+
+        if self._worst(find):
+            self.failure = self.failure if plan.traits.has_convolutions else failure
+            return None
+        unseen = self._least_leak(plan)
+        if self._worst(lambda: leaks.from_padding(reader, rows=2)) >= unseen:
+            self.failure = "the tokens in its padding change its results"
+            return None
+        lone = self._worst(lambda: leaks.from_padding(reader, rows=1)) >= unseen
+        # In training a mixer can run a fused kernel, which treats padding in another way.
+        mixers = (reader.language_model.get_submodule(mixer.name) for mixer in plan.mixers)
+        with overriding_all([(mixer, "training", True) for mixer in mixers]):
+            packed = self._packed(replace(plan, lone_rows_see_padding=lone), _Own(reader))
+        return packed if packed and self._holds(packed, own) else None
+
+    def _packed(self, plan: Plan, own: _Own) -> Plan | None:
+        reader, packed = self.reader, None
         if plan.traits.window is not None:
             with readings.small_windows(reader.language_model):
                 narrow = _Own(reader)
@@ -133,10 +158,14 @@ class Search:
         if packed is None:
             self.failure = f"when packed, {self.failure}"
             return None
-        if self._worst(lambda: self._leak(packed)) >= self.tolerance / (1 if plan.traits.has_experts else 50):
+        if self._worst(lambda: leaks.between_rows(reader, packed)) >= self._least_leak(plan):
             self.failure = "when packed, one row's tokens change another row's results"
             return None
-        return self._with_shortcuts(packed, own)
+        return packed
+
+    def _least_leak(self, plan: Plan) -> float:
+        """With the same shapes, only experts round in another way when other tokens change."""
+        return self.tolerance / (1 if plan.traits.has_experts else 50)
 
     def _with_shortcuts(self, plan: Plan, own: _Own) -> Plan:
         trimmed = replace(plan, trims_last_layer=True)
@@ -184,18 +213,6 @@ class Search:
         choices: dict[Any, None] = dict.fromkeys((likeliest, "padded"))
         plans = (replace(plan, positions=choice) for choice in choices)
         return next((plan for plan in plans if self._is_exact or self._holds(plan, own)), None)
-
-    def _leak(self, plan: Plan) -> float:
-        """How far the other rows move when the first row's completion changes. Shapes stay the same."""
-        reader, batch = self.reader, self.reader.batch
-        changed = batch.input_ids.clone()
-        own_tokens = batch.scored[0].nonzero()[1:, 0]  # the first one decides the row's place in the layout
-        changed[0, own_tokens] = batch.input_ids[3, own_tokens]
-        others = slice(int(batch.scored[0].sum()), None)
-        before, after = (
-            reader.ours(plan, replace(batch, input_ids=ids)) for ids in (batch.input_ids, changed)
-        )
-        return readings.relative_error(after.log_probs[others], before.log_probs[others], LEAST_SPREAD)
 
     def _head_reading(self, draw: int) -> Reading:
         assert self.head is not None

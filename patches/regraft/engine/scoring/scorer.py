@@ -14,7 +14,7 @@ from regraft.engine.head.softmax import Request
 from regraft.engine.layers.fusion import Recipe
 from regraft.engine.packing import lending
 from regraft.engine.packing.layout import Layout, Row, pack
-from regraft.engine.scoring import costs, passes
+from regraft.engine.scoring import costs, passes, ties
 from regraft.engine.scoring.batch import Batch, Scores
 from regraft.engine.scoring.plan import Plan
 
@@ -47,14 +47,14 @@ def score(
     if not splits:
         layout = _layout(plan, batch, needed, lender)
         store = _store(model, plan, batch, layout) if lend else None
-        request = _with_room(request, model, batch, _length(layout), store or lender)
+        request = _with_room(request, model, plan, batch, _length(layout), store or lender)
         part = _packed_pass(model, plan, batch, needed, layout, request, lender, store)
         scores = _assemble(plan, batch, [(needed, part)], "packed", len(layout.tokens))
         return dataclasses.replace(scores, keys=store)
     live, idle = needed & ~idle, needed & idle
     layout = _layout(plan, batch, live, None)
     store = _store(model, plan, batch, layout, batch.rows(idle, plan.counts_padding(predicts.shape[1])))
-    request = _with_room(request, model, batch, _length(layout), store)
+    request = _with_room(request, model, plan, batch, _length(layout), store)
     first = _packed_pass(model, plan, batch, live, layout, request, None, store)
     rest = _layout(plan, batch, idle, store)
     with torch.no_grad():
@@ -68,9 +68,11 @@ def obstacle(plan: Plan, batch: Batch) -> str | None:
     """Why this batch cannot be packed, if it cannot."""
     if plan.tier != "packed":
         return plan.reason
-    limit = plan.traits.packs_up_to
-    if max(batch.input_ids.shape[1], batch.on_host[1].sum() + 1) > limit:
+    limit, width = plan.traits.packs_up_to, batch.input_ids.shape[1]
+    if max(width, batch.on_host[1].sum() + 1) > limit:
         return f"its attention changes beyond {limit} tokens"
+    if plan.lone_rows_see_padding and batch.stock_size == width and not batch.on_host[1][:, 0].all():
+        return "its convolution or state-space layers read the left padding of a batch of one row"
     return batch.obstacle_to_packing()
 
 
@@ -98,12 +100,13 @@ def _length(layout: Layout) -> int:
 
 
 def _with_room(
-    request: Request, model: nn.Module, batch: Batch, tokens: int, keys: KeyStore | None
+    request: Request, model: nn.Module, plan: Plan, batch: Batch, tokens: int, keys: KeyStore | None
 ) -> Request:
     if request.room == math.inf:  # stock's head holds more than ours ever does
         return request
     sizes = costs.of(model)
-    room = sizes.freed(batch.stock_size, tokens, torch.is_grad_enabled())
+    # Beside a mixer there may be no MLP, and so none of its tensors to free.
+    room = sizes.freed(batch.stock_size, tokens, torch.is_grad_enabled() and not plan.mixers)
     return dataclasses.replace(request, room=room - (sizes.key_bytes(len(keys.kept)) if keys else 0))
 
 
@@ -111,7 +114,8 @@ def _store(
     model: nn.Module, plan: Plan, batch: Batch, layout: Layout, borrowers: list[Row] | None = None
 ) -> KeyStore | None:
     # A balancing loss needs every token, and these keys may have the frequencies of another width.
-    if batch.aux_loss or plan.traits.rope_follows_length:
+    # A mixer needs more of a prefix than its keys.
+    if batch.aux_loss or plan.mixers or plan.traits.rope_follows_length:
         return None
     sizes, device = costs.of(model), batch.input_ids.device
     most = sizes.most_keys(batch.stock_size, len(layout.tokens), len(layout.reads), torch.is_grad_enabled())
@@ -167,7 +171,7 @@ def _score_rows(model: nn.Module, plan: Plan, batch: Batch, request: Request) ->
     everyone = np.ones(len(predicts), bool)
     places = np.stack(predicts.nonzero() if predicts.any() else [_FIRST, _FIRST])
     reads, targets = _reads_and_targets(plan, batch, everyone, places)
-    request = _with_room(request, model, batch, len(predicts) * width, None)
+    request = _with_room(request, model, plan, batch, len(predicts) * width, None)
     part = passes.run(model, plan, inputs, reads, targets, request)
     return _assemble(plan, batch, [(everyone, part)], "rows", len(predicts) * width)
 
@@ -192,10 +196,12 @@ def _assemble(
         places = predicts & chosen[:, None]
         slots[places] = offset + np.arange(places.sum())
         offset += len(part.values["log_probs"])
-    slots = np.pad(slots, ((0, 0), (first.extra_columns, 0)))
     values = {
         name: torch.cat([value.new_zeros(1), *(part.values[name] for _, part in parts)])
         for name, value in first.values.items()
     }
-    on_device = devices.upload(slots, batch.input_ids.device)
+    if tier == "packed":
+        on_device, values = ties.tied(batch, slots, values)
+    else:
+        on_device = devices.upload(np.pad(slots, ((0, 0), (first.extra_columns, 0))), batch.input_ids.device)
     return Scores(values, on_device, tier, vocabulary=plan.vocabulary, aux_loss=first.aux_loss, tokens=tokens)

@@ -61,7 +61,7 @@ def measure(config: Any, settings: Settings) -> Shape:
             raise ValueError(f"the layers of a {config.model_type} model were not found")
         matrices = sum(weight.numel() for weight in layers.parameters() if weight.ndim > 1)
         projections = _projections(layers[-1])
-        packs = not traits.read(model).mixes_outside_attention
+        packs = not traits.read(model).has_convolutions
         if settings.use_peft:
             _add_adapter(model, settings)
             projections = [
