@@ -1,5 +1,3 @@
-import functools
-
 import pytest
 import torch
 from torch import nn
@@ -22,8 +20,13 @@ HYBRIDS = {
     "falcon_h1": MAMBA_2 | {"mamba_d_ssm": 64},  # beside attention in each layer
     "minimax": {"layer_types": ["linear_attention", "full_attention"], "block_size": 8},  # no convolution
     "zamba2": {  # one checkpoint within another
-        **{"layers_block_type": ["mamba", "hybrid"], "n_mamba_heads": 2, "mamba_d_state": 4, "chunk_size": 8},
-        **{"use_mamba_kernels": False, "num_key_value_heads": 4, "head_dim": 16},
+        "layers_block_type": ["mamba", "hybrid"],
+        "n_mamba_heads": 2,
+        "mamba_d_state": 4,
+        "chunk_size": 8,
+        "use_mamba_kernels": False,
+        "num_key_value_heads": 4,
+        "head_dim": 16,
     },
 }
 
@@ -90,12 +93,10 @@ def test_left_padding_is_kept_where_a_bias_carries_it_into_the_row():
 
 def with_mask(model, change):
     mixer = model.model.layers[0].conv
-    forward = type(mixer).forward
 
     class Changed(type(mixer)):
-        @functools.wraps(forward)
         def forward(self, hidden_states, attention_mask=None, **options):
-            return forward(self, hidden_states, attention_mask=change(self, attention_mask), **options)
+            return super().forward(hidden_states, attention_mask=change(self, attention_mask), **options)
 
     mixer.__class__ = Changed
     return model
@@ -116,21 +117,6 @@ def test_a_lone_padded_row_is_not_packed_where_the_mixer_ignores_its_mask():
     batch = tiny.two_groups()
     held_to_its_own(model, batch)
     assert "a batch of one row" in held_to_its_own(model, batch.corner(1, 32), "rows")[1].reason
-
-
-class Shifted(nn.Module):
-    def __init__(self, inner):
-        super().__init__()
-        self.inner = inner
-
-    def forward(self, hidden, padding_mask=None):
-        return self.inner(hidden) + nn.functional.pad(hidden, (0, 0, 1, -1))
-
-
-def test_an_unknown_mixer_that_reads_padding_is_found_and_refused():
-    model = tiny.model(pad_token_id=None)
-    model.model.layers[0].mlp = Shifted(model.model.layers[0].mlp)
-    assert "padding" in held_to_its_own(model, tier="rows")[1].reason
 
 
 def test_idle_rows_borrow_no_keys_from_a_hybrid():

@@ -34,7 +34,7 @@ def test_the_padded_tier_is_exact_for_such_a_model():
     model, batch = shift_tokens(tiny.model(), 1.0), tiny.two_groups()
     scores = scorer.score(model, planner.plan_for(model, CPU), batch, Request())
     own = tiny.own_log_probs(model, batch)
-    assert scores.reason.startswith("when packed")
+    assert scores.reason == "the tokens in its padding change its results"
     assert_near(tiny.gradient(model, scores["log_probs"]), tiny.gradient(model, own))
 
 

@@ -106,7 +106,8 @@ def carrier(model: nn.Module, handler: Handler, length: int, device: torch.devic
 def watched(model: nn.Module) -> Iterator[set[nn.Module]]:
     """The modules that attend through transformers' interface in the block, whatever their mask."""
     _wrap_backends(model)
-    _watchers.append(seen := set())
+    seen: set[nn.Module] = set()
+    _watchers.append(seen)
     try:
         yield seen
     finally:

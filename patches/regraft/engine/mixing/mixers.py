@@ -94,7 +94,7 @@ def _through(wrapper: Forward, forwards: list[Override]) -> list[Override]:
 
 
 def _with_mask(module: nn.Module, args: Any, kwargs: Any, mask: Tensor) -> tuple[Any, Any]:
-    for place, name in enumerate(_parameters(type(module))):
+    for place, name in enumerate(_parameters(type(module).forward)):
         if name.endswith("mask") and place < len(args):
             return (*args[:place], mask, *args[place + 1 :]), kwargs
         if name.endswith("mask"):
@@ -103,5 +103,5 @@ def _with_mask(module: nn.Module, args: Any, kwargs: Any, mask: Tensor) -> tuple
 
 
 @functools.cache
-def _parameters(kind: type[nn.Module]) -> list[str]:
-    return list(inspect.signature(kind.forward).parameters)[1:]
+def _parameters(forward: Forward) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]

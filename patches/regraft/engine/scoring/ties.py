@@ -15,7 +15,7 @@ _OF_THE_TARGET = {"log_probs", "is_top1"}
 
 
 def tied(batch: Batch, slots: np.ndarray, values: Values) -> tuple[Tensor, Values]:
-    """The slots on the device, and their values. The lowest slot serves, for later ones may lack gradients."""
+    """The slots on the device, and their values. The lowest slot serves: later ones may lack gradients."""
     tokens, attended, _, _ = batch.on_host
     prefixes = _prefixes(np.where(attended, tokens, -1))
     rows, columns = slots.nonzero()

@@ -75,6 +75,8 @@ def rows_per_pass(
     scored = mask.clone()
     scored[:, :-completion_width] = 0
     batch, best = Batch(ids, mask, scored), rows
+    if plan.mixers:  # they would hold all the joined rows, padded
+        return rows
     if support is not None:  # TRL spreads it over the whole width of a pass
         most = min(most, max(rows, _SUPPORT_BYTES // (ids.shape[1] * support[0, 0].nbytes)))
     if (

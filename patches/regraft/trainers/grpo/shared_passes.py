@@ -90,6 +90,7 @@ def _joined(
         trainer.accelerator.sync_gradients
         or not _can_defer(model)
         or batch.aux_loss
+        or plan.mixers  # they would hold all the joined rows, padded
         or plan.traits.draws_per_pass
         or request.entropy_gradient
     ):
