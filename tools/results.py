@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 from packaging.version import Version
 
+from regraft_compat.checks import staleness
 from tools import ROOT
 
 RESULTS = ROOT / "matrix" / "training"
@@ -26,9 +27,9 @@ def recorded_cases(junit: Path) -> list[dict[str, Any]]:
     return cases
 
 
-def write(path: Path, versions: dict[str, str], passed: bool, cases: list[dict[str, Any]]) -> None:
-    """One case a line, so that a change reads well in a diff."""
-    head = json.dumps({"schema": SCHEMA, "versions": versions, "passed": passed})
+def write(path: Path, versions: dict[str, str], code: str, passed: bool, cases: list[dict[str, Any]]) -> None:
+    """One case a line, so that a change reads well in a diff. `code` is a digest of regraft's."""
+    head = json.dumps({"schema": SCHEMA, "versions": versions, staleness.KEY: code, "passed": passed})
     rows = ",\n".join(f"  {json.dumps(case)}" for case in cases)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(f'{head[:-1]}, "cases": [\n{rows}\n]}}\n', "utf-8")

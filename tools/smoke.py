@@ -15,6 +15,7 @@ from packaging.utils import canonicalize_name
 
 from regraft.core import caps
 from regraft.upstream.bodies.installed import TRUST
+from regraft_compat.checks import staleness
 from tools import ROOT, results
 from tools.environments import Environment
 from tools.locks import TORCH, lock_file, locked_releases, resolve
@@ -88,7 +89,7 @@ def _pinned(lines: str) -> dict[str, str]:
 def _run_suite(
     environment: Environment, suite: str, versions: dict[str, str], plan: Plan
 ) -> tuple[bool, str]:
-    arguments = [f"tests/parity/test_{suite}.py"]
+    code, arguments = staleness.training_code(), [f"tests/parity/test_{suite}.py"]
     if suite == "release":
         arguments += [*plan.tests, "-m", "not slow"]
     with tempfile.TemporaryDirectory() as scratch:
@@ -110,7 +111,8 @@ def _run_suite(
             passed, output = False, f"no end after {_TIME_LIMIT} s"
         cases = results.recorded_cases(junit) if junit.is_file() else []
     passed = passed and bool(cases)
-    results.write(plan.folder / SUITES[suite] / f"{environment.folder.name}.json", versions, passed, cases)
+    path = plan.folder / SUITES[suite] / f"{environment.folder.name}.json"
+    results.write(path, versions, code, passed, cases)
     return passed, output
 
 

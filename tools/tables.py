@@ -11,6 +11,7 @@ import click
 
 from regraft.trainers import TRAINERS
 from regraft.upstream.bodies import trained
+from regraft_compat.checks.staleness import is_stale
 from regraft_compat.errors import Unavailable
 from tools import ROOT, results
 from tools.bodies import trained_digests
@@ -23,13 +24,17 @@ _GENERATED = re.compile(r"(<!-- written by `nox -s tables` -->\n).*(<!-- end -->
 def releases() -> str:
     locked, others = [], []
     for name, result in results.read(results.RESULTS).items():
-        versions = [result["versions"][package] for package in results.STACK]
+        versions = [_release(result), *(result["versions"][package] for package in results.STACK[1:])]
         cells = [_release_cell(result, trainer) for trainer in TRAINERS]
         error = max((case.get("error", 0) for case in result["cases"]), default=0)
         row = [*versions, *cells, f"{error:.0e}" if result["passed"] else "**failed**"]
         (others if "+" in name else locked).append(row)
     header = ["TRL", *results.STACK[1:], *(spec.title for spec in TRAINERS.values()), "Update error"]
     return _sections({"With the companions of its day": locked, "With other companions": others}, header)
+
+
+def _release(result: results.Result) -> str:
+    return result["versions"]["trl"] + " (stale)" * is_stale(result)
 
 
 def _release_cell(result: results.Result, trainer: str) -> str:
@@ -41,7 +46,7 @@ def _release_cell(result: results.Result, trainer: str) -> str:
 def families() -> str:
     recorded = results.read(results.RESULTS / "families").values()
     cases = _by_row(recorded, lambda case: (case["name"], case["trait"]))
-    header = [f"TRL {r['versions']['trl']}, transformers {r['versions']['transformers']}" for r in recorded]
+    header = [f"TRL {_release(r)}, transformers {r['versions']['transformers']}" for r in recorded]
     rows = [[*key, *(_cell(column) for column in columns)] for key, columns in cases.items()]
     reasons = [[name, reason] for (name, _), columns in cases.items() for reason in _reasons(columns)]
     tiers = _sections({"Tiers": rows}, ["Family", "Tested for", *header])
@@ -65,7 +70,7 @@ def options() -> str:
     untried = [[", ".join(sorted(names)), reason] for reason, names in sorted(left.items())]
     return "\n".join(
         [
-            _sections(tiers, ["Option", "Values tried", *(f"TRL {r['versions']['trl']}" for r in recorded)]),
+            _sections(tiers, ["Option", "Values tried", *(f"TRL {_release(r)}" for r in recorded)]),
             _sections({"Why not packed": reasons}, ["Option", "What was said"]),
             _sections({"Not in this table": untried}, ["Options", "Why"]),
         ]
