@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 
 from regraft.core.caps import within
 from regraft_compat.checks import usage
+from regraft_compat.checks.recipes import with_recipes
+from regraft_compat.checks.suppressions.known import implied_known
 from regraft_compat.claims import moves
 from regraft_compat.claims.evaluation import FAULT, Evaluator, Verdict, Verdicts
 from regraft_compat.claims.pins import KnownBreak, Pin, Status, any_of, label
@@ -104,6 +106,7 @@ def check_releases(
     pins: dict[str, list[Pin]] = defaultdict(list)
     for pin in config.pins:
         pins[evaluator.package_of(pin.forms[0])].append(pin)
+    source = with_recipes(evaluator, source)
     uses = usage.without_own_methods(evaluator, source.uses, releases)
     claims = {
         name: [
@@ -113,13 +116,11 @@ def check_releases(
         for name, package in config.packages.items()
     }
     answers = evaluator.ask_all({release: claims[release.package] for release in releases})
-    rows = [
-        *_pinned(pins, answers),
-        *_derived(config, evaluator.catalog, usage.judge(evaluator, uses, answers)),
-    ]
+    judged = usage.judge(evaluator, uses, answers)
+    rows = [*_pinned(pins, answers), *_derived(config, evaluator.catalog, judged)]
     rows = _with_new_homes(evaluator, rows)
     order, known = {release: place for place, release in enumerate(releases)}, defaultdict(list)
-    for entry in config.known:
+    for entry in [*config.known, *implied_known(config, judged)]:
         known[entry.pin].append(entry)
     results = [
         _result(release, pin, verdict, known[pin.name], config.packages[release.package].supported)

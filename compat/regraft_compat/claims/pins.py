@@ -20,6 +20,7 @@ from regraft_compat.claims.names import (
     NotDeprecated,
     Returns,
 )
+from regraft_compat.claims.options import Option
 from regraft_compat.claims.overrides import Override
 from regraft_compat.claims.rewrites import Fits
 
@@ -30,6 +31,7 @@ KINDS: dict[str, type[Claim]] = {
     "module": Importable,
     "not-deprecated": NotDeprecated,
     "keyword": Keyword,
+    "option": Option,
     "call": Call,
     "default": Default,
     "returns": Returns,

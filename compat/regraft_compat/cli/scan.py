@@ -5,25 +5,58 @@ import click
 
 from regraft_compat.checks import pinfile
 from regraft_compat.checks.scan import ScanReport, scan
+from regraft_compat.checks.suppressions.baseline import BASELINE_FILE, Baseline, read_baseline, write_baseline
 from regraft_compat.cli.shared import ALL_FORMATS, Invocation, against_option, harness_command
+from regraft_compat.errors import BadUsage, Unavailable
 from regraft_compat.project.config import for_project
+from regraft_compat.reports.document import plural, printable
 
 
 @harness_command("scan", ALL_FORMATS, {"findings": []})
 @click.argument("paths", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
 @against_option
-@click.option("--strict", is_flag=True, help="Deprecations, changed defaults and undecided names count too.")
+@click.option("--newer", is_flag=True, help="Also check the releases above the project's caps.")
+@click.option("--strict", is_flag=True, help="Warnings and undecided names count too.")
 @click.option("--write-pins", is_flag=True, help="Add what the code uses to the project's regraft.toml.")
+@click.option(
+    "--baseline",
+    "baseline_file",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help=f"The findings that are accepted. By default {BASELINE_FILE}, if the project has one.",
+)
+@click.option("--write-baseline", "accept", is_flag=True, help="Accept today's findings in the baseline.")
 def command(
-    run: Invocation, paths: tuple[Path, ...], against: tuple[str, ...], strict: bool, write_pins: bool
+    run: Invocation,
+    paths: tuple[Path, ...],
+    against: tuple[str, ...],
+    newer: bool,
+    strict: bool,
+    write_pins: bool,
+    baseline_file: Path | None,
+    accept: bool,
 ) -> ScanReport:
     """Find what code uses from upstream, and which releases break it.
 
-    PATHS are Python files, notebooks or folders. The releases are those that their project requires.
+    PATHS are folders, Python files, notebooks, YAML recipes, shell scripts or Makefiles. The releases are
+    those that their project requires.
     """
+    if against and (newer or accept):
+        raise BadUsage(
+            "--newer and --write-baseline are about the project's ranges, which --against replaces"
+        )
     config = for_project(Path(os.path.commonpath([path.resolve() for path in paths])), run.config_file)
-    report = scan(config, run.evaluator(config), paths, config.read_against(against), strict)
+    file = baseline_file or config.root / BASELINE_FILE
+    baseline = read_baseline(file) if file.exists() or (baseline_file and not accept) else Baseline(file)
+    evaluator, releases = run.evaluator(config), config.read_against(against)
+    report = scan(config, evaluator, paths, releases, strict, newer, baseline)
+    if accept:
+        if report.faults:
+            raise Unavailable(f"the baseline is not written, because {report.faults[0]}")
+        write_baseline(file, report.baseline)
+        accepted = plural(sum(entry.count for entry in report.baseline), "finding")
+        click.echo(printable(f"Accepted {accepted} in {file}"), err=True)
+        report = scan(config, evaluator, paths, releases, strict, newer, read_baseline(file))
     if write_pins:
         file, count = pinfile.write_pins(config, report)
-        click.echo(f"Added {count} pins to {file}", err=True)
+        click.echo(printable(f"Added {count} pins to {file}"), err=True)
     return report

@@ -3,23 +3,16 @@
 import os
 import re
 from collections import Counter, defaultdict
-from itertools import groupby
 from pathlib import Path
 
 from regraft_compat import versions
 from regraft_compat.checks.cap import CapReport
 from regraft_compat.checks.check import CheckReport, Result
 from regraft_compat.checks.history import Era, HistoryReport
-from regraft_compat.checks.scan import ScanReport
 from regraft_compat.project.requirements import find_root
-from regraft_compat.reports.document import Annotation, Cell, Document, Grid, Item, Row, State
+from regraft_compat.reports.document import Annotation, Cell, Document, Grid, Item, Row, State, plural
+from regraft_compat.reports.scan_contents import of_scan as of_scan
 from regraft_compat.scanning.values import Location
-
-_SCAN_STATES: dict[str, State] = {"error": "broken", "warning": "warning", "unknown": "unknown"}
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def of_check(report: CheckReport) -> Document:
@@ -105,46 +98,6 @@ def _changes(era: Era, before: dict[str, str]) -> str:
     if era.moved_to:
         lines.append(f"now at: {' or '.join(era.moved_to)}")
     return "\n".join(lines + [era.message] * (era.present is None))
-
-
-def of_scan(report: ScanReport) -> Document:
-    items = []
-    rows: dict[str, dict[str, Row]] = {package: {} for package in report.releases}
-    shown = report.findings + report.undecided * report.strict
-    # The same drift in many places is told once.
-    shown.sort(key=lambda finding: (finding.severity, finding.symbol, finding.message, finding.versions))
-    for _, same in groupby(shown, lambda finding: (finding.message, finding.versions)):
-        places = list(same)
-        finding = places[0]
-        state, listed = _SCAN_STATES[finding.severity], report.versions(finding.package)
-        where = f"{finding.package} {versions.describe(finding.versions, listed)}"
-        text = "\n".join([finding.message, *(f"also at {other.where}" for other in places[1:])])
-        items.append(Item(state, f"{finding.where}: {where}", text, finding.kind))
-        name = f"{finding.kind}: {finding.symbol}"
-        row = rows[finding.package].setdefault(
-            name, Row(name, finding.kind, dict.fromkeys(listed, Cell("ok")))
-        )
-        row.cells |= dict.fromkeys(finding.versions, Cell(state, f"{finding.where}: {finding.message}"))
-    items += [Item("unknown", "not checked", fault) for fault in report.faults]
-    counts = Counter(finding.severity for finding in report.findings)
-    used = len({each.claim.symbol for each in report.judged})
-    ranges = "; ".join(f"{name} {versions.span(report.versions(name))}" for name in report.releases)
-    summary = (
-        f"{plural(report.files, 'file')}, {plural(used, 'upstream name')}{f' ({ranges})' if ranges else ''}: "
-    )
-    summary += f"{plural(counts['error'], 'error')}, {plural(counts['warning'], 'warning')}"
-    if report.undecided:
-        summary += f", {len(report.undecided)} that source alone cannot decide" + " (--strict lists them)" * (
-            not report.strict
-        )
-    grids = [
-        Grid(name, report.versions(name), list(by_name.values())) for name, by_name in rows.items() if by_name
-    ]
-    annotations = [Annotation("unknown", "not checked", fault) for fault in report.faults]
-    for f in shown:
-        where = f"{f.package} {versions.describe(f.versions, report.versions(f.package))}"
-        annotations.append(Annotation(_SCAN_STATES[f.severity], f.kind, f"{where}: {f.message}", f.where))
-    return Document("regraft scan", summary, grids, items, annotations=annotations)
 
 
 def of_cap(report: CapReport) -> Document:

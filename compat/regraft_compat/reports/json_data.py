@@ -5,8 +5,10 @@ from typing import Any
 
 from regraft_compat.checks.cap import CapReport
 from regraft_compat.checks.check import CheckReport, Result
+from regraft_compat.checks.findings import Finding
 from regraft_compat.checks.history import HistoryReport
-from regraft_compat.checks.scan import Finding, ScanReport
+from regraft_compat.checks.scan import ScanReport
+from regraft_compat.reports.scan_contents import not_checked
 
 SCHEMA = 1
 
@@ -36,6 +38,7 @@ def of_history(report: HistoryReport) -> dict[str, Any]:
 
 def _finding(finding: Finding) -> dict[str, Any]:
     where = {"file": finding.where.file, "line": finding.where.line, "cell": finding.where.cell or None}
+    where["pin"] = finding.pins[0] if finding.pins else None
     return where | {
         key: getattr(finding, key) for key in ("symbol", "kind", "severity", "package", "versions", "message")
     }
@@ -45,7 +48,11 @@ def of_scan(report: ScanReport) -> dict[str, Any]:
     return {
         "findings": [_finding(finding) for finding in report.findings],
         "undecided": [_finding(finding) for finding in report.undecided],
+        "suppressed": [_finding(finding) | {"reason": finding.reason} for finding in report.suppressed],
         "errors": report.faults,
+        "skipped": report.skipped,
+        "not_checked": not_checked(report),
+        "files": report.files,
         "releases": {package: report.versions(package) for package in report.releases},
         "symbols": sorted({each.claim.symbol for each in report.judged}),
     }

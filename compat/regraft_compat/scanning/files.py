@@ -1,22 +1,57 @@
-"""Find a project's Python files and notebooks, and parse them."""
+"""Find a project's files, tell their kinds apart, and parse those that hold Python."""
 
 import ast
-import json
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Literal
 
+from regraft_compat.scanning import notebooks
 from regraft_compat.symbols import syntax
 
+Kind = Literal["python", "notebook", "recipe", "shell", "make", "prose"]
+Tell = Callable[[str], None]
+
 _NOT_SOURCE = ("__pycache__", "node_modules", "site-packages", "build", "dist")
-_PYTHON_CELL_MAGICS = ("time", "timeit", "capture", "prun")
+_SUFFIXES: dict[Kind, tuple[str, ...]] = {
+    "python": (".py",),
+    "notebook": (".ipynb",),
+    "recipe": (".yaml", ".yml"),
+    "shell": (".sh", ".bash", ".zsh", ".slurm", ".sbatch", ".pbs"),
+    "make": (".mk", ".make"),
+    "prose": (".md",),
+}
+_NEWER_SYNTAX = {
+    r"^\s*type\s+\w+\s*[=\[]|\b(def|class)\s+\w+\s*\[|^f-string": (3, 12),
+    r"^\s*except\b[^(:]*,|(?<![\w\"'\\])t[\"']": (3, 14),
+}
+
+
+def kind_of(path: Path, named: bool = False) -> Kind | None:
+    """A file that the user `named` may be of a form that is not looked for in folders."""
+    suffix = path.suffix.lower()
+    if kind := next((kind for kind, suffixes in _SUFFIXES.items() if suffix in suffixes), None):
+        return kind
+    if path.stem.lower() in ("makefile", "gnumakefile"):
+        return "make"
+    if named and suffix == ".json":
+        return "recipe"
+    if (named or not suffix) and path.is_file() and os.access(path, os.R_OK):
+        with path.open("rb") as file:
+            first = file.readline(200)
+        if re.match(rb"#!.*\b(ba|z|da)?sh\b", first):
+            return "shell"
+        if re.match(rb"#!.*\bpython", first):
+            return "python"
+    return "python" if named and suffix in ("", ".pyi", ".pyw") else None
 
 
 def find_documents(
-    paths: Sequence[Path], root: Path, exclude: Sequence[str], fail: Callable[[str], None]
-) -> list[Path]:
+    paths: Sequence[Path], root: Path, exclude: Sequence[str], fail: Tell, skip: Tell
+) -> dict[Path, Kind]:
     def wanted(path: Path) -> bool:
         relative = Path(os.path.relpath(path, root)).as_posix()
         return not any(fnmatch(relative, pattern.rstrip("/")) for pattern in exclude)
@@ -24,16 +59,26 @@ def find_documents(
     def is_source_folder(folder: Path) -> bool:
         generated = folder.name in _NOT_SOURCE and not (folder / "__init__.py").exists()
         environment = (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists()
-        return not (folder.name.startswith(".") or generated or environment) and wanted(folder)
+        if folder.name.startswith(".") or generated or environment or not wanted(folder):
+            return False
+        if folder.is_symlink() and not any(folder.resolve().is_relative_to(p.resolve()) for p in paths):
+            skip(f"{folder} is a link to a folder, and is scanned only if it is named")
+        return True
 
-    found = [path for path in paths if not path.is_dir()]
+    found: dict[Path, Kind] = {}
+    for path in (path for path in paths if not path.is_dir()):
+        if (kind := kind_of(path, named=True)) and kind != "prose":
+            found[path] = kind
+        else:
+            fail(f"{path} is not Python, a notebook, a recipe, a shell script or a Makefile")
     for path in filter(Path.is_dir, paths):
         for parent, folders, names in os.walk(
             path, onerror=lambda e: fail(f"cannot read {e.filename}: {e.strerror}")
         ):
             folders[:] = sorted(name for name in folders if is_source_folder(Path(parent, name)))
-            found += filter(wanted, (Path(parent, n) for n in sorted(names) if n.endswith((".py", ".ipynb"))))
-    return list(dict.fromkeys(found))
+            files = (Path(parent, name) for name in sorted(names))
+            found |= {file: kind for file in files if (kind := kind_of(file)) and wanted(file)}
+    return found
 
 
 def module_name(path: Path) -> str:
@@ -44,55 +89,38 @@ def module_name(path: Path) -> str:
     return ".".join(parts)
 
 
-def parse_document(path: Path, fail: Callable[[str], None]) -> Iterator[tuple[int, ast.Module]]:
+def cells_of(path: Path, fail: Tell, skip: Tell | None = None) -> list[tuple[int, str]]:
     """Each code cell with its number, from 1. A Python file is one cell, numbered 0."""
     try:
         content = path.read_bytes()
-        cells = _code_cells(content) if path.suffix == ".ipynb" else [(0, syntax.decode(content))]
+        is_notebook = path.suffix.lower() == ".ipynb"
+        return notebooks.code_cells(content) if is_notebook else [(0, syntax.decode(content))]
     except OSError as error:
-        return fail(f"cannot read {path}: {error.strerror}")
+        fail(f"cannot read {path}: {error.strerror}")
+    except notebooks.OtherLanguage as error:
+        (skip or fail)(f"{path} is a notebook in {error}")
     except (*syntax.UNPARSABLE, TypeError, AttributeError) as error:
-        return fail(f"{path} cannot be parsed: {syntax.why_unparsable(error)}")
-    for number, text in cells:
+        fail(f"{path} cannot be parsed: {syntax.why_unparsable(error)}")
+    return []
+
+
+def parse_document(path: Path, fail: Tell, skip: Tell | None = None) -> Iterator[tuple[int, ast.Module]]:
+    for number, text in cells_of(path, fail, skip):
         name = f"cell {number} of {path}" if number else str(path)
         try:
-            yield number, _parse_cell(text) if number else syntax.parse(text)
+            yield number, notebooks.parse_cell(text) if number else syntax.parse(text)
         except syntax.UNPARSABLE as error:
-            fail(f"{name} cannot be parsed: {syntax.why_unparsable(error)}")
+            fail(f"{name} cannot be parsed: {syntax.why_unparsable(error)}{_about_python(error, text)}")
 
 
-def _code_cells(content: bytes) -> list[tuple[int, str]]:
-    notebook = json.loads(content)
-    if "cells" not in notebook:
-        raise ValueError("it is not a notebook of format 4")
-    if notebook.get("metadata", {}).get("kernelspec", {}).get("language", "python").lower() != "python":
-        return []
-    cells = enumerate(notebook["cells"], 1)
-    return [(number, "".join(cell["source"])) for number, cell in cells if cell["cell_type"] == "code"]
-
-
-def _parse_cell(text: str) -> ast.Module:
-    """IPython's own syntax is blanked out, only on the lines where Python's parser stops."""
-    magic = re.match(r"\s*%%(\w+)", text)
-    lines = re.split(r"\r\n?|\n", "" if magic and magic[1] not in _PYTHON_CELL_MAGICS else text)
-    while True:
-        try:
-            return syntax.parse("\n".join(lines), ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-        except SyntaxError as error:
-            if not _blank_magic(lines, (error.lineno or 1) - 1):
-                raise
-
-
-def _blank_magic(lines: list[str], blamed: int) -> bool:
-    # The tokenizer may blame a later line, as for an apostrophe or a bracket in a shell command.
-    for place in [blamed, *range(len(lines))]:
-        line = lines[place] if place < len(lines) else ""
-        if magic := re.match(
-            r"(\s*)(?:%time +(?P<code>.*)|(?:[\w, ]+= *)?[!%]|\?|[\w.]+\?+\s*$|(?:pip|cd|ls) )", line
-        ):
-            lines[place] = magic[1] + (magic["code"] or "pass")
-            while line.endswith("\\") and place + 1 < len(lines):
-                place += 1
-                line, lines[place] = lines[place], ""
-            return True
-    return False
+def _about_python(error: BaseException, text: str) -> str:
+    """Files are parsed by the Python that runs regraft, which may be older than the project's."""
+    if not isinstance(error, SyntaxError):
+        return ""
+    running = "Python {}.{}".format(*sys.version_info[:2])
+    line = "".join(text.split("\n")[(error.lineno or 1) - 1 :][:1])
+    for pattern, version in _NEWER_SYNTAX.items():
+        if version > sys.version_info[:2] and any(re.search(pattern, each) for each in (line, error.msg)):
+            needed = "Python {}.{}".format(*version)
+            return f"; this looks like syntax of {needed}, and regraft runs on {running}: run it on {needed}"
+    return f"; if that is syntax newer than {running}, run regraft on a newer Python"

@@ -1,12 +1,18 @@
 """Scan all of a project's files, following its imports of its own modules."""
 
+import ast
 from collections import ChainMap
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
-from regraft_compat.scanning.files import find_documents, module_name, parse_document
-from regraft_compat.scanning.guards import Unreadable, both
+from regraft_compat.scanning.expressions import Expressions
+from regraft_compat.scanning.files import Kind, Tell, find_documents, module_name, parse_document
+from regraft_compat.scanning.guards import Unreadable, VersionTest, both
+from regraft_compat.scanning.inventory import Usage as Usage
+from regraft_compat.scanning.recipes.linking import Linker
+from regraft_compat.scanning.recipes.parsers import Parser, parser_in
 from regraft_compat.scanning.state import State
 from regraft_compat.scanning.statements import Statements
 from regraft_compat.scanning.values import Use, Value
@@ -14,28 +20,58 @@ from regraft_compat.scanning.values import Use, Value
 _DEEPEST_IMPORT = 12
 
 
-@dataclass
-class Usage:
-    uses: list[Use] = field(default_factory=list)
-    files: int = 0
-    unread: list[str] = field(default_factory=list)  # why each such file or cell could not be scanned
-
-
 def scan_source(
-    paths: Sequence[Path], modules: Collection[str], root: Path, exclude: Sequence[str] = ()
+    paths: Sequence[Path],
+    modules: Collection[str],
+    root: Path,
+    exclude: Sequence[str] = (),
+    obey_installs: bool = True,
 ) -> Usage:
+    """With `obey_installs`, a notebook's uses count only in the releases that it installs."""
     usage = Usage()
-    documents = find_documents(paths, root, exclude, usage.unread.append)
+    kinds = find_documents(paths, root, exclude, usage.unread.append, usage.skipped.append)
+    usage.found = [str(path) for path, kind in kinds.items() if kind != "prose"]
+    code = [path for path, kind in kinds.items() if kind in ("python", "notebook")]
+    _read_code(usage, code, modules, named=set(paths))
+
+    @cache
+    def everything() -> dict[Path, Kind]:
+        return find_documents([root], root, exclude, _unheard, _unheard) | kinds
+
+    @cache
+    def scripts() -> _Project:
+        found = {path.resolve(): kind for path, kind in everything().items()}
+        return _Project([path for path, kind in found.items() if kind == "python"], modules)
+
+    Linker(usage, root, everything, lambda path: scripts().parser(path)).read(kinds, paths)
+    if obey_installs and usage.installs:
+        usage.uses = [_where_installed(use, usage.installs.get(use.where.file, {})) for use in usage.uses]
+    usage.uses = list(dict.fromkeys(usage.uses))
+    return usage
+
+
+def _unheard(problem: str) -> None:
+    """About a file that is only consulted."""
+
+
+def _where_installed(use: Use, windows: dict[str, str]) -> Use:
+    window = windows.get(use.claim.module.replace("_", "-"))
+    return replace(use, guard=both(use.guard, VersionTest(use.claim.module, "", window))) if window else use
+
+
+def _read_code(usage: Usage, documents: list[Path], modules: Collection[str], named: set[Path]) -> None:
     project = _Project(documents, modules)
     fields, stored = set(), set()
     for path in documents:
-        state = project.read(path, usage.unread.append, whole=True)
+        omissions = len(usage.unread) + len(usage.skipped)
+        skip = None if path in named else usage.skipped.append
+        state = project.read(path, usage.unread.append, whole=True, skip=skip)
+        if omissions == len(usage.unread) + len(usage.skipped):
+            usage.read.add(str(path))
         usage.uses += state.uses
         fields |= state.fields
         stored |= state.stored
-    usage.files = len(documents)
-    usage.uses = list(dict.fromkeys(_unless_supplied(usage.uses, fields, stored)))
-    return usage
+    usage.uses = list(_unless_supplied(usage.uses, fields, stored))
 
 
 def _unless_supplied(uses: list[Use], fields: set[str], stored: set[str]) -> Iterator[Use]:
@@ -59,18 +95,30 @@ class _Project:
         self._states: dict[str, State | None] = {}
         self._depth = 0
 
-    def read(self, path: Path, fail: Callable[[str], None], whole: bool) -> State:
+    def read(self, path: Path, fail: Tell, whole: bool, skip: Tell | None = None) -> State:
         name = self._names[path]
         state = State(self._modules, self._lookup, str(path), ChainMap())
         statements = Statements(state, name if path.stem == "__init__" else name.rpartition(".")[0])
         try:
-            for state.cell, tree in parse_document(path, fail):
+            for state.cell, tree in parse_document(path, fail, skip):
                 statements.run(tree.body)
             if whole:
                 statements.run_function_bodies()
         except RecursionError:
             fail(f"{path} is nested too deeply to be scanned")
         return state
+
+    def parser(self, path: Path) -> Parser | None:
+        state = self.read(path, _unheard, whole=False)
+        for _, tree in parse_document(path, _unheard):
+            imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
+            inner: list[ast.stmt] = [n for n in imports if not all(_bound(a) in state.scope for a in n.names)]
+            Statements(state, self._names[path].rpartition(".")[0]).run(inner)
+            try:
+                return parser_in(path.stem, tree, lambda node: state.resolved(Expressions(state).value(node)))
+            except RecursionError:
+                break
+        return None
 
     def _lookup(self, dotted: str) -> Value | None:
         module, _, name = dotted.rpartition(".")
@@ -80,8 +128,12 @@ class _Project:
         try:
             if module not in self._states:
                 self._states[module] = None  # a circular import finds nothing
-                self._states[module] = self.read(self._paths[module], lambda problem: None, whole=False)
+                self._states[module] = self.read(self._paths[module], _unheard, whole=False)
             state = self._states[module]
             return state.resolved(state.scope.get(name, ())) if state else ()
         finally:
             self._depth -= 1
+
+
+def _bound(alias: ast.alias) -> str:
+    return alias.asname or alias.name.partition(".")[0]

@@ -1,0 +1,95 @@
+"""The findings that a project had when it adopted the scan. They are counted by file, so lines may move."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+
+from regraft_compat.checks.findings import Finding
+from regraft_compat.errors import BadUsage, Unavailable
+from regraft_compat.project.requirements import read_text
+from regraft_compat.project.tables import Place
+from regraft_compat.versions import as_window
+
+BASELINE_FILE = "regraft-baseline.json"
+_SCHEMA = 1
+Key = tuple[str, str, str, str]
+
+
+@dataclass(frozen=True, order=True)
+class Entry:
+    file: str  # from the baseline's folder
+    symbol: str
+    kind: str
+    package: str
+    versions: str
+    count: int
+
+    @property
+    def key(self) -> Key:
+        return self.file, self.symbol, self.kind, self.package
+
+
+@dataclass(frozen=True)
+class Baseline:
+    path: Path
+    entries: Sequence[Entry] = ()
+
+    def group(self, findings: Iterable[Finding]) -> dict[Key, list[Finding]]:
+        groups = defaultdict(list)
+        for finding in findings:
+            file = Path(os.path.relpath(Path(finding.where.file).resolve(), self.path.resolve().parent))
+            groups[file.as_posix(), finding.symbol, finding.kind, finding.package].append(finding)
+        return groups
+
+    def entries_for(self, findings: Iterable[Finding], checked: Callable[[str], list[str]]) -> list[Entry]:
+        """A break that lasts to the newest release is accepted in later ones too."""
+        entries = []
+        for key, same in self.group(findings).items():
+            listed, broken = checked(same[0].package), {v for finding in same for v in finding.versions}
+            window = as_window(broken, listed)
+            if listed[0] in broken:
+                window = f">={listed[0]},{window}".rstrip(",")
+            entries.append(Entry(*key, window, len(same)))
+        return entries
+
+
+def read_baseline(path: Path) -> Baseline:
+    try:
+        stored = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise BadUsage(f"{path} is not valid JSON: {error}") from None
+    place = Place(path)
+    if isinstance(stored, dict) and stored.get("schema", _SCHEMA) != _SCHEMA:
+        place.fail(f"schema {stored['schema']!r} needs a newer regraft; this one reads schema {_SCHEMA}")
+    place.check(
+        _only(stored, ("schema", "findings")), {"schema": int, "findings": list}, ("schema", "findings")
+    )
+    types = {field.name: int if field.name == "count" else str for field in fields(Entry)}
+    entries = []
+    for number, entry in enumerate(stored["findings"], 1):
+        here = place.inside(f"findings[{number}]")
+        given = here.check(_only(entry, types), types, tuple(types))
+        here.window(given, "versions")
+        entries.append(Entry(**given))
+    return Baseline(path, entries)
+
+
+def _only(table: object, keys: Iterable[str]) -> object:
+    """A later release may add keys."""
+    return {key: table[key] for key in keys if key in table} if isinstance(table, dict) else table
+
+
+def write_baseline(path: Path, entries: Iterable[Entry]) -> None:
+    rows = ",".join(f"\n  {json.dumps(asdict(entry))}" for entry in sorted(entries))
+    target = path.resolve()
+    partial = target.with_name(f".{target.name}.{os.getpid()}")
+    try:
+        partial.write_text(f'{{"schema": {_SCHEMA}, "findings": [{rows}\n]}}\n', "utf-8")
+        partial.replace(target)
+    except OSError as error:
+        raise Unavailable(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        partial.unlink(missing_ok=True)

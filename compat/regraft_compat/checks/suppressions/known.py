@@ -1,0 +1,65 @@
+"""[[known]] for a scan, and what a scan accepts as known breaks for a check."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from regraft.core.caps import within
+from regraft_compat.checks.suppressions.inline import ignores_in
+from regraft_compat.checks.usage import Judged
+from regraft_compat.claims.evaluation import Claim, Verdict
+from regraft_compat.claims.names import Call, Keyword
+from regraft_compat.claims.pins import KnownBreak, label
+from regraft_compat.project.config import Config
+from regraft_compat.scanning.values import Location
+from regraft_compat.sources.files import Release
+
+
+def pin_names(config: Config, claim: Claim) -> list[str]:
+    """The pin that is derived from a use, then those that are written for it."""
+    return [f"uses:{label(claim)}", *(pin.name for pin in config.pins if pin.forms == (claim,))]
+
+
+def reason_for(known: Sequence[KnownBreak], pins: Sequence[str], version: str) -> str | None:
+    return next((each.reason for each in known if each.pin in pins and within(version, each.versions)), None)
+
+
+def implied_known(config: Config, judged: Sequence[Judged]) -> Iterator[KnownBreak]:
+    """A derived pin's break is accepted if a scan would suppress it at each of its places."""
+    failing: dict[tuple[str, Release], list[tuple[Judged, Verdict]]] = defaultdict(list)
+    for each in judged:
+        for release, verdict in each.verdicts.items():
+            if verdict.holds is False:
+                failing[f"uses:{label(each.claim)}", release].append((each, verdict))
+    ignores = ignores_in(
+        {place.file for uses in failing.values() for each, _ in uses for place in each.places}
+    )
+
+    def reason(each: Judged, verdict: Verdict, release: Release, place: Location) -> str | None:
+        kind = "monkeypatch" if each.role == "monkeypatch" else verdict.kind
+        symbol = verdict.subject or each.claim.symbol
+        for ignore in ignores.get((place.file, place.cell), ()):
+            for named in (kind, "moved") if kind == "removed" else (kind,):
+                if ignore.covers(place.line, named, symbol, release.package, release.version):
+                    return ignore.reason
+        return reason_for(config.known, pin_names(config, each.claim), release.version)
+
+    def is_echo(each: Judged, verdict: Verdict) -> bool:
+        return isinstance(each.claim, Call) and verdict.kind == "keyword"
+
+    accepted: dict[tuple[str, Release], str] = {}
+    for (pin, release), uses in failing.items():
+        reasons = [reason(each, verdict, release, place) for each, verdict in uses for place in each.places]
+        if reasons[0] and all(reasons) and not is_echo(*uses[0]):
+            accepted[pin, release] = reasons[0]
+    # A lost keyword also breaks the pin of each call that passes it.
+    for (pin, release), uses in failing.items():
+        if is_echo(*uses[0]):
+            lost = [(name, release) for name in _keyword_pins(uses[0][0].claim) if (name, release) in failing]
+            if lost and all(key in accepted for key in lost):
+                accepted[pin, release] = accepted[lost[0]]
+    return (KnownBreak(pin, f"=={release.version}", why) for (pin, release), why in accepted.items())
+
+
+def _keyword_pins(call: Claim) -> Iterable[str]:
+    assert isinstance(call, Call)
+    return (f"uses:{label(Keyword(call.symbol, keyword=name))}" for name in call.keywords)

@@ -1,0 +1,89 @@
+"""Which program a command launches, and with what."""
+
+import re
+from dataclasses import dataclass
+from itertools import takewhile
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from regraft_compat.scanning.recipes.shell import UNKNOWN, Command, Flag, as_flag, unmarked
+
+# A script that follows one of these is run; one that follows `cp` or `ruff` is not.
+_LAUNCHER = re.compile(rf"(.*/)?(i?python[\d.]*|accelerate|torchrun|deepspeed)|{UNKNOWN}")
+_RUNS_NEXT_WORD = ("run", "srun", "nohup", "exec", "time")
+_LAUNCHER_MODULES = (
+    "torch.distributed.",
+    "accelerate.",
+    "deepspeed",
+    "regraft",
+    "pdb",
+    "debugpy",
+    "cProfile",
+)
+_ONLY_TEXT = ("echo", "printf", "grep", "pkill", "pgrep", "install", "add", "show", "uninstall")
+_NEXT_COMMAND = ("&&", "||", "|", ";", "&")
+_TRL_SCRIPT = re.compile(r"(?:.*/)?trl/scripts/(\w+)\.py")
+_RECIPE_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+@dataclass(frozen=True)
+class Launch:
+    script: str  # its path, which may hold UNKNOWN
+    line: int
+    flags: list[Flag]
+    recipe: str | None
+
+    @property
+    def trl_module(self) -> str | None:
+        """The `trl` command runs these."""
+        match = _TRL_SCRIPT.fullmatch(self.script)
+        return f"trl.scripts.{match[1]}" if match else None
+
+
+def launch_in(command: Command) -> Launch | None:
+    words, launching = command.words, False
+    for place, word in enumerate(words):
+        before, after = words[place - 1] if place else "run", "".join(words[place + 1 : place + 2])
+        if word in _ONLY_TEXT and not launching:
+            return None
+        if re.fullmatch("(.*/)?trl", word) and re.fullmatch(rf"[a-z{UNKNOWN}][\w-]*", after):
+            return _launch(f"trl/scripts/{after.replace('-', '_')}.py", command, place + 2)
+        if launching and unmarked(before) in ("-m", "--module") and not word.startswith(_LAUNCHER_MODULES):
+            return _launch(word.replace(".", "/") + ".py", command, place + 1)
+        if word.endswith(".py") and "=" not in word and (launching or before in _RUNS_NEXT_WORD):
+            return _launch(word, command, place + 1)
+        launching |= bool(_LAUNCHER.fullmatch(word)) and (word != UNKNOWN or before in _RUNS_NEXT_WORD)
+    if launching and any(_LAUNCHER.fullmatch(word) and word != UNKNOWN for word in words):
+        unknown = [place for place, word in enumerate(words) if place and word.endswith(UNKNOWN)]
+        if scripts := [place for place in unknown if not words[place - 1].startswith("-")]:
+            return _launch(UNKNOWN, command, scripts[0] + 1)
+    return None
+
+
+def _launch(script: str, command: Command, first: int) -> Launch:
+    arguments = list(takewhile(lambda word: word not in _NEXT_COMMAND, command.words[first:]))
+    flags, named = [], arguments[:1]
+    for place, word in enumerate(arguments):
+        if (flag := as_flag(word)) and flag.name == "config":
+            named = [flag.value] if flag.value else arguments[place + 1 : place + 2]
+        elif flag and flag.name != "help":
+            flags.append(flag)
+    recipe = next((word for word in named if word.endswith(_RECIPE_SUFFIXES) and not as_flag(word)), None)
+    return Launch(script, command.line, flags, recipe)
+
+
+def installed_by(command: Command) -> dict[str, str]:
+    """The range that `pip install` or `uv add` gives each package."""
+    words = command.words
+    verb = next((place for place, word in enumerate(words) if word in ("install", "add")), 0)
+    windows: dict[str, str] = {}
+    if any(re.fullmatch(r"(.*/)?(pip[\d.]*|uv|conda|mamba)", word) for word in words[:verb]):
+        for word in words[verb + 1 :]:
+            try:
+                requirement = Requirement(word)
+            except InvalidRequirement:
+                continue
+            if requirement.specifier:
+                windows[canonicalize_name(requirement.name)] = str(requirement.specifier)
+    return windows
