@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from regraft import importing, patching
+from regraft.core.authors import harmless
 from regraft.core.notices import RegraftError
 from regraft.patching import patch, report, unpatch
 from regraft.trainers import TRAINERS
@@ -22,7 +23,7 @@ if TYPE_CHECKING:  # a type checker cannot read TRAINERS; a test keeps the two i
 
 _CLASSES = {name: spec for spec in TRAINERS.values() for name in (spec.config_class, spec.trainer_class)}
 
-__all__ = ["RegraftError", "patch", "report", "unpatch"]
+__all__ = ["RegraftError", "harmless", "patch", "report", "unpatch"]
 __all__ += sorted(_CLASSES)
 
 importing.repair_on_import()

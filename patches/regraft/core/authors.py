@@ -1,6 +1,8 @@
 """Whose code a function is: a training library's, a known observer's, or the user's."""
 
 import functools
+import inspect
+import sys
 import types
 import weakref
 from typing import Any, TypeVar
@@ -54,7 +56,7 @@ def home(code: Any) -> str:
 def name(code: Any) -> str:
     function = function_of(code)
     own = function.__code__.co_qualname if hasattr(function, "__code__") else type(function).__qualname__
-    return f"{home(function)}.{own}".replace(".<locals>", "").removeprefix("__main__.")
+    return _short(f"{home(function)}.{own}")
 
 
 def is_a_librarys(code: Any) -> bool:
@@ -64,12 +66,36 @@ def is_a_librarys(code: Any) -> bool:
 def is_harmless(code: Any) -> bool:
     function = function_of(code)
     owner = code.__self__ if isinstance(code, types.MethodType) else function
-    candidates = code, function, owner, type(owner)
+    candidates = code, function, *_and_class(owner)
     return any(id(part) in declared for part in candidates) or _is_within(home(function), _OBSERVERS)
 
 
 def is_users(code: Any) -> bool:
     return not (is_a_librarys(code) or is_harmless(code))
+
+
+def caller(unless_from: tuple[str, ...]) -> str | None:
+    """The user's function that led here, unless a library's function of one of these names comes first."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        module, code = frame.f_globals.get("__name__", ""), frame.f_code
+        if _is_within(module, _LIBRARIES):
+            if code.co_name in unless_from:
+                return None
+        elif module.partition(".")[0] not in sys.stdlib_module_names:
+            is_declared = any(getattr(known, "__code__", None) is code for known in declared.values())
+            is_declared |= any(id(part) in declared for part in _and_class(frame.f_locals.get("self")))
+            return None if is_declared else _short(f"{module}.{code.co_qualname}")
+        frame = frame.f_back
+    return None
+
+
+def _and_class(owner: object) -> tuple[object, type]:
+    return owner, type(owner)
+
+
+def _short(name: str) -> str:
+    return name.replace(".<locals>", "").removeprefix("__main__.")
 
 
 @functools.cache

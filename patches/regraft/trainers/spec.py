@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from regraft.rewriting import Patch
+from regraft.upstream import bodies
 
 
 class UserCode(Enum):
@@ -31,19 +32,27 @@ class Saving:
     alone: tuple[str, ...] = ()  # and on these bodies, but not on what they call
     overrides: tuple[str, ...] = ()  # void if the user replaces one of these, or a method that they call
     voided_by: tuple[UserCode, ...] = ()
+    window: str = ""  # the releases of TRL on which it saves anything
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerSpec:
     title: str  # as in TRL's class names
     patches: tuple[Patch, ...]  # one has the trainer's name, and must have rules for every release
-    savings: tuple[Saving, ...]
+    head: Saving  # without it, a call of the model is stock's
+    packing: Saving
+    other_savings: tuple[Saving, ...] = ()
     columns: tuple[str, ...]  # of its data, beside the prompt
     samples: bool = False  # it generates its own completions
 
     @property
     def name(self) -> str:
         return self.title.lower()
+
+    @property
+    def savings(self) -> tuple[Saving, ...]:
+        """The first of each patch is the one without which that patch does nothing."""
+        return self.head, self.packing, *self.other_savings
 
     @property
     def trainer_class(self) -> str:
@@ -57,3 +66,9 @@ class TrainerSpec:
     def target(self) -> str:
         """The class's dotted name. Its methods may be found in a base class."""
         return f"trl.trainer.{self.name}_trainer.{self.trainer_class}"
+
+    def untrained(self, saving: Saving) -> str | None:
+        """Why the installed TRL may not be what this saving assumes."""
+        if names := bodies.untrained(self.target, saving.methods, saving.alone):
+            return f"no release that regraft was trained on has this TRL's {', '.join(names)}"
+        return None

@@ -5,11 +5,14 @@ Each fact is the window of the releases of which it is true.
 
 from functools import cache
 from importlib import metadata
+from typing import Any
 
 from regraft.core import caps
+from regraft.upstream import views
 
 # Scoring
 FUSED_HEAD = ">=1.15.0"  # TRL has its own, so its trainers see no logits, and entropy always has a gradient
+SCORES_PADDING = "<1.15.0"  # that head gives zeros there
 FUSED_HEAD_ON_CPU = ">=1.16.0"
 LIGER_SWITCHES = {"use_liger_loss": "<0.25.0", "use_liger_kernel": ">=0.25.0,<1.15.0"}  # of the Liger loss
 
@@ -37,6 +40,11 @@ def installed() -> str:
 
 def has(fact: str) -> bool:
     return caps.within(installed(), fact)
+
+
+def read(owner: object, view: type, name: str, otherwise: Any) -> Any:
+    """An attribute that only some releases have. Unlike a default of `getattr`, it hides no rename."""
+    return getattr(owner, name) if has(views.window(view, name)) else otherwise
 
 
 def liger_switch(args: object) -> str | None:

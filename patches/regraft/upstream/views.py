@@ -4,6 +4,7 @@ A view is a Protocol with the attributes that regraft reads or sets. mypy holds 
 matrix holds each release to it: every attribute becomes a pin. A method is declared as a Callable.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -33,7 +34,13 @@ def attributes() -> Iterator[tuple[str, str]]:
     """The dotted name and the window of each attribute. One that a view only narrows is its base's."""
     for protocol, classes in VIEWS.items():
         inherited = {name for base in protocol.__mro__[1:] for name in inspect.get_annotations(base)}
-        for name, annotation in inspect.get_annotations(protocol).items():
-            marks = [mark for mark in getattr(annotation, "__metadata__", ()) if isinstance(mark, Window)]
+        for name in inspect.get_annotations(protocol):
             if name not in inherited:
-                yield from ((f"{owner}.{name}", marks[0].releases if marks else "") for owner in classes)
+                yield from ((f"{owner}.{name}", window(protocol, name)) for owner in classes)
+
+
+@functools.cache
+def window(protocol: type, name: str) -> str:
+    annotation = inspect.get_annotations(protocol)[name]
+    marks = [mark for mark in getattr(annotation, "__metadata__", ()) if isinstance(mark, Window)]
+    return marks[0].releases if marks else ""

@@ -5,7 +5,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from regraft.engine.head.softmax import Request
+from regraft.trainers.dpo import SPEC
 from regraft.trainers.shared import calls
+from regraft.trainers.shared.assumptions import Assumptions
 from regraft.upstream import losses
 from regraft.upstream.trainers import DPOTrainer
 
@@ -56,4 +58,4 @@ def _call(
     refusal: str | None = None,
 ) -> calls.Call:
     refusal = refusal or calls.unknown_loss(trainer.args.loss_type, losses.DPO)
-    return calls.Call("dpo", model, inputs, Request(extras=extras), refusal)
+    return calls.Call(Assumptions(SPEC, trainer, model), model, inputs, Request(extras=extras), refusal)

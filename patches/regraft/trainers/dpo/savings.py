@@ -2,4 +2,4 @@
 
 from regraft.trainers.shared.savings import scoring
 
-HEAD, PACKING = SAVINGS = scoring("dpo", ("compute_loss", "prediction_step", "compute_ref_log_probs"))
+HEAD, PACKING = scoring("dpo", ("compute_loss", "prediction_step", "compute_ref_log_probs"))

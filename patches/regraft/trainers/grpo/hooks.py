@@ -8,24 +8,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from regraft.core import notices, threads
+from regraft.core import authors, threads
 from regraft.core.changes import overriding
-from regraft.engine import models, ranks, traits
+from regraft.engine import models, ranks
 from regraft.engine.head.softmax import Request
-from regraft.engine.probe import planner
 from regraft.engine.scoring import scorer
 from regraft.engine.scoring.batch import Batch, Scores
 from regraft.engine.scoring.plan import Plan
 from regraft.engine.unsupported import Unsupported
-from regraft.trainers.grpo import loss_traits, progress, shared_passes
+from regraft.trainers.grpo import SPEC, loss_traits, progress, savings, shared_passes
+from regraft.trainers.grpo.regrouping import before_micro_batch as before_micro_batch
 from regraft.trainers.grpo.regrouping import regroup as regroup
 from regraft.trainers.grpo.rollouts import generate as generate
 from regraft.trainers.grpo.stock_metrics import logged_as_stock as logged_as_stock
 from regraft.trainers.shared import calls
-from regraft.upstream import losses
+from regraft.trainers.shared.assumptions import Assumptions
+from regraft.upstream import losses, releases
 from regraft.upstream.trainers import GRPOTrainer, Inputs
 
 _SUPPORT_BYTES = 2**25  # that joining passes may add
+_TRLS_CALLERS = "_generate_and_score_completions", "_compute_loss"  # of the log-prob method
 
 
 def for_loss(trainer: GRPOTrainer, inputs: Inputs, compute: Callable[[], progress.Values]) -> progress.Values:
@@ -43,9 +45,11 @@ def for_loss(trainer: GRPOTrainer, inputs: Inputs, compute: Callable[[], progres
 def logits(
     trainer: GRPOTrainer, model: nn.Module, completion_width: int, entropy: bool, /, **inputs: Any
 ) -> Any:
-    scored = inputs["attention_mask"].clone()
+    call, scored = _call(trainer, model, inputs, entropy), inputs["attention_mask"].clone()
+    if _padding_may_be_read(trainer, call.assumptions):
+        call, scored = dataclasses.replace(call, is_announced=True), torch.ones_like(scored)
     scored[:, :-completion_width] = 0
-    return _call(trainer, model, inputs, entropy).logits(scored)
+    return call.logits(scored)
 
 
 def fused(trainer: GRPOTrainer, model: nn.Module, entropy: bool, /, **inputs: Any) -> Any:
@@ -63,13 +67,11 @@ def rows_per_pass(
 ) -> int:
     """Without gradients, score as many micro-batches at once as pack into the tokens of one."""
     most = min(len(ids), trainer.num_generations)
-    if torch.is_grad_enabled() or 2 * rows > most or getattr(trainer, "aux_loss_enabled", False):
+    if torch.is_grad_enabled() or 2 * rows > most or loss_traits.balances_experts(trainer):
         return rows
     call = _call(trainer, model, {"input_ids": ids}, entropy=False)
-    if call.refusal:
-        return rows
     try:
-        plan = planner.plan_for(model, ids.device, False, call.trls_head())
+        plan = call.plan(call.trls_head())
     except Unsupported:
         return rows
     scored = mask.clone()
@@ -82,7 +84,7 @@ def rows_per_pass(
     if (
         not hasattr(models.language_model(model).config, "vision_config")
         and not plan.traits.draws_per_pass
-        and not traits.passing_obstacle(model)
+        and not _padding_may_be_read(trainer, call.assumptions)
         and scorer.obstacle(plan, batch) is None
     ):
         count = batch.token_counter(ids.shape[1] - completion_width)
@@ -95,27 +97,58 @@ def rows_per_pass(
 def _call(
     trainer: GRPOTrainer, model: nn.Module, inputs: dict[str, Any], entropy: bool, float32: bool = False
 ) -> calls.Call:
+    assumptions = Assumptions(SPEC, trainer, model)
     request = Request(
         temperature=trainer.temperature,
         extras=frozenset(["entropy"] if entropy else []),
-        entropy_gradient=entropy and loss_traits.may_differentiate_entropy(trainer),
+        entropy_gradient=entropy and _may_differentiate_entropy(trainer, assumptions),
         float32=float32,
     )
     refusal = calls.unknown_loss(trainer.loss_type, losses.grpo())
-    return calls.Call("grpo", model, inputs, request, refusal, functools.partial(_score, trainer))
+    return calls.Call(
+        assumptions, model, inputs, request, refusal, functools.partial(_score, trainer, assumptions)
+    )
 
 
-def _score(trainer: GRPOTrainer, model: nn.Module, plan: Plan, batch: Batch, request: Request) -> Scores:
-    # The prefetch thread's stand-in for the trainer shares its state, but computes no loss.
-    inputs = None if threads.thread.is_background else progress.of(trainer).micro_batch
+def _micro_batch(trainer: GRPOTrainer) -> Inputs | None:
+    """That of TRL's own loss, if it is the caller. The prefetch thread's trainer shares this one's state."""
+    return None if threads.thread.is_background else progress.of(trainer).micro_batch
+
+
+def _may_differentiate_entropy(trainer: GRPOTrainer, assumptions: Assumptions) -> bool:
+    """With TRL's own head entropy always has a gradient, which any code but TRL's loss could use."""
+    if loss_traits.rewards_entropy(trainer) or not assumptions.hold(savings.ENTROPY):
+        return True
+    return releases.has(savings.ENTROPY.window) and _micro_batch(trainer) is None
+
+
+def _padding_may_be_read(trainer: GRPOTrainer, assumptions: Assumptions) -> bool:
+    if _micro_batch(trainer) is not None:
+        return not assumptions.hold(savings.PADDING_IN_LOSS)
+    if not assumptions.hold(savings.PADDING):
+        return True
+    if releases.has(savings.PADDING.window) and (caller := authors.caller(_TRLS_CALLERS)):
+        assumptions.announce(f"{caller}, which asks for log-probs itself", [savings.PADDING])
+        return True
+    return False
+
+
+def _score(
+    trainer: GRPOTrainer,
+    assumptions: Assumptions,
+    model: nn.Module,
+    plan: Plan,
+    batch: Batch,
+    request: Request,
+) -> Scores:
+    inputs = _micro_batch(trainer)
     if inputs is None:  # `rows_per_pass` may have joined several of stock's passes
         rows, width = batch.input_ids.shape
         stock_tokens = min(rows, trainer.args.per_device_train_batch_size) * width
         return scorer.score(model, plan, dataclasses.replace(batch, stock_tokens=stock_tokens), request)
     if not torch.is_grad_enabled():
         return scorer.score(model, plan, batch, request)
-    if reason := loss_traits.why_unknown(trainer):
-        notices.note("grpo", f"each micro-batch is scored whole and by itself, because {reason}")
-        return scorer.score(model, plan, batch, request)
-    batch = dataclasses.replace(batch, idle=loss_traits.idle_rows(trainer, inputs))
-    return shared_passes.score(trainer, inputs, model, plan, batch, request)
+    if (idle := loss_traits.idle_rows(trainer, inputs)) is not None:
+        is_void = not assumptions.hold(savings.IDLE_ROWS)
+        batch = dataclasses.replace(batch, idle=torch.zeros_like(idle) if is_void else idle)
+    return shared_passes.score(trainer, assumptions, inputs, model, plan, batch, request)

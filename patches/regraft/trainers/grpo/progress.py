@@ -36,6 +36,9 @@ class Progress:
     values: list[Values] | None = None  # of that micro-batch, kept or handed back for stock's metrics
     shared_pass: SharedPass | None = None  # while some of its micro-batches are still to come
     regrouped: Regrouped | None = None  # on all ranks or on none, since TRL gathers its metrics
+    stock_parts: list[Inputs] | None = None  # TRL's own micro-batches, while the trainer holds ours
+    run: Any = None  # the trainer's state, which each call of `train` makes anew
+    first_step: int = 0  # TRL's count of micro-batches when that call began
 
 
 def of(trainer: GRPOTrainer) -> Progress:

@@ -10,7 +10,8 @@ from regraft.core import notices
 from regraft.engine import devices, traits
 from regraft.engine.probe import planner
 from regraft.engine.scoring.batch import equal_rows
-from regraft.trainers.grpo import loss_traits, progress
+from regraft.trainers.grpo import SPEC, loss_traits, progress, savings
+from regraft.trainers.shared.assumptions import Assumptions
 from regraft.upstream.trainers import GRPOTrainer, Inputs
 
 _PATCH = "grpo-regroup"
@@ -19,26 +20,51 @@ _PATCH = "grpo-regroup"
 def regroup(trainer: GRPOTrainer, batch: Inputs) -> Inputs:
     """Rows move only between micro-batches that always share an optimizer step."""
     now = progress.of(trainer)
-    now.regrouped = None
+    now.regrouped = now.stock_parts = None
     together = loss_traits.micro_batches_in_step(trainer)
     if together == 1:
         return batch
     count = len(batch["prompt_ids"])
     rows = count // trainer.args.steps_per_generation
     on_all_ranks = loss_traits.why_split_matters(trainer)
-    if not on_all_ranks and loss_traits.trains_off_policy(trainer):
+    is_trls_loss = not Assumptions(SPEC, trainer, trainer.model).overrides(savings.REGROUPING)
+    if not on_all_ranks and is_trls_loss and loss_traits.trains_off_policy(trainer):
         now.regrouped = progress.Regrouped()
     if reason := on_all_ranks or _why_batch_stays(trainer, batch):
         notices.note(_PATCH, f"rows stay where TRL put them, because {reason}")
         return batch
-    if not rows:
+    if not rows or not _is_unseen(trainer):
         return batch
     order = _order(batch["prompt_ids"], batch["completion_mask"].any(1), rows * together)
     notices.count(_PATCH, "regrouped")
+    now.stock_parts = [_rows(batch, slice(at, at + rows)) for at in range(0, count - rows + 1, rows)]
     if now.regrouped:
-        stock = [_rows(batch, slice(at, at + rows)) for at in range(0, count - rows + 1, rows)]
-        now.regrouped = progress.Regrouped(stock, order)
+        now.regrouped = progress.Regrouped(now.stock_parts, order)
     return _rows(batch, order)
+
+
+def before_micro_batch(trainer: GRPOTrainer) -> None:
+    """Give TRL its own micro-batches back if those still to come would not add up to stock's steps."""
+    now = progress.of(trainer)
+    if not trainer.model.training:
+        return
+    if now.run is not trainer.state:
+        now.run, now.first_step, now.shared_pass, now.regrouped = trainer.state, trainer._step, None, None
+        _ungroup(trainer)
+    starts_step = trainer._step % loss_traits.micro_batches_in_step(trainer) == 0
+    if now.stock_parts and starts_step and not _is_unseen(trainer):
+        _ungroup(trainer)
+
+
+def _ungroup(trainer: GRPOTrainer) -> None:
+    now = progress.of(trainer)
+    if now.stock_parts and trainer._buffered_inputs:
+        trainer._buffered_inputs = now.stock_parts
+    now.stock_parts, now.regrouped = None, now.regrouped and progress.Regrouped()
+
+
+def _is_unseen(trainer: GRPOTrainer) -> bool:
+    return Assumptions(SPEC, trainer, trainer.model).hold(savings.REGROUPING)
 
 
 def _why_batch_stays(trainer: GRPOTrainer, batch: Inputs) -> str | None:

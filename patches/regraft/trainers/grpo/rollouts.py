@@ -9,7 +9,9 @@ from regraft.engine import devices, models
 from regraft.engine.generation import decoding, eligibility, generating, replaying
 from regraft.engine.scoring.plan import Plan
 from regraft.engine.unsupported import Unsupported
+from regraft.trainers.grpo import SPEC, savings
 from regraft.trainers.shared import calls
+from regraft.trainers.shared.assumptions import Assumptions
 from regraft.upstream.trainers import GRPOTrainer
 
 _PATCH = "grpo-rollouts"
@@ -21,6 +23,9 @@ _NO_CONTEXT = (
 
 
 def generate(trainer: GRPOTrainer, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if calls.on_any_rank(model, not Assumptions(SPEC, trainer, model).hold(savings.ROLLOUTS)):
+        notices.count(_PATCH, "stock")
+        return model.generate(*args, **kwargs)
     inputs = calls.named(args, kwargs)
     device = inputs["input_ids"].device
     rounds = torch.is_autocast_enabled(device.type) or devices.rounds_float32(device)

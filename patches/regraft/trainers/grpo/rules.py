@@ -1,10 +1,7 @@
 """GRPO: packed scoring, regrouping and faster rollouts."""
 
-from regraft.rewriting import Patch, Rule
+from regraft.rewriting import ENTRY, Patch, Rule
 from regraft.trainers.shared.rules import fused_call, liger_notices, model_call, reader
-
-# A digest of `_compute_loss` at the cap. Above the cap, nothing is assumed about any other loss.
-LOSS_AT_CAP = "7553aa5f2d238df4"
 
 _TRAINER = "trl.trainer.grpo_trainer.GRPOTrainer"
 _FIRST = f"{_TRAINER}._get_per_token_logps"
@@ -101,6 +98,14 @@ REGROUP = Patch(
             replacement="split_tensor_dict("
             "_regraft.grpo.regroup(self, $batch), self.args.steps_per_generation)",
             why="TRL's shuffle scatters each group over the micro-batches.",
+        ),
+        Rule(
+            name="grpo-ungroup",
+            target=f"{_TRAINER}._prepare_inputs",
+            window=">=0.18.2",
+            anchor=ENTRY,
+            replacement="_regraft.grpo.before_micro_batch(self)",
+            why="After an interruption, or once the user's code could tell, the rows go back to TRL's order.",
         ),
         Rule(
             name="grpo-restate",

@@ -2,10 +2,11 @@
 
 from regraft.trainers.shared.savings import scoring
 from regraft.trainers.spec import Saving, UserCode
+from regraft.upstream.releases import FUSED_HEAD, SCORES_PADDING
 
 _LOG_PROBS = ("_get_per_token_logps", "_get_per_token_logps_and_entropies")
 _LOSS = ("compute_loss", "_compute_loss", *_LOG_PROBS)
-_STEP = ("training_step", "_prepare_inputs", *_LOSS)
+_STEP = ("training_step", "compute_loss_context_manager", "_prepare_inputs", *_LOSS)
 _BATCH = ("_generate_and_score_completions",)  # makes the batch, and reads the old policy's log-probs
 _READERS = tuple(f"{name}()" for name in _LOG_PROBS)  # a new caller might read padding
 # What decides which micro-batches share a step. Most are transformers', until TRL overrides them.
@@ -16,21 +17,25 @@ _GRADIENTS = (UserCode.ON_GRADIENTS, UserCode.BETWEEN_MICRO_BATCHES)
 HEAD, PACKING = scoring("grpo", _LOSS, _BATCH)
 
 PADDING_IN_LOSS = Saving(
-    name="leaving out the log-probs at padding in TRL's loss",
+    name="dropping padding in TRL's loss",
     patch="grpo",
     methods=_LOSS,
     overrides=(*_LOG_PROBS, "get_high_entropy_mask", "get_off_policy_mask"),
+    window=SCORES_PADDING,
 )
 
 PADDING = Saving(
-    name="leaving out the log-probs at padding outside TRL's loss",
+    name="dropping padding outside TRL's loss",
     patch="grpo",
     methods=_LOSS,
     alone=(*_BATCH, *_READERS),
     overrides=(*_STEP, *_BATCH),
+    window=SCORES_PADDING,
 )
 
-ENTROPY = Saving(name="leaving out entropy's gradient", patch="grpo", methods=_LOSS, overrides=_LOSS)
+ENTROPY = Saving(
+    name="leaving out entropy's gradient", patch="grpo", methods=_LOSS, overrides=_LOSS, window=FUSED_HEAD
+)
 
 IDLE_ROWS = Saving(name="skipping rows with no advantage", patch="grpo", methods=_LOSS, overrides=_LOSS)
 
@@ -60,4 +65,4 @@ ROLLOUTS = Saving(
     voided_by=(*PACKING.voided_by, UserCode.AROUND_GENERATE),
 )
 
-SAVINGS = (HEAD, PACKING, PADDING_IN_LOSS, PADDING, ENTROPY, IDLE_ROWS, SHARED_PASSES, REGROUPING, ROLLOUTS)
+OTHERS = (PADDING_IN_LOSS, PADDING, ENTROPY, IDLE_ROWS, SHARED_PASSES, REGROUPING, ROLLOUTS)

@@ -20,12 +20,19 @@ from regraft.engine.head.softmax import Request
 from regraft.engine.scoring import scorer
 from regraft.engine.scoring.batch import Batch, Scores
 from regraft.engine.scoring.plan import Plan
-from regraft.trainers.grpo import loss_traits, progress
+from regraft.trainers.grpo import loss_traits, progress, savings
+from regraft.trainers.shared.assumptions import Assumptions
 from regraft.upstream.trainers import GRPOTrainer, Inputs
 
 
 def score(
-    trainer: GRPOTrainer, inputs: Inputs, model: nn.Module, plan: Plan, batch: Batch, request: Request
+    trainer: GRPOTrainer,
+    assumptions: Assumptions,
+    inputs: Inputs,
+    model: nn.Module,
+    plan: Plan,
+    batch: Batch,
+    request: Request,
 ) -> Scores:
     now = progress.of(trainer)
     shared, now.shared_pass = now.shared_pass, None
@@ -37,7 +44,7 @@ def score(
             shared.scores.values["log_probs"].backward(shared.collector.grad)
         shared = None
     if shared is None:
-        parts, joined = _joined(trainer, inputs, model, plan, batch, request)
+        parts, joined = _joined(trainer, assumptions, inputs, model, plan, batch, request)
         scores = scorer.score(model, plan, joined, request)
         if joined is batch:
             return scores
@@ -83,7 +90,13 @@ def _closing(model: nn.Module, shared: progress.SharedPass) -> Tensor:
 
 
 def _joined(
-    trainer: GRPOTrainer, inputs: Inputs, model: nn.Module, plan: Plan, batch: Batch, request: Request
+    trainer: GRPOTrainer,
+    assumptions: Assumptions,
+    inputs: Inputs,
+    model: nn.Module,
+    plan: Plan,
+    batch: Batch,
+    request: Request,
 ) -> tuple[list[Inputs], Batch]:
     """This micro-batch with those that follow it, or itself alone."""
     if (
@@ -97,7 +110,7 @@ def _joined(
         return [inputs], batch
     parts = _rest_of_step(trainer, inputs)
     count = 1
-    if len(parts) > 1 and scorer.obstacle(plan, batch) is None:
+    if len(parts) > 1 and scorer.obstacle(plan, batch) is None and assumptions.hold(savings.SHARED_PASSES):
         everything = _concatenated(trainer, parts)
         count = _fitting(everything, inputs["prompt_ids"].shape[1], len(batch.input_ids))
     if plan.sharded:

@@ -16,8 +16,10 @@ from regraft.engine.head.softmax import Request
 from regraft.engine.scoring import scorer
 from regraft.engine.scoring.batch import Batch, Scores
 from regraft.engine.scoring.plan import Plan
+from regraft.trainers.kto import SPEC, savings
 from regraft.trainers.shared import calls
-from regraft.upstream import losses
+from regraft.trainers.shared.assumptions import Assumptions
+from regraft.upstream import losses, releases
 from regraft.upstream.trainers import Inputs, KTOTrainer
 
 _METRICS = frozenset({"mean_logits", "entropy"})
@@ -35,6 +37,7 @@ class _Offer:
 @dataclasses.dataclass
 class _Pairing:
     offer: _Offer | None = None
+    kl_is_due: bool = False
 
 
 def policy(
@@ -60,7 +63,24 @@ def fused_plain(trainer: KTOTrainer, model: nn.Module, rows: Inputs, /, **inputs
 
 
 def kl_goes_last(trainer: KTOTrainer) -> bool:
-    """Whether the order of the passes is free. Dynamic RoPE remembers the widths that it has seen."""
+    """Asked before the policy's pass; `kl_is_due` then gives the same answer, whatever that pass changes."""
+    assumptions = Assumptions(SPEC, trainer, trainer.model)
+    goes_last = trainer.calculate_KL and _order_is_free(trainer) and assumptions.hold(savings.LENDING)
+    goes_last = not calls.on_any_rank(trainer.model_wrapped, not goes_last)
+    _pairing(trainer).kl_is_due = goes_last
+    return goes_last
+
+
+def kl_is_due(trainer: KTOTrainer) -> bool:
+    return _pairing(trainer).kl_is_due
+
+
+def _pairing(trainer: KTOTrainer) -> _Pairing:
+    return state.part(trainer.accelerator, _Pairing)  # some releases' trainer is a dataclass, with no hash
+
+
+def _order_is_free(trainer: KTOTrainer) -> bool:
+    """Dynamic RoPE remembers the widths that it has seen."""
     known = traits.of(trainer.model)
     return known is not None and not known.rope_follows_length and not traits.passing_obstacle(trainer.model)
 
@@ -79,8 +99,9 @@ def _call(
     refusal: str | None = None,
 ) -> calls.Call:
     refusal = refusal or calls.unknown_loss(trainer.loss_type, losses.KTO)
-    score = _sharing_prompts(trainer, model, rows)
-    return calls.Call("kto", model, inputs, Request(extras=extras), refusal, score)
+    assumptions = Assumptions(SPEC, trainer, model)
+    score = _sharing_prompts(trainer, assumptions, model, rows)
+    return calls.Call(assumptions, model, inputs, Request(extras=extras), refusal, score)
 
 
 def _scored(trainer: KTOTrainer, rows: Inputs, call: calls.Call) -> torch.Tensor:
@@ -88,17 +109,21 @@ def _scored(trainer: KTOTrainer, rows: Inputs, call: calls.Call) -> torch.Tensor
     prefix = "KL_" if mismatched else ""
     if f"{prefix}completion_mask" in rows:
         return rows[f"{prefix}completion_mask"]
-    return rows[f"{prefix}completion_labels"] != getattr(trainer, "label_pad_token_id", -100)
+    return rows[f"{prefix}completion_labels"] != releases.read(
+        trainer, KTOTrainer, "label_pad_token_id", -100
+    )
 
 
-def _sharing_prompts(trainer: KTOTrainer, model: nn.Module, rows: Inputs) -> calls.Score:
+def _sharing_prompts(
+    trainer: KTOTrainer, assumptions: Assumptions, model: nn.Module, rows: Inputs
+) -> calls.Score:
     """Only the first of two passes lends: keys that nobody takes would last through the backward pass.
 
     Passes are paired here, before it is known whether either runs stock.
     """
-    pairing = state.part(trainer.accelerator, _Pairing)  # some releases' trainer is a dataclass, with no hash
+    pairing = _pairing(trainer)
     first, pairing.offer = pairing.offer, None
-    if not (trainer.calculate_KL and kl_goes_last(trainer)):
+    if not (trainer.calculate_KL and _order_is_free(trainer) and assumptions.hold(savings.LENDING)):
         return scorer.score
     weights = id(models.language_model(model)), models.adapter_state(model)
     if first and first.rows is rows and first.weights == weights:

@@ -40,7 +40,7 @@ def _kl_last(era: str, target: str, window: str, variable: str) -> tuple[Rule, R
             target=target,
             window=window,
             anchor="completion_logps = $_",
-            replacement="$MATCH\nif _regraft.kto.kl_goes_last(self):\n"
+            replacement="$MATCH\nif _regraft.kto.kl_is_due(self):\n"
             f"    {variable} = self._compute_kl_logps(_regraft.kto.after_policy(model), batch)",
             why=why,
         ),

@@ -14,5 +14,3 @@ LENDING = Saving(
     overrides=("_compute_kl_logps",),
     voided_by=PACKING.voided_by,
 )
-
-SAVINGS = (HEAD, PACKING, LENDING)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from regraft.core import notices
 from regraft.core.changes import overriding_all
-from regraft.engine import devices, models, ranks, traits
+from regraft.engine import devices, models, ranks, structure, traits
 from regraft.engine.head.softmax import Request
 from regraft.engine.probe import planner
 from regraft.engine.scoring import scorer
@@ -19,6 +19,7 @@ from regraft.engine.scoring.batch import Batch, Scores
 from regraft.engine.scoring.lazy_logits import LazyLogits
 from regraft.engine.scoring.plan import Plan
 from regraft.engine.unsupported import Unsupported
+from regraft.trainers.shared.assumptions import Assumptions
 from regraft.upstream import releases
 
 Score = Callable[[nn.Module, Plan, Batch, Request], Scores]
@@ -29,16 +30,22 @@ _MEDIA = {
     *("pixel_values", "pixel_attention_mask", "pixel_position_ids", "image_grid_thw", "image_sizes"),
     *("image_position_ids", "spatial_shapes", "token_type_ids", "mm_token_type_ids"),
 }
+_SEEN = "the user's code sees the layers' inputs"
 
 
 @dataclass(frozen=True)
 class Call:
-    patch: str
+    assumptions: Assumptions
     model: nn.Module
     inputs: dict[str, Any]
     request: Request
     refusal: str | None = None  # the trainer's own reason to run stock code
     score: Score = scorer.score
+    is_announced: bool = False  # the user has been told why this batch may not be packed
+
+    @property
+    def patch(self) -> str:
+        return self.assumptions.spec.name
 
     def logits(self, scored: Tensor) -> Any:
         """In place of `model(**inputs)`, where TRL reads `.logits` at the scored tokens."""
@@ -70,24 +77,32 @@ class Call:
             return None
         return planner.CallersHead(_with_trls_head, self.request.temperature)
 
+    def plan(self, trls_head: planner.CallersHead | None, handled: set[str] = _HANDLED) -> Plan:
+        """Raises Unsupported if the call must be stock's: with no reason if the user has been told it."""
+        spec, inputs = self.assumptions.spec, self.inputs
+        is_void, refusal = not self.assumptions.hold(spec.head), self.refusal
+        if models.language_model(self.model) is not None:
+            refusal = refusal or traits.passing_obstacle(self.model)
+        if unknown := set(inputs) - handled - _UNREAD - _MEDIA:
+            refusal = refusal or f"the model is called with {', '.join(sorted(unknown))}"
+        if on_any_rank(self.model, is_void or refusal is not None):
+            raise Unsupported("" if is_void else refusal or "another rank's batch needs it")
+        aux_loss = bool(inputs.get("output_router_logits"))
+        plan = planner.plan_for(self.model, inputs["input_ids"].device, aux_loss, trls_head)
+        if self.assumptions.hold(spec.packing):
+            return plan
+        return dataclasses.replace(plan, tier="rows", reason=_SEEN, trims_columns=False)
+
     def _scores(
         self, scored: Tensor, trls_head: planner.CallersHead | None, handled: set[str]
     ) -> Scores | None:
-        inputs = self.inputs
-        aux_loss = bool(inputs.get("output_router_logits"))
-        try:  # first, because all ranks probe together whatever their batches hold
-            plan = planner.plan_for(self.model, inputs["input_ids"].device, aux_loss, trls_head)
+        try:
+            plan = self.plan(trls_head, handled)
         except Unsupported as reason:
             stock(self.patch, str(reason))
             return None
-        refusal = self.refusal or traits.passing_obstacle(self.model)
-        if unknown := set(inputs) - handled - _UNREAD - _MEDIA:
-            refusal = refusal or f"the model is called with {', '.join(sorted(unknown))}"
-        if plan.sharded and ranks.anyone(refusal is not None):
-            refusal = refusal or "another rank's batch needs it"
-        if refusal:
-            stock(self.patch, refusal)
-            return None
+        inputs = self.inputs
+        aux_loss = bool(inputs.get("output_router_logits"))
         media = {name: value for name, value in inputs.items() if name in _MEDIA and value is not None}
         support = inputs.get("support_ids")
         batch = Batch(inputs["input_ids"], inputs["attention_mask"], scored, media, aux_loss, support=support)
@@ -103,7 +118,7 @@ class Call:
             notices.count(self.patch, "rows without a backward pass", scores.idle_rows)
         if scores.tier == "packed":
             notices.note(self.patch, "tier: packed")
-        else:
+        elif not (self.is_announced or scores.reason == _SEEN):
             notices.fallback(self.patch, f"tier: rows (padded, with the tiled head), because {scores.reason}")
         if plan.traits.has_dropout and self.model.training:
             notices.note(self.patch, "dropout is on, so the random draws may differ from stock's")
@@ -127,7 +142,17 @@ class Call:
 
 def stock(patch: str, reason: str) -> None:
     notices.count(patch, "stock")
-    notices.fallback(patch, f"tier: stock, because {reason}")
+    if reason:
+        notices.fallback(patch, f"tier: stock, because {reason}")
+
+
+def on_any_rank(model: nn.Module, flag: bool) -> bool:
+    """A sharded model's ranks must make the same passes. Any other's may each go its own way."""
+    if not ranks.are_connected():
+        return flag
+    key = models.is_sharded, torch.is_grad_enabled()
+    is_sharded = structure.of(model).derived(key, lambda: models.is_sharded(model))
+    return ranks.anyone(flag) if is_sharded else flag
 
 
 def named(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from regraft.core import authors
 from regraft.engine.scoring.lazy_logits import LazyLogits
 from regraft.trainers.shared import calls
 from regraft.upstream import releases
@@ -14,6 +15,7 @@ Stock = Callable[..., Any]
 
 
 def log_probs(stock: Stock, logits: Any, index: Tensor, **options: Any) -> Any:
+    logits = _for_reader(stock, logits)
     if not isinstance(logits, LazyLogits):
         return stock(logits, index, **options)
     if set(options) <= {"temperature", "row_mask"}:
@@ -31,6 +33,7 @@ def labelled_log_probs(stock: Stock, logits: Any, labels: Tensor) -> Any:
 
 
 def entropy(stock: Stock, logits: Any) -> Any:
+    logits = _for_reader(stock, logits)
     if not isinstance(logits, LazyLogits):
         return stock(logits)
     found = logits.entropy()
@@ -38,6 +41,7 @@ def entropy(stock: Stock, logits: Any) -> Any:
 
 
 def both(stock: Stock, logits: Any, index: Tensor, *, entropy_requires_grad: bool, **options: Any) -> Any:
+    logits = _for_reader(stock, logits)
     if isinstance(logits, LazyLogits):
         tempered = logits / options.get("temperature", 1.0)
         found = tempered.log_probs(index), tempered.entropy()
@@ -50,6 +54,13 @@ def both(stock: Stock, logits: Any, index: Tensor, *, entropy_requires_grad: boo
 def announce_liger(patch: str, trainer: Trainer) -> None:
     if switch := releases.liger_switch(trainer.args):
         calls.stock(patch, f"{switch} sends the loss down TRL's own chunked path")
+
+
+def _for_reader(reader: Stock, logits: Any) -> Any:
+    """The tiled head stands in for TRL's own readers, not for one that the user has put in their place."""
+    if isinstance(logits, LazyLogits) and authors.is_users(reader):
+        return logits.real(authors.name(reader))
+    return logits
 
 
 def _masked(values: Tensor, mask: Tensor | None) -> Tensor:

@@ -1,0 +1,113 @@
+"""Decide which of a trainer's savings hold at this moment, and say once why one does not."""
+
+import functools
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from regraft.core import authors, notices
+from regraft.engine.user_code import Sight
+from regraft.trainers.spec import Saving, TrainerSpec, UserCode
+from regraft.upstream import bodies, releases
+from regraft.upstream.trainers import Trainer
+
+_DECORATORS = ("trl.extras.profiling", "contextlib", "torch.utils._contextlib")
+_WAY_OUT = (
+    "The run stays stock's. If that code does not mind how rows are packed and grouped, "
+    "pass it to regraft.harmless()"
+)
+
+
+class Assumptions:
+    """Of one call: a callback or an override can add a hook at any time, so none is kept for the next."""
+
+    def __init__(self, spec: TrainerSpec, trainer: Trainer, model: nn.Module) -> None:
+        self.spec, self._trainer, self._model = spec, trainer, model
+        self._found: dict[UserCode, str | None] = {}
+
+    def hold(self, saving: Saving) -> bool:
+        """Ask only where the saving would be taken: if it is off, the user is told."""
+        if not releases.has(saving.window):
+            return True
+        if doubted := self.spec.untrained(saving):
+            notices.fallback(saving.patch, f"{saving.name} is off, because {doubted}")
+            return False
+        culprit = next(iter(self._culprits(saving)), None)
+        if culprit:
+            self.announce(culprit, [s for s in self.spec.savings if culprit in self._culprits(s)])
+        return culprit is None
+
+    def announce(self, culprit: str, savings: list[Saving]) -> None:
+        names = ", ".join(saving.name for saving in savings if releases.has(saving.window))
+        notices.warn(self.spec.name, f"because of {culprit}, these savings are off: {names}. {_WAY_OUT}")
+
+    def overrides(self, saving: Saving) -> list[str]:
+        """Those that void it. Unlike hooks and callbacks, they are the same on every rank."""
+        names = _watched(self.spec.target, saving)
+        return list(filter(None, (_override(self.spec, self._trainer, name) for name in names)))
+
+    def _culprits(self, saving: Saving) -> list[str]:
+        return [*self.overrides(saving), *filter(None, map(self._find, saving.voided_by))]
+
+    def _find(self, place: UserCode) -> str | None:
+        if place not in self._found:
+            self._found[place] = _FINDERS[place](self)
+        return self._found[place]
+
+    @functools.cached_property
+    def _sight(self) -> Sight:
+        return Sight(self._model)
+
+    def _between_micro_batches(self) -> str | None:
+        for callback in self._trainer.callback_handler.callbacks:
+            if authors.is_users(event := callback.on_substep_end) and not authors.is_harmless(callback):
+                return f"{authors.name(event)}, a callback between micro-batches"
+        if authors.is_users(backward := self._trainer.accelerator.backward):
+            return f"{authors.name(backward)}, which replaces the accelerator's backward"
+        return None
+
+
+_FINDERS: dict[UserCode, Callable[[Assumptions], str | None]] = {
+    UserCode.IN_LAYERS: lambda now: now._sight.in_layers(),
+    UserCode.AT_HEAD: lambda now: now._sight.at_head(),
+    UserCode.ON_GRADIENTS: lambda now: now._sight.on_gradients(),
+    UserCode.AROUND_GENERATE: lambda now: now._sight.around_generate(),
+    UserCode.BETWEEN_MICRO_BATCHES: Assumptions._between_micro_batches,
+}
+
+
+@functools.cache
+def _watched(target: str, saving: Saving) -> list[str]:
+    if not saving.overrides:
+        return []
+    called = bodies.called_methods(target, saving.overrides, saving.alone)
+    return sorted(called.difference(saving.alone).union(saving.overrides))
+
+
+@functools.cache
+def _stock_classes(target: str) -> tuple[type, ...]:
+    return pkgutil.resolve_name(target).__mro__
+
+
+def _override(spec: TrainerSpec, trainer: Trainer, name: str) -> str | None:
+    """A subclass's method, one set on the trainer, or one put into TRL's own class."""
+    stock = _stock_classes(spec.target)
+    for owner in (trainer, *type(trainer).__mro__):
+        if (method := vars(owner).get(name)) is None:
+            continue
+        method = _undecorated(method)
+        if not isinstance(owner, type) and not callable(method):  # an attribute of that name
+            return None
+        if owner in stock and authors.home(method) == owner.__module__:
+            return None
+        if not (authors.is_harmless(method) or id(owner) in authors.declared):
+            return f"{authors.name(method)}, which overrides {name}"
+    return None
+
+
+def _undecorated(method: Any) -> Any:
+    method = authors.function_of(method.fget if isinstance(method, property) else method)
+    is_decorated = authors.home(method) in _DECORATORS and hasattr(method, "__wrapped__")
+    return _undecorated(method.__wrapped__) if is_decorated else method
