@@ -156,11 +156,9 @@ def _apply_one(declared: Patch, versions: dict[str, str]) -> None:
     if skipped := _reason_to_skip(declared, versions):
         outcomes[declared.name] = skipped
         return
-    try:
-        installer.install(declared.rules_for(versions), versions)
-    except RuleMiss as miss:
-        outcomes[declared.name] = ("refused", str(miss))
-        notices.fallback(declared.name, f"refused, so stock code runs: {miss}")
+    if refusal := _obstacle(declared) or _install(declared, versions):
+        outcomes[declared.name] = ("refused", refusal)
+        notices.fallback(declared.name, f"refused, so stock code runs: {refusal}")
         return
     outcomes[declared.name] = ("applied", "")
     if not caps.within(versions["trl"], caps.supported()["trl"]):
@@ -170,6 +168,22 @@ def _apply_one(declared: Patch, versions: dict[str, str]) -> None:
         untrained = f"trl {versions['trl']} is {side}: its anchors match, but it was never trained"
         outcomes[declared.name] = ("applied", untrained)
         notices.warn("trl", untrained)
+
+
+def _obstacle(declared: Patch) -> str | None:
+    """A repair reads nothing of a trainer, and must be there before one can be imported."""
+    if len(declared.trainers) != 1 or declared in repairs.PATCHES:
+        return None
+    return TRAINERS[declared.trainers[0]].obstacle(declared)
+
+
+def _install(declared: Patch, versions: dict[str, str]) -> str | None:
+    """Why a rule does not fit, if one does not."""
+    try:
+        installer.install(declared.rules_for(versions), versions)
+    except RuleMiss as miss:
+        return str(miss)
+    return None
 
 
 def _disabled() -> set[str]:

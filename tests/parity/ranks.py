@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 from accelerate import DistributedType
 from accelerate.state import AcceleratorState
+from transformers import TrainerCallback
+from transformers.integrations import is_deepspeed_zero3_enabled
 
 from parity.checks import TRAINERS, tier
 from regraft.tools.trials import Case, build, differences, measure
@@ -51,7 +53,29 @@ def mix_rows_on_second_rank(trainer):
         trainer.model.get_decoder().layers[0].mlp.register_forward_hook(mix)
 
 
-# Each is a case, a change to its trainer, and the tier that both ranks must use.
+def score_on_first_rank_alone(trainer):
+    """Its call is the model's first, so the probe runs while the other rank does not."""
+
+    class Scoring(TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            ids = torch.arange(4, 28).view(2, 12)
+            score = (
+                getattr(trainer, "_get_per_token_logps_and_entropies", None) or trainer._get_per_token_logps
+            )
+            with torch.no_grad():
+                score(trainer.model, ids, torch.ones_like(ids), 6)
+
+    if not RANK and not trainer.is_fsdp_enabled and not is_deepspeed_zero3_enabled():  # there stock waits too
+        trainer.add_callback(Scoring)
+
+
+def clamp_gradients_on_second_rank(trainer):
+    for weight in trainer.model.parameters() if RANK else ():
+        if weight.requires_grad:
+            weight.register_hook(lambda gradient: gradient.clamp(-1e-2, 1e-2))
+
+
+# Each is a case, a change to its trainer, and the tier that both ranks must use, or each.
 SCENARIOS = {
     **{f"{name}-lora": (Case(name, options={"beta": 0.1}), None, "packed") for name in TRAINERS},
     **{f"{name}-full": (Case(name, lora=False, options=CHECKPOINTING), None, "packed") for name in TRAINERS},
@@ -70,7 +94,9 @@ SCENARIOS = {
         mask_everything_on_second_rank,
         "packed",
     ),
-    "other-tier": (Case("dpo"), mix_rows_on_second_rank, "rows"),
+    "other-tier": (Case("dpo"), mix_rows_on_second_rank, ("packed", "rows")),
+    "alone": (Case("grpo"), score_on_first_rank_alone, "packed"),
+    "gradient-hook": (Case("grpo", batch=2, accumulation=4), clamp_gradients_on_second_rank, "packed"),
 }
 
 
@@ -100,7 +126,8 @@ def allow_fsdp_on_a_cpu():
 
 
 def run_scenario(name, launch, folder):
-    case, change, expected = SCENARIOS[name]
+    case, change, tiers = SCENARIOS[name]
+    expected = tiers if isinstance(tiers, str) else tiers[RANK]
     runs = []
     for patched in (False, True):
         run = build(case.with_options(**launch_options(launch)), folder / "output", patched=patched)
@@ -111,7 +138,7 @@ def run_scenario(name, launch, folder):
     weights = [None] * dist.get_world_size()
     dist.all_gather_object(weights, trained_weights(trainer.model))
     said = " ".join(run.report["layers"].notes) if "layers" in run.report else ""
-    fuses = expected == "packed" and launch in ("ddp", "zero2")
+    fuses = launch in ("ddp", "zero2")
     return {
         "ranks": trainer.accelerator.num_processes,
         "wrapped": WRAPPERS[launch] in [base.__name__ for base in type(trainer.model_wrapped).__mro__],

@@ -121,7 +121,7 @@ def test_after_an_exception_in_a_layer_the_model_is_an_ordinary_one(trainer, cal
         if next(remaining, None) is None or (run.trainer.state.global_step and torch.is_grad_enabled()):
             raise Killed
 
-    with model.model.layers[0].mlp.register_forward_hook(fail), pytest.raises(Killed):
+    with model.model.layers[0].mlp.register_forward_hook(regraft.harmless(fail)), pytest.raises(Killed):
         run.trainer.train()
     assert_behaves_as_a_fresh_model(model, case)
     assert tier(measure(run)) == "packed"

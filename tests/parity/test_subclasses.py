@@ -3,18 +3,18 @@
 import pytest
 import torch
 
-from parity.checks import TRL, tier
+from parity.checks import TRL, tier, tier_on
 from regraft.tools.trials import Case, build, differences, measure
 
 
-def same_run_with(mixin, case, folder):
+def same_run_with(mixin, case, folder, expected="packed"):
     runs = []
     for patched in (False, True):
         run = build(case, folder, patched=patched)
         run.trainer.__class__ = type("Mine", (mixin, type(run.trainer)), {})
         runs.append(measure(run))
     assert differences(*runs) == []
-    assert tier(run) == "packed"
+    assert tier(run) == tier_on(TRL, expected)
     return run.report[case.trainer].counts
 
 
@@ -31,7 +31,7 @@ def test_an_entropy_bonus_keeps_its_gradient(tmp_path):
             )
             return -((log_probs * inputs["advantages"][:, None] + entropy) * inputs["completion_mask"]).mean()
 
-    same_run_with(Exploring, Case("grpo", steps=1), tmp_path)
+    same_run_with(Exploring, Case("grpo", steps=1), tmp_path, {"<1.15": "rows", ">=1.15": "packed"})
 
 
 @pytest.mark.parametrize(

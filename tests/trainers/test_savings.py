@@ -5,15 +5,10 @@ import weakref
 
 import pytest
 import torch
-import trl
-from packaging.version import Version
 
 import regraft
-from regraft.core import caps
 from regraft.engine.attention.packed import KeyStore
 from regraft.tools.trials import Case, build, differences, measure, train, train_both
-from regraft.trainers.grpo import loss_traits
-from regraft.trainers.grpo.rules import LOSS_AT_CAP
 from regraft.trainers.kto import hooks as kto
 from regraft.upstream import losses
 
@@ -73,7 +68,7 @@ def test_a_shared_pass_is_never_larger_than_stocks_micro_batch(tmp_path):
         if run.trainer.state.global_step and torch.is_grad_enabled():  # past the probe
             sizes.append(inputs[0].numel())
 
-    run.trainer.model.get_input_embeddings().register_forward_pre_hook(record)
+    run.trainer.model.get_input_embeddings().register_forward_pre_hook(regraft.harmless(record))
     measure(run)
     widest = max(
         part["prompt_ids"].shape[1] + part["completion_ids"].shape[1] for part in run.trainer._buffered_inputs
@@ -112,36 +107,6 @@ def test_adamw_takes_its_momentum_step_when_a_whole_step_is_uniform(lora):
     assert differences(stock, patched) == []
     assert patched.report["grpo"].counts["rows without a backward pass"] >= 8
     assert patched.update.norm() > 1.5 * run(True, 1).update.norm()
-
-
-def test_a_subclass_with_its_own_loss_is_packed_but_its_rows_stay(tmp_path):
-    run = build(SMALL, tmp_path, patched=True)
-
-    class Own(type(run.trainer)):
-        def _compute_loss(self, model, inputs):
-            return super()._compute_loss(model, inputs) * inputs["completion_mask"].sum()
-
-    run.trainer.__class__ = Own
-    report = measure(run).report
-    assert report["grpo"].counts["packed"] == 16
-    assert "passes shared by micro-batches" not in report["grpo"].counts
-    assert report["grpo-regroup"].notes == (
-        "rows stay where TRL put them, because _compute_loss is overridden",
-    )
-
-
-@pytest.mark.parametrize("changed", [False, True])
-def test_above_the_cap_regrouping_needs_the_loss_to_be_unchanged(changed, monkeypatch):
-    monkeypatch.setattr(caps, "above_cap", lambda *_: True)
-    monkeypatch.setattr(loss_traits, "LOSS_AT_CAP", "other" if changed else loss_traits.installed_loss())
-    report = train(GRPO, patched=True).report
-    assert report["grpo-regroup"].counts == ({} if changed else {"regrouped": 2})
-    assert report["grpo"].counts["packed"] == 4
-
-
-@pytest.mark.skipif(Version(trl.__version__) != Version("1.20.0"), reason="the digest is of this release")
-def test_the_recorded_loss_is_the_one_that_was_read():
-    assert loss_traits.installed_loss() == LOSS_AT_CAP
 
 
 def test_an_unknown_loss_type_runs_stock_and_says_so(monkeypatch):

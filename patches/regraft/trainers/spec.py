@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from regraft.rewriting import Patch
-from regraft.upstream import bodies
+from regraft.upstream import attributes, bodies
 
 
 class UserCode(Enum):
@@ -72,3 +72,11 @@ class TrainerSpec:
         if names := bodies.untrained(self.target, saving.methods, saving.alone):
             return f"no release that regraft was trained on has this TRL's {', '.join(names)}"
         return None
+
+    def obstacle(self, patch: Patch) -> str | None:
+        """Why a patch for this trainer must not be applied, even if its anchors match."""
+        config = f"trl.trainer.{self.name}_config.{self.config_class}"
+        if gone := attributes.missing(self.target) + attributes.missing(config):
+            return f"this TRL has no {', '.join(gone)}"
+        first = next((saving for saving in self.savings if saving.patch == patch.name), None)
+        return self.untrained(first) if first else None

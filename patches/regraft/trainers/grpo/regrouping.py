@@ -52,7 +52,11 @@ def before_micro_batch(trainer: GRPOTrainer) -> None:
         now.run, now.first_step, now.shared_pass, now.regrouped = trainer.state, trainer._step, None, None
         _ungroup(trainer)
     starts_step = trainer._step % loss_traits.micro_batches_in_step(trainer) == 0
-    if now.stock_parts and starts_step and not _is_unseen(trainer):
+    if (
+        now.stock_parts
+        and starts_step
+        and (loss_traits.why_split_matters(trainer) or not _is_unseen(trainer))
+    ):
         _ungroup(trainer)
 
 

@@ -1,5 +1,5 @@
 """Upstream code that savings rely on, and whether a trained release had it. For run time and the harness."""
 
-from regraft.upstream.bodies.installed import called_methods, untrained
+from regraft.upstream.bodies.installed import assigned, called_methods, untrained
 
-__all__ = ["called_methods", "untrained"]
+__all__ = ["assigned", "called_methods", "untrained"]

@@ -46,6 +46,14 @@ def called_methods(target: str, roots: tuple[str, ...], stops: tuple[str, ...] =
     return frozenset(roots) | {name for name in methods if not name.startswith("__")}
 
 
+def assigned(target: str) -> frozenset[str]:
+    """The attributes that the class sets on `self`."""
+    try:
+        return frozenset(_class(target).assignments)
+    except UNREADABLE:
+        return frozenset()
+
+
 def _is_method(member: object) -> bool:
     return hasattr(member, "__get__")
 

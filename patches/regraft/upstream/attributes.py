@@ -1,0 +1,24 @@
+"""Hold the installed TRL to the views, as the matrix holds each release."""
+
+import pkgutil
+from functools import cache
+
+from regraft.upstream import bodies, releases, views
+
+
+@cache
+def missing(target: str) -> tuple[str, ...]:
+    """What the views give this class on this release, and it lacks. `target` is its whole dotted name."""
+    try:
+        cls = pkgutil.resolve_name(target)
+    except Exception:  # importing upstream code can raise anything, and installing a rule will say what
+        return ()
+    declared = ((name.rpartition("."), window) for name, window in views.attributes())
+    wanted = (
+        name
+        for (owner, _, name), window in declared
+        if owner == f"trl.{cls.__name__}" and releases.has(window)
+    )
+    fields = getattr(cls, "__dataclass_fields__", ())
+    absent = (name for name in wanted if not (hasattr(cls, name) or name in fields))
+    return tuple(f"{cls.__name__}.{name}" for name in absent if name not in bodies.assigned(target))

@@ -1,0 +1,321 @@
+"""What users write around a trainer gives stock's run, and costs only the savings that it could see."""
+
+import contextlib
+import functools
+import logging
+import sys
+
+import pytest
+import torch
+from transformers import TemperatureLogitsWarper, TrainerCallback
+
+import regraft
+from parity.checks import TRL, tier
+from regraft.tools.trials import Case, build, differences, measure
+
+GRPO = Case("grpo", batch=2, accumulation=4, steps=1, lora=False, prompt=(20, 30), reward_levels=100)
+GRPO = GRPO.with_options(loss_type="dr_grpo")
+DPO, KTO = (Case(name, steps=1, lora=False) for name in ("dpo", "kto"))
+SHARED = "passes shared by micro-batches"
+
+
+@pytest.fixture
+def same_run(tmp_path, caplog):
+    """Gives the patched run, with the warnings that it brought as `said`."""
+
+    def compare(case, change, train=measure):
+        runs = []
+        for patched in (False, True):
+            run = build(case, tmp_path, patched=patched)
+            change(run.trainer)
+            caplog.clear()
+            with caplog.at_level(logging.WARNING, "regraft"):
+                runs.append(train(run))
+        assert differences(*runs) == []
+        run.said = [
+            record.getMessage() for record in caplog.records if "regraft.harmless" in record.getMessage()
+        ]
+        return run
+
+    return compare
+
+
+def mixing_in(mixin):
+    return lambda trainer: setattr(trainer, "__class__", type("Mine", (mixin, type(trainer)), {}))
+
+
+def savings(run):
+    counts = run.report["grpo"].counts
+    return {
+        "packed": tier(run) == "packed",
+        "shared": SHARED in counts,
+        "regrouped": "regrouped" in run.report["grpo-regroup"].counts,
+        "decoded": "packed" in run.report["grpo-rollouts"].counts,
+    }
+
+
+def only_off(*names):
+    return {name: name not in names for name in ("packed", "shared", "regrouped", "decoded")}
+
+
+class Clipping:
+    def training_step(self, *arguments, **options):
+        loss = super().training_step(*arguments, **options)
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 0.05)
+        return loss
+
+
+class Halving(TrainerCallback):
+    def on_substep_end(self, *_, model, **__):
+        for weight in model.parameters():
+            weight.grad /= 2
+
+
+def clamp_gradients(trainer):
+    for weight in trainer.model.parameters():
+        weight.register_hook(lambda gradient: gradient.clamp(-2e-3, 2e-3))
+
+
+def damp_as_accumulated(trainer):
+    def damp(weight):
+        weight.grad.mul_(0.5)
+
+    for weight in trainer.model.parameters():
+        weight.register_post_accumulate_grad_hook(damp)
+
+
+def wrap_backward(trainer):
+    backward = trainer.accelerator.backward
+    trainer.accelerator.backward = lambda loss, **options: backward(loss.tanh(), **options)
+
+
+def replace_the_loss(trainer):
+    stock = trainer._compute_loss
+
+    @functools.wraps(stock)
+    def weighted(model, inputs):
+        return stock(model, inputs) * inputs["completion_mask"].sum()
+
+    trainer._compute_loss = weighted
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (mixing_in(Clipping), "Clipping.training_step, which overrides training_step"),
+        (lambda trainer: trainer.add_callback(Halving), "Halving.on_substep_end, a callback"),
+        (clamp_gradients, "clamp_gradients.<lambda>, a gradient hook"),
+        (damp_as_accumulated, "damp_as_accumulated.damp, a gradient hook"),
+        (wrap_backward, "which replaces the accelerator's backward"),
+        (replace_the_loss, "replace_the_loss.weighted, which overrides _compute_loss"),
+    ],
+    ids=["override", "callback", "gradient hook", "accumulation hook", "backward", "set on the trainer"],
+)
+def test_code_that_sees_each_micro_batch_keeps_them_as_trl_made_them(change, named, same_run):
+    run = same_run(GRPO, change)
+    assert savings(run) == only_off("shared", "regrouped")
+    [line] = run.said
+    assert named in line and "regrouping" in line and "packing" not in line
+
+
+@pytest.mark.skipif(TRL.release < (0, 27), reason="the mask is newer")
+def test_an_override_of_a_method_that_the_loss_calls(same_run):
+    class Relative:
+        def get_off_policy_mask(self, advantages, *_, mask, **__):
+            return (advantages >= advantages.mean()).to(mask.dtype)
+
+    run = same_run(GRPO.with_options(off_policy_mask_threshold=0.5), mixing_in(Relative))
+    assert not savings(run)["regrouped"] and "get_off_policy_mask" in run.said[0]
+
+
+def by_width(module, _, output):
+    return output * (1 + 3 / output.shape[1] ** 0.5) if module.training else output
+
+
+def wrap_a_layer(trainer):
+    mlp = trainer.model.model.layers[0].mlp
+    forward = mlp.forward
+    mlp.forward = lambda states: by_width(mlp, None, forward(states))
+
+
+def subclass_a_layer(trainer):
+    mlp = trainer.model.model.layers[0].mlp
+
+    class Noisy(type(mlp)):
+        def forward(self, states):
+            return super().forward(states) * (1 + self.training / states.shape[1])
+
+    mlp.__class__ = Noisy
+
+
+def hook_the_embeddings(trainer):
+    trainer.model.get_input_embeddings().register_forward_hook(by_width)
+
+
+def hook_a_backward_pass(trainer):
+    trainer.model.model.norm.register_full_backward_pre_hook(lambda _, out: (out[0] / out[0].shape[1],))
+
+
+@pytest.mark.parametrize(
+    ("case", "change"),
+    [(GRPO, hook_the_embeddings), (DPO, wrap_a_layer), (KTO, subclass_a_layer), (DPO, hook_a_backward_pass)],
+    ids=lambda value: getattr(value, "trainer", None) or value.__name__,
+)
+def test_code_in_the_layers_sees_stocks_rows_and_the_head_stays_tiled(case, change, same_run):
+    run = same_run(case, change)
+    assert tier(run) == ("rows" if case is GRPO else "packed+rows")  # the reference has no such code
+    assert len(run.said) == 1 and "the tiled head" not in run.said[0]
+
+
+def test_a_hook_sees_no_trial_and_stocks_calls_in_stocks_order(same_run):
+    seen = []
+
+    def watch(trainer):
+        seen.append(calls := [])
+        trainer.model.get_input_embeddings().register_forward_pre_hook(
+            lambda _, ids: calls.append(ids[0].tolist())
+        )
+
+    for case in (GRPO.with_options(num_iterations=2), KTO):
+        same_run(case, watch)
+        assert seen[-1] == seen[-2]
+
+
+def test_a_hook_on_the_head_that_comes_in_the_middle_of_a_run(same_run):
+    class Adding(TrainerCallback):
+        def on_step_end(self, _, state, *__, model, **___):
+            if state.global_step == 1:
+                model.lm_head.register_forward_hook(lambda _, __, logits: logits * 1.5)
+
+    run = same_run(DPO.but(steps=2), lambda trainer: trainer.add_callback(Adding))
+    assert tier(run) == "packed+stock" and "on lm_head" in run.said[0]
+
+
+def test_rows_go_back_when_a_gradient_hook_comes_before_their_step(same_run):
+    def add_later(trainer):
+        class Adding(TrainerCallback):
+            def on_step_end(self, _, state, *__, **___):
+                if state.global_step == 1:
+                    clamp_gradients(trainer)
+
+        trainer.add_callback(Adding)
+
+    run = same_run(GRPO.but(steps=2).with_options(steps_per_generation=8), add_later)
+    assert run.report["grpo-regroup"].counts["regrouped"] == 1 and len(run.said) == 1
+
+
+def cool_each_call(trainer):
+    inner, calls = trainer.model.generate, []
+
+    def cooling(*arguments, **options):
+        calls.append(None)
+        return inner(*arguments, **options, logits_processor=[TemperatureLogitsWarper(2.0 / len(calls))])
+
+    trainer.model.generate = cooling
+    return cooling
+
+
+def test_a_wrapper_around_generate_gets_stocks_calls(same_run):
+    run = same_run(GRPO.but(steps=2), cool_each_call)
+    assert savings(run) == only_off("decoded") and "cool_each_call.cooling" in run.said[0]
+
+
+def test_a_harmless_wrapper_around_generate_gets_no_trial_prompts(same_run):
+    run = same_run(GRPO.but(steps=2), lambda trainer: regraft.harmless(cool_each_call(trainer)))
+    assert savings(run) == only_off() and not run.said
+
+
+def test_observers_and_what_is_declared_harmless_cost_nothing(same_run):
+    logger = {"__name__": "wandb.integration.torch"}
+    exec("def log(*_): pass", logger)
+
+    @regraft.harmless
+    class Counting:
+        def training_step(self, *arguments, **options):
+            return super().training_step(*arguments, **options)
+
+    class Logging(TrainerCallback):
+        def on_log(self, *_, **__):
+            pass
+
+    class Timing(TrainerCallback):
+        def on_substep_end(self, *_, **__):
+            pass
+
+    def observe(trainer):
+        mixing_in(Counting)(trainer)
+        trainer.add_callback(Logging)
+        trainer.add_callback(regraft.harmless(Timing()))
+        trainer.model.register_forward_hook(logger["log"])
+        trainer.model.lm_head.weight.register_hook(logger["log"])
+        trainer.model.model.norm.register_forward_hook(regraft.harmless(lambda *_: None))
+
+    run = same_run(GRPO, observe)
+    assert savings(run) == only_off() and not run.said
+
+
+def test_what_cannot_be_declared_harmless_is_refused():
+    with pytest.raises(TypeError, match="takes a function, a method, a class or a callback"):
+        regraft.harmless("training_step")
+
+
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_training_again_after_an_interruption_between_micro_batches(micro_batches, same_run):
+    @regraft.harmless  # it stands for Ctrl-C, which regraft cannot see coming
+    class Interrupting(TrainerCallback):
+        left = micro_batches
+
+        def on_substep_end(self, *_, **__):
+            self.left -= 1
+            if self.left == 0:
+                raise KeyboardInterrupt
+
+    def twice(run):
+        with contextlib.suppress(KeyboardInterrupt):
+            run.trainer.train()
+        return measure(run)
+
+    run = same_run(GRPO.but(steps=2), lambda trainer: trainer.add_callback(Interrupting), twice)
+    # Half a step in, pairs of micro-batches still share a step.
+    assert run.report["grpo-regroup"].counts["regrouped"] == (1 if micro_batches == 1 else 3)
+
+
+def log_probs_of(trainer, inputs):
+    ids, mask = (torch.cat([inputs[f"prompt_{x}"], inputs[f"completion_{x}"]], 1) for x in ("ids", "mask"))
+    width = inputs["completion_ids"].shape[1]
+    return trainer._get_per_token_logps_and_entropies(trainer.model, ids, mask, width)[0]
+
+
+@pytest.mark.skipif(TRL.release < (0, 20), reason="the method has another name")
+def test_a_loss_that_reads_log_probs_at_padding(same_run):
+    class Unmasked:
+        def _compute_loss(self, model, inputs):
+            gap = log_probs_of(self, inputs) - inputs["ref_per_token_logps"]
+            return super()._compute_loss(model, inputs) + gap.square().mean()
+
+    run = same_run(GRPO.with_options(beta=0.1), mixing_in(Unmasked))
+    assert tier(run) == ("packed" if TRL.release >= (1, 15) else "packed+rows")
+
+
+@pytest.mark.skipif(TRL.release < (0, 20), reason="the method has another name")
+def test_log_probs_that_the_user_asks_for_are_stocks_at_padding_too(tmp_path):
+    found = []
+    for patched in (False, True):
+        trainer = measure(build(GRPO.but(batch=8, accumulation=1), tmp_path, patched=patched)).trainer
+        [inputs] = trainer._buffered_inputs
+        assert not inputs["completion_mask"].all()
+        found.append(log_probs_of(trainer, inputs).detach())
+    torch.testing.assert_close(*found, atol=1e-4, rtol=0)
+
+
+@pytest.mark.skipif(TRL.release >= (1, 14), reason="TRL reads log-probs with other functions")
+def test_a_function_put_in_place_of_trls_reader_of_logits(same_run, monkeypatch):
+    def sharpen(trainer):
+        module = sys.modules[type(trainer).__module__]
+        monkeypatch.setattr(
+            module,
+            "selective_log_softmax",
+            lambda logits, index: (2 * logits).log_softmax(-1).gather(-1, index[..., None])[..., 0],
+        )
+
+    assert same_run(DPO, sharpen).report["dpo"].counts["full logits"]
