@@ -11,7 +11,7 @@ def torchrun(*arguments, timeout=900):
     launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]  # any free port
     variables = os.environ | {
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "PYTHONPATH": str(Path(__file__).parent),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])),
     }
     command = [*launcher, *map(str, arguments)]
     with subprocess.Popen(
