@@ -68,7 +68,7 @@ def read(model: Any) -> Traits:
         plain_positions_up_to=min(original, default=math.inf),
         rope_follows_length=follows,
         has_experts=any("experts" in name and value > 1 for name, value in numbers),
-        has_dropout=any(map(_drops_out, model.modules())),
+        has_dropout=any(map(drops_out, model.modules())),
         draws_per_pass=any("layerdrop" in name for name, _ in settings),
         has_convolutions=any(isinstance(module, nn.Conv1d) for module in layers(model).modules()),
     )
@@ -84,7 +84,7 @@ def layers(model: Any) -> nn.ModuleList:
     return nn.ModuleList()
 
 
-def _drops_out(module: nn.Module) -> bool:
+def drops_out(module: nn.Module) -> bool:
     """Many layers keep a rate and call the function, which TRL's `disable_dropout` does not reach."""
     if isinstance(module, nn.Dropout):
         return module.p > 0

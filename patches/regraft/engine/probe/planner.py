@@ -41,6 +41,12 @@ def plan_for(
     return plan
 
 
+def plans_of(model: nn.Module) -> list[Plan]:
+    """What the probe has found for this model so far."""
+    language_model = models.language_model(model)
+    return [] if language_model is None else list(state.part(language_model, _Plans).values())
+
+
 def never_packs(model: nn.Module) -> bool:
     """Whether the model has been probed, and each time found unfit for packing."""
     plans = state.part(models.language_model(model), _Plans)
