@@ -55,11 +55,13 @@ class Trainer(Base):
     def __init__(self):
         self.held = Held()
         self.name = 'name'
+        self.count = 'count'
         if 'condition':
             add_head('argument')
     @tools.timed
     def loss(self, x: Annotation = DEFAULT):
         from .tools import late
+        self.count += 1
         self.held(starred(), gather, self.limit, super().step(), self.batch(), self.foreign_method())
         return getattr(self, 'named')(), Trainer.static(), type(self).typed
     def named(self):
@@ -102,18 +104,22 @@ def found(old="", new=""):
         ("'by class'", "0", "Trainer.static"),
         ("'by type'", "0", "Trainer.typed"),
         ("'batch',", "0,", "Trainer.batch"),
+        ("'count'", "0", "Trainer's assignments to count"),
         ("'argument'", "0", "Trainer's calls of add_head"),
         ("'condition'", "0", "Trainer's calls of add_head"),
         ("def log(", "def hook(", "Trainer.hook"),
         ("def log(", "def foreign_method(", "Trainer.foreign_method"),
         ("def log(", "def __getattr__(", "Trainer.__getattr__"),
-        ("self.name =", "self.named =", "Trainer.named"),
         ("def typed(", "def gone(", "Trainer.typed"),
         ("from . import starred, tools", "from . import tools\nfrom other import starred", "starred"),
     ],
 )
 def test_an_edit_of_what_is_relied_on_is_named(old, new, name):
     assert trained.compare(found(old, new), {"1": found()}) == trained.Comparison("1", (name,))
+
+
+def test_so_is_a_method_that_the_class_replaces_on_self():
+    assert "Trainer.named" in trained.differing(found("self.name =", "self.named ="), found())
 
 
 @pytest.mark.parametrize("old", ["'unused'", "'annotation'", "'rewards'", "'log'", "'name'"])

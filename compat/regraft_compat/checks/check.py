@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from regraft.core.caps import within
-from regraft_compat.checks import usage
+from regraft_compat.checks import own_usage, upcoming, usage
 from regraft_compat.checks.recipes import with_recipes
 from regraft_compat.checks.suppressions.known import implied_known
 from regraft_compat.claims import moves
@@ -42,6 +42,7 @@ class CheckReport:
     results: list[Result]
     strict: bool = False
     warnings: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)  # what the results say nothing of
 
     @property
     def exit(self) -> Exit:
@@ -57,15 +58,28 @@ def check(
     packages: Sequence[str] = (),
     against: Sequence[tuple[str, str]] = (),
     strict: bool = False,
+    branches: bool = False,
 ) -> CheckReport:
-    """`against` pairs a package with a version, path or git ref, where a break counts whatever the cap."""
-    catalog, source = evaluator.catalog, scan_project(config)
+    """`against` pairs a package with a version, path or git ref, where a break counts whatever the cap.
+
+    `branches` adds those that the project lists as upcoming.
+    """
+    catalog = evaluator.catalog
+    source = own_usage.kept_if_own(config, catalog.cache, scan_project)
     pinned, named = pinned_packages(config, source), [*packages, *(name for name, _ in against)]
     if unpinned := [name for name in named if name not in pinned]:
         raise BadUsage(f"nothing of {unpinned[0]} is pinned, so there is nothing to check")
     if not pinned and not source.unread:
         raise BadUsage(f"the project at {config.root} has no pins, and its source uses no tracked package")
     chosen = [(name, None) for name in (packages or (() if against else pinned))]
+    listed = [
+        (name, place) for name in dict.fromkeys(named or pinned) for place in config.upcoming.get(name, ())
+    ]
+    if branches and not listed:
+        raise BadUsage(
+            f"no branch of {', '.join(named or pinned)} is listed: "
+            'add upcoming = ["git+URL@REF"] to the package\'s table under [tool.regraft.packages]'
+        )
     catalog.prefetch(named or pinned)
     releases, failures = [], []
     for name, place in [*chosen, *against]:
@@ -75,11 +89,30 @@ def check(
                 raise Unavailable(f"new releases cannot be looked for: {catalog.index.stale[name]}")
         except Unavailable as error:
             failures.append(Result(name, "", "releases", "unknown", str(error), "releases", fault=True))
+    for name, place in listed if branches else ():
+        try:
+            releases.append(upcoming.branch(config, catalog, name, place))
+        except Unavailable as error:
+            failures.append(Result(name, "", "upcoming", "unknown", str(error), "releases", fault=True))
     ordered = sorted(dict.fromkeys(releases), key=lambda r: ([*config.packages].index(r.package), r.order))
-    results = check_releases(config, evaluator, ordered, source)
+    report = CheckReport(failures, strict or bool(against))
+    results, undecided = _judge_releases(config, evaluator, ordered, source, report.strict)
     if not named and not failures:
         _refuse_idle_known_breaks(config, results)
-    return CheckReport(failures + results, strict or bool(against), [*config.warnings, *catalog.warnings])
+    report.results += results
+    report.warnings = [*config.warnings, *catalog.warnings]
+    others = [name for name in pinned if name not in {*named, *dict(chosen)}]
+    narrowed = [name for name in dict(against) if name not in packages]
+    unchecked = {
+        ", ".join(others): others,
+        f"other releases of {', '.join(narrowed)}": narrowed,
+        "upcoming branches": listed and not branches,
+        "the project's source": not config.scan,
+        f"{undecided} use{'s' * (undecided != 1)} that source alone cannot decide": undecided,
+        "what the code does when it runs": True,
+    }
+    report.unchecked = [what for what, applies in unchecked.items() if applies]
+    return report
 
 
 def scan_project(config: Config) -> Usage:
@@ -103,6 +136,13 @@ def supported_and_newer(catalog: Catalog, name: str) -> list[Release]:
 def check_releases(
     config: Config, evaluator: Evaluator, releases: Sequence[Release], source: Usage
 ) -> list[Result]:
+    return _judge_releases(config, evaluator, releases, source, strict=False)[0]
+
+
+def _judge_releases(
+    config: Config, evaluator: Evaluator, releases: Sequence[Release], source: Usage, strict: bool
+) -> tuple[list[Result], int]:
+    """The results, and how many uses have none in some release because they cannot be decided."""
     pins: dict[str, list[Pin]] = defaultdict(list)
     for pin in config.pins:
         pins[evaluator.package_of(pin.forms[0])].append(pin)
@@ -117,8 +157,8 @@ def check_releases(
     }
     answers = evaluator.ask_all({release: claims[release.package] for release in releases})
     judged = usage.judge(evaluator, uses, answers)
-    rows = [*_pinned(pins, answers), *_derived(config, evaluator.catalog, judged)]
-    rows = _with_new_homes(evaluator, rows)
+    derived, undecided = _derived(config, evaluator.catalog, judged, strict)
+    rows = _with_new_homes(evaluator, [*_pinned(pins, answers), *derived])
     order, known = {release: place for place, release in enumerate(releases)}, defaultdict(list)
     for entry in [*config.known, *implied_known(config, judged)]:
         known[entry.pin].append(entry)
@@ -126,9 +166,8 @@ def check_releases(
         _result(release, pin, verdict, known[pin.name], config.packages[release.package].supported)
         for release, pin, verdict in sorted(rows, key=lambda row: order[row[0]])
     ]
-    return results + [
-        Result("", "", "source", "unknown", problem, "source", fault=True) for problem in source.unread
-    ]
+    unread = [Result("", "", "source", "unknown", problem, "source", fault=True) for problem in source.unread]
+    return results + unread, undecided
 
 
 Row = tuple[Release, Pin, Verdict]
@@ -142,8 +181,14 @@ def _pinned(pins: Mapping[str, list[Pin]], answers: Mapping[Release, Verdicts]) 
                 yield release, pin, verdict
 
 
-def _derived(config: Config, catalog: Catalog, judged: Iterable[usage.Judged]) -> Iterator[Row]:
-    """One pin for each thing that the project's source uses. Of its uses, the worst verdict counts."""
+def _derived(
+    config: Config, catalog: Catalog, judged: Iterable[usage.Judged], strict: bool
+) -> tuple[list[Row], int]:
+    """One pin for each thing that the project's source uses. Of its uses, the worst verdict counts.
+
+    A use that fails where it may never run is a warning, or if `strict` unknown.
+    """
+    undecided: set[str] = set()
     pins: dict[str, Pin] = {}
     worst: dict[tuple[str, Release], Verdict] = {}
     for each in judged:
@@ -152,13 +197,14 @@ def _derived(config: Config, catalog: Catalog, judged: Iterable[usage.Judged]) -
         pins.setdefault(name, Pin(name, (each.claim,), "source", f"used at {where}"))
         for release, verdict in each.verdicts.items():
             earlier = worst.get((name, release))
-            if verdict.kind == usage.GUARDED:
+            if verdict.kind == usage.GUARDED and not strict:
+                undecided.add(name)
                 catalog.warn(f"{where}: {name} fails in some releases, under a test that cannot be followed")
-            elif not usage.is_undecidable_by_nature(each.claim, verdict) and (
-                earlier is None or earlier.holds or verdict.holds is False
-            ):
+            elif usage.is_undecidable_by_nature(each.claim, verdict):
+                undecided.add(name)
+            elif earlier is None or earlier.holds or verdict.holds is False:
                 worst[name, release] = verdict
-    return ((release, pins[name], verdict) for (name, release), verdict in worst.items())
+    return [(release, pins[name], verdict) for (name, release), verdict in worst.items()], len(undecided)
 
 
 def _with_new_homes(evaluator: Evaluator, rows: list[Row]) -> list[Row]:
@@ -184,7 +230,7 @@ def _result(release: Release, pin: Pin, verdict: Verdict, known: list[KnownBreak
         excuses.append(f"outside the pin's window {pin.window}")
     status: Status = "unknown" if verdict.holds is None else "ok" if verdict.holds else "broken"
     message = verdict.message
-    if excuses and status == "broken":
+    if excuses and (status == "broken" or verdict.kind == usage.GUARDED):
         status, message = "expected", f"{excuses[0]} ({message})"
     elif excuses and status == "ok":
         status, message = "broken", f"it holds here, so this no longer applies and must go: {excuses[0]}"

@@ -1,18 +1,71 @@
-"""The bodies that a trainer's savings rely on, as a release has them."""
+"""Whether a trained release had the bodies that a trainer's savings rely on, as run time asks it too."""
 
-from collections.abc import Iterator
+import ast
+import difflib
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from regraft.trainers import TRAINERS
 from regraft.trainers.spec import Saving, TrainerSpec
 from regraft.upstream import bodies
 from regraft.upstream.bodies import trained
 from regraft.upstream.bodies.closure import Class, Package
-from regraft_compat.errors import Unavailable
-from regraft_compat.sources.cache import Cache, code_digest
+from regraft.upstream.bodies.outlines import Statement
+from regraft_compat.claims.evaluation import Claim, Context, Verdict
+from regraft_compat.claims.rewrites import NOT_NEEDED
+from regraft_compat.errors import BadUsage, Unavailable
+from regraft_compat.sources.cache import Cache, code_digest, digest
 from regraft_compat.sources.files import Release
 from regraft_compat.symbols import syntax
+
+UNTRAINED = "untrained"  # the kind of the verdict
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trained(Claim):
+    trainer: str
+    knowledge: str  # `knowledge()`, so that no verdict outlives it
+
+    def evaluate(self, context: Context) -> Verdict:
+        spec, release = TRAINERS[self.trainer], context.release
+        if not savings_in(spec, release):
+            return Verdict(True, kind=NOT_NEEDED)
+        releases = trained.trained_releases(spec.target)
+        if not releases:
+            return Verdict(None, f"{spec.title} was trained on no release", UNTRAINED, spec.target)
+        found = digests_by_saving(spec, release, context.catalog.cache)
+        doubted = [saving for saving in found if trained.compare(found[saving], releases).differing]
+        if not doubted:
+            return Verdict(True)
+        comparison = trained.compare(frozenset().union(*(found[saving] for saving in doubted)), releases)
+        message = (
+            f"no trained release has this code; the nearest, {release.package} {comparison.nearest}, "
+            f"differs in {', '.join(comparison.differing)}\n"
+            f"in doubt, and off at run time: {'; '.join(saving.name for saving in doubted)}"
+        )
+        try:
+            nearest = published(context, str(comparison.nearest))
+            diff = _diff(spec.target, doubted, comparison.differing, nearest, release)
+        except Unavailable as error:
+            raise Unavailable(f"{message}\nthe diff cannot be shown: {error}") from None
+        return Verdict(None, f"{message}\n{diff}", UNTRAINED, spec.target)
+
+
+@cache
+def knowledge() -> str:
+    """A digest of the declarations, of the trained releases' bodies and of the code that reads bodies."""
+    return digest(_reader(), trained.FILE.read_bytes(), repr(TRAINERS))
+
+
+def published(context: Context, version: str) -> Release:
+    context.consult(context.release.package)
+    try:
+        return context.catalog.find(context.release.package, version)
+    except BadUsage as error:  # a mirror need not have every release
+        raise Unavailable(str(error)) from None
 
 
 def savings_in(spec: TrainerSpec, release: Release) -> list[Saving]:
@@ -30,7 +83,7 @@ def reading(release: Release, target: str) -> Iterator[Class]:
             yield Class(package, target)
     except (*syntax.UNPARSABLE, ImportError) as error:
         file = getattr(error, "filename", None) or "a file"
-        raise Unavailable(f"cannot parse {file} of {release}: {syntax.why_unparsable(error)}") from None
+        raise Unavailable(f"{file} of {release} cannot be parsed: {syntax.why_unparsable(error)}") from None
 
 
 def digests_by_saving(spec: TrainerSpec, release: Release, kept: Cache) -> dict[Saving, trained.Digests]:
@@ -49,3 +102,25 @@ def digests_by_saving(spec: TrainerSpec, release: Release, kept: Cache) -> dict[
 @cache
 def _reader() -> str:
     return code_digest(Path(bodies.__file__).parent)
+
+
+def _diff(target: str, savings: list[Saving], names: Collection[str], old: Release, new: Release) -> str:
+    def side(release: Release) -> dict[str, tuple[str, list[str]]]:
+        """Each name's heading and lines."""
+        with reading(release, target) as cls:
+            found = dict.fromkeys(body for s in savings for body in cls.closure(s.methods, s.alone))
+        shown = {}
+        for name in names:
+            statements = [statement for body in found if body.name == name for statement in body.statements]
+            where = "".join(f", {s.module.path}:{s.line}" for s in statements[:1])
+            shown[name] = f"{name} in {release}{where}", [line for s in statements for line in _lines(s)]
+        return shown
+
+    lines: list[str] = []
+    for (was_at, was), (now_at, now) in zip(side(old).values(), side(new).values(), strict=True):
+        lines += difflib.unified_diff(was, now, was_at, now_at, n=2, lineterm="")
+    return "\n".join(lines)
+
+
+def _lines(statement: Statement) -> list[str]:
+    return [*(f"if {ast.unparse(condition)}:" for condition in statement.conditions), *statement.lines]

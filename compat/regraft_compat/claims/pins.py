@@ -8,6 +8,7 @@ from regraft.patching import PATCHES
 from regraft.rewriting import Patch
 from regraft.trainers import TRAINERS
 from regraft.upstream import views
+from regraft_compat.claims.bodies import Trained, knowledge
 from regraft_compat.claims.companions import Companion
 from regraft_compat.claims.evaluation import FAULT, Claim, Verdict
 from regraft_compat.claims.names import (
@@ -22,6 +23,7 @@ from regraft_compat.claims.names import (
 )
 from regraft_compat.claims.options import Option
 from regraft_compat.claims.overrides import Override
+from regraft_compat.claims.renames import NotRenamed
 from regraft_compat.claims.rewrites import Fits
 
 Status = Literal["ok", "broken", "expected", "unknown"]
@@ -90,7 +92,20 @@ def patch_pins() -> list[Pin]:
     for name in sorted(set(TRAINERS) - {patch.name for patch in PATCHES}):
         absent = Patch(name=name, why="", trainers=(), rules=())
         pins.append(Pin(f"patch:{name}", (Fits("trl", patch=absent, earlier=(), required=True),), name))
-    return pins + view_pins()
+    return pins + view_pins() + saving_pins()
+
+
+def saving_pins() -> list[Pin]:
+    known = knowledge()
+    why = (
+        "A saving is exact only beside the code that it was trained with. `nox -s release` trains a release."
+    )
+    pins = [
+        Pin(f"savings:{name}", (Trained("trl", trainer=name, knowledge=known),), "savings", why)
+        for name in TRAINERS
+    ]
+    claim = NotRenamed("trl", attributes=tuple(views.attributes()), knowledge=known)
+    return [*pins, Pin("savings:attributes", (claim,), "savings", "regraft reads the old name.")]
 
 
 def view_pins() -> list[Pin]:

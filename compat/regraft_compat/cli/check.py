@@ -11,8 +11,9 @@ from regraft_compat.project.config import for_checking
     "--package", "packages", multiple=True, metavar="NAME", help="Only this package. May be repeated."
 )
 @click.option("--strict", is_flag=True, help="A break above the cap is an error, not a warning.")
+@click.option("--upcoming", is_flag=True, help="Also the upstream branches that the project lists.")
 def command(
-    run: Invocation, against: tuple[str, ...], packages: tuple[str, ...], strict: bool
+    run: Invocation, against: tuple[str, ...], packages: tuple[str, ...], strict: bool, upcoming: bool
 ) -> CheckReport:
     """Check every pin and rule on every tracked release.
 
@@ -20,4 +21,4 @@ def command(
     """
     config = for_checking(run.config_file)
     chosen = [config.tracked(name) for name in packages]
-    return check(config, run.evaluator(config), chosen, config.read_against(against), strict)
+    return check(config, run.evaluator(config), chosen, config.read_against(against), strict, upcoming)

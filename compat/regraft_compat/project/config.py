@@ -31,6 +31,7 @@ class Config:
     declared: dict[str, str] = field(default_factory=dict)  # the project's own ranges
     pins: list[Pin] = field(default_factory=list)
     known: list[KnownBreak] = field(default_factory=list)
+    upcoming: dict[str, list[str]] = field(default_factory=dict, kw_only=True)  # each package's branches
     scan: list[Path] = field(default_factory=list)
     exclude: list[str] = field(default_factory=list)
     configured: bool = False
@@ -155,12 +156,15 @@ def _read(config: Config, table: Any, place: Place) -> None:
 
 
 def _read_package(config: Config, name: str, settings: object, place: Place) -> None:
-    given = place.check(settings, {"since": str, "module": str})
+    given = dict(place.check(settings, {"since": str, "module": str, "upcoming": list}))
     try:
         Version(given.get("since", "0"))
     except InvalidVersion:
         place.fail(f"since = {given['since']!r} is not a version")
     name = config.track(name)
+    if not all(branch.startswith("git+") for branch in place.strings(given, "upcoming")):
+        place.fail("upcoming must list branches as git+URL@REF")
+    config.upcoming[name] = given.pop("upcoming", config.upcoming.get(name, []))
     config.packages[name] = replace(config.packages[name], **given)
 
 

@@ -54,6 +54,7 @@ def of_check(report: CheckReport) -> Document:
     summary = (
         f"{plural(sum(map(len, listed.values())), 'release')} of {plural(len(rows), 'package')}: {tally}"
     )
+    summary += f". Not checked: {'; '.join(report.unchecked)}" * bool(report.unchecked)
     grids = [Grid(package, list(listed[package]), list(by_pin.values())) for package, by_pin in rows.items()]
     return Document("regraft check", summary, grids, items, annotations=annotations)
 
@@ -85,8 +86,15 @@ def of_history(report: HistoryReport) -> Document:
     listed = list(row.cells)
     present = versions.describe([v for era in report.eras if era.present for v in era.versions], listed)
     summary = f"{report.symbol} is in {report.package} {present}"
+    absent, unknown = (
+        versions.describe([v for era in report.eras if era.present is wanted for v in era.versions], listed)
+        for wanted in (False, None)
+    )
     if not present:
-        summary = f"{report.symbol} was not found in {report.package} {versions.span(listed)}"
+        summary = f"{report.symbol} was not found in {report.package} {absent}" if absent else ""
+    if unknown:
+        summary += "; " * bool(summary)
+        summary += f"whether {report.symbol} is in {report.package} {unknown} could not be determined"
     return Document(f"regraft history {report.symbol}", summary, [Grid(report.package, listed, [row])], items)
 
 

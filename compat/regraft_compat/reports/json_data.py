@@ -20,7 +20,7 @@ def _result(result: Result) -> dict[str, Any]:
 
 
 def of_check(report: CheckReport) -> dict[str, Any]:
-    return {"results": [_result(result) for result in report.results]}
+    return {"results": [_result(result) for result in report.results], "not_checked": report.unchecked}
 
 
 def of_history(report: HistoryReport) -> dict[str, Any]:

@@ -24,7 +24,7 @@ def load(place: str, package: str, module: str, offline: bool) -> tuple[LoadedFi
     path, name = Path(place).expanduser().absolute(), without_credentials(place)
     try:
         if place.startswith("git+"):
-            contents = _from_git(place.removeprefix("git+"), offline)
+            contents = _from_git(place, offline)
         elif path.is_dir():
             contents = _from_folder(path.resolve(), module)
         elif path.is_file():
@@ -86,10 +86,15 @@ def _from_folder(folder: Path, module: str) -> dict[str, bytes]:
     return {name: path.read_bytes() if unpacking.is_text(name) else b"" for name, path in listed.items()}
 
 
-def _from_git(place: str, offline: bool) -> dict[str, bytes]:
-    # An @ before the path belongs to the user name.
+def url_and_ref(place: str) -> tuple[str, str]:
+    """Of git+URL@REF. An @ before the path belongs to the user name."""
+    place = place.removeprefix("git+")
     parts = re.fullmatch(r"(?P<url>(?:\w+://[^/]*|[^/]*@[^/]*:)?[^@]*)(?:@(?P<ref>.+))?", place)
-    url, ref = (parts["url"], parts["ref"] or "HEAD") if parts else (place, "HEAD")
+    return (parts["url"], parts["ref"] or "HEAD") if parts else (place, "HEAD")
+
+
+def _from_git(place: str, offline: bool) -> dict[str, bytes]:
+    url, ref = url_and_ref(place)
     if Path(url).exists():
         url = str(Path(url).resolve())
     elif offline and not url.startswith("file:"):

@@ -90,7 +90,7 @@ class Class:
         return sorted(found, key=lambda body: (body.name, body.digest))
 
     def member(self, name: str) -> Body:
-        """A method or a class attribute. What the class assigns to it on `self` counts if it is called."""
+        """A method or a class attribute, with whatever the class assigns in its place on `self`."""
         if name not in self._bodies:
             statements = self._calls(name[:-2]) if name.endswith("()") else self._definitions(name)
             label = f"{self.name}'s calls of {name[:-2]}" if name.endswith("()") else f"{self.name}.{name}"
@@ -117,6 +117,11 @@ class Class:
                 if any(name in (attribute_of_self(callee), *dotted(callee)[-1:]) for callee in callees):
                     yield step
 
+    def _state(self, name: str) -> Body:
+        """A method that keeps count in an attribute relies on how the others set it."""
+        body = Body(f"{self.name}'s assignments to {name}", tuple(self.assignments.get(name, ())))
+        return self._bodies.setdefault(body.name, body)
+
     def _held(self, name: str) -> Iterator[Body]:
         """The package's functions and classes that an attribute is set to, as in `self.loss = Loss(...)`."""
         for step in self.assignments.get(name, ()):
@@ -132,6 +137,7 @@ class Class:
         references, module = statement.references, statement.module
         if not isinstance(statement.node, ast.ClassDef):  # where `self` is no trainer
             yield from map(self.member, references.on_self)
+            yield from map(self._state, references.set_on_self)
             for name in references.called_on_self - _MODELS:
                 yield from self._held(name)
         for target in references.imported:

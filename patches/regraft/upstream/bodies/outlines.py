@@ -20,6 +20,7 @@ class References:
     imported: set[str] = field(default_factory=set)  # dotted names, imported on the spot
     on_self: set[str] = field(default_factory=set)
     called_on_self: set[str] = field(default_factory=set)
+    set_on_self: set[str] = field(default_factory=set)
 
 
 @dataclass(eq=False)
@@ -44,6 +45,8 @@ class Statement:
                 found.imported.update(target for _, target in self.module.imports_of(node))
             elif name := attribute_of_self(node):
                 found.on_self.add(name)
+                if isinstance(getattr(node, "ctx", None), ast.Store):
+                    found.set_on_self.add(name)
             elif isinstance(node, ast.Call) and (name := attribute_of_self(node.func)):
                 found.called_on_self.add(name)
             elif parts := dotted(node):
