@@ -1,15 +1,73 @@
-"""Versions, windows and runs of consecutive releases."""
+"""Versions, windows and runs of consecutive releases.
 
-from collections.abc import Collection, Sequence
+A window is a version specifier, or several with `||` between them, of which a version needs to fit one.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
 from functools import cache
-from itertools import groupby
+from itertools import groupby, product
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 
+def alternatives(window: str) -> list[str]:
+    return [part.strip() for part in window.split("||")]
+
+
+def either(windows: Iterable[str]) -> str:
+    """The union. A range that only adds bounds to another adds nothing to it."""
+    ranges = {frozenset(map(str, SpecifierSet(part))): part for w in windows for part in alternatives(w)}
+    return " || ".join(part for bounds, part in ranges.items() if not any(other < bounds for other in ranges))
+
+
+def all_of(windows: Iterable[str]) -> str | None:
+    """The intersection, or None if the bounds exclude each other."""
+    ranges = [""]
+    for window in dict.fromkeys(windows):
+        joined = (str(SpecifierSet(",".join(pair))) for pair in product(ranges, alternatives(window)))
+        ranges = [part for part in dict.fromkeys(joined) if _is_possible(part)]
+    return either(ranges) if ranges else None
+
+
+def _is_possible(window: str) -> bool:
+    lowest, highest = bottom(window), _top(window)
+    return lowest is None or highest is None or (lowest, True) <= highest
+
+
+def bottom(window: str) -> Version | None:
+    """The lower bound, if every range has one."""
+    bounds = [
+        max((Version(s.version) for s in SpecifierSet(_unbounded(part)) if s.operator != "!="), default=None)
+        for part in alternatives(window)
+    ]
+    return None if None in bounds else min(filter(None, bounds))
+
+
+def _top(window: str) -> tuple[Version, bool] | None:
+    """The upper bound of one range, and whether it is inside."""
+    return min(
+        ((Version(s.version), s.operator == "<=") for s in SpecifierSet(_bounds(window))), default=None
+    )
+
+
+def _highest(window: str) -> str:
+    return max(alternatives(window), key=lambda part: (_top(part) is None, _top(part) or ()))
+
+
 def floor(window: str) -> str:
-    """What remains of a window without its upper bounds."""
+    """What remains of a window if its highest range loses its upper bounds."""
+    highest = _highest(window)
+    return either(_unbounded(part) if part == highest else part for part in alternatives(window))
+
+
+@cache
+def ceiling(window: str) -> str:
+    """The part of a window that bounds it from above."""
+    return _bounds(_highest(window))
+
+
+def _unbounded(window: str) -> str:
     bounds = []
     for spec in SpecifierSet(window):
         if spec.operator in ("~=", "==", "==="):
@@ -19,15 +77,14 @@ def floor(window: str) -> str:
     return ",".join(sorted(bounds))
 
 
-@cache
-def ceiling(window: str) -> str:
-    """The part of a window that bounds it from above."""
+def _bounds(window: str) -> str:
     bounds = []
     for spec in SpecifierSet(window):
         if spec.operator in ("<", "<="):
             bounds.append(str(spec))
         elif spec.operator == "~=" or (spec.operator == "==" and spec.version.endswith(".*")):
-            *series, last = map(int, spec.version.split(".post")[0].split(".")[:-1])
+            release = Version(spec.version.removesuffix(".*")).release
+            *series, last = release[:-1] if spec.operator == "~=" else release
             bounds.append("<" + ".".join(map(str, [*series, last + 1])))
         elif spec.operator in ("==", "==="):
             bounds.append(f"<={Version(spec.version).public}")

@@ -1,170 +1,288 @@
 """How far can a cap rise, and what blocks it?"""
 
-import difflib
-import json
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from pathlib import Path
-
-from packaging.version import Version
+from itertools import groupby, takewhile
 
 from regraft.core.caps import within
-from regraft_compat.checks import resolvable
-from regraft_compat.checks.check import (
-    Result,
-    check_releases,
-    pinned_packages,
-    scan_project,
-    supported_and_newer,
-)
-from regraft_compat.claims.evaluation import FAULT, Evaluator
-from regraft_compat.claims.names import Anchor, Source
-from regraft_compat.claims.overrides import Override
-from regraft_compat.claims.rewrites import Fits
+from regraft_compat import versions
+from regraft_compat.checks import diffs, resolvable, runs, training
+from regraft_compat.checks.check import Result, supported_and_newer
+from regraft_compat.checks.evidence import Evidence, gather
+from regraft_compat.checks.findings import Finding
+from regraft_compat.checks.runs import Attempt, Runner, Tests
+from regraft_compat.claims.evaluation import Evaluator
 from regraft_compat.errors import BadUsage, Exit, Unavailable
+from regraft_compat.project import bounds
 from regraft_compat.project.config import Config, with_regrafts_pins
-from regraft_compat.project.editing import raise_cap
-from regraft_compat.project.requirements import read_text
-from regraft_compat.scanning.project import Usage
+from regraft_compat.project.editing import CannotEdit
+from regraft_compat.scanning.values import Location
 from regraft_compat.sources.files import Release
-from regraft_compat.versions import ceiling
 
 
 @dataclass
 class CapReport:
     package: str
-    cap: str  # the upper bound as the project declares it
+    cap: str  # the upper bound as the project declares it; empty if it has none
     current: str  # the newest release that it admits
-    highest_safe: str  # every release up to this one passes the check
+    highest_safe: str | None  # every release from the cap to this one passes; None if none does
     highest_trained: str  # ... and has a passing training result, and can be installed
+    asked: str | None = None
     blocked_at: str | None = None
     blockers: list[Result] = field(default_factory=list)
+    broken_now: list[Result] = field(default_factory=list)  # in the current release
+    changes: list[Finding] = field(default_factory=list)
     untrained: list[str] = field(default_factory=list)
+    stale: list[str] = field(default_factory=list)
     conflict: str | None = None  # why the highest safe release cannot be installed with the other caps
+    floor: str | None = None
+    floor_blockers: list[Result] = field(default_factory=list)
+    runs: list[Attempt] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
     diffs: dict[str, str] = field(default_factory=dict)
     written: str | None = None
-    refusal: str | None = None  # why --write left the file alone
+    written_floor: str | None = None
+    edited: list[str] = field(default_factory=list)
+    refusal: str | None = None  # why --write left the cap alone
+    places: dict[str, Location] = field(default_factory=dict)  # where each use that blocks is
     exit: Exit = Exit.HOLDS
     warnings: list[str] = field(default_factory=list)
 
 
 def cap(
-    config: Config, evaluator: Evaluator, name: str, to: str | None = None, write: bool = False
+    config: Config,
+    evaluator: Evaluator,
+    name: str,
+    to: str | None = None,
+    write: bool = False,
+    floor: bool = False,
+    tests: Tests | None = None,
 ) -> CapReport:
-    catalog, window = evaluator.catalog, config.packages[name].supported
-    releases = supported_and_newer(catalog, name)
-    if not ceiling(window):
-        raise BadUsage(f"the project at {config.root} sets no upper bound on {name}")
-    admitted = [release for release in catalog.listed(name) if within(release.version, ceiling(window))]
-    admitted = [release for release in admitted if not Version(release.version).is_prerelease]
-    if not admitted:
-        raise BadUsage(f"the index has no release of {name}{window}")
-    current = admitted[-1]
-    newer = [release for release in releases if Version(release.version) > Version(current.version)]
-    if to:
-        target = catalog.find(name, to)
-        if target not in [current, *newer]:
-            raise BadUsage(f"{target} is not a stable release from the cap ({current.version}) on")
-        newer = [release for release in newer if Version(release.version) <= Version(target.version)]
-    elif name in catalog.index.stale:
-        raise Unavailable(f"new releases cannot be looked for: {catalog.index.stale[name]}")
-
-    source = scan_project(config)
-    if name not in pinned_packages(config, source) and not config.configured:
-        catalog.warn(f"this project's source uses nothing of {name}, so regraft's own pins are checked")
-        source = scan_project(config := with_regrafts_pins(config))
-    if name not in pinned_packages(config, source):
-        raise BadUsage(f"nothing of {name} is pinned, so no release can be called safe")
-    report = CapReport(name, ceiling(window), current.version, current.version, current.version)
-    failing = [
-        r for r in check_releases(config, evaluator, newer, source) if r.status in ("broken", "unknown")
-    ]
-    safe = []
-    for release in newer:
-        report.blockers = [result for result in failing if result.version in (release.version, "")]
-        if report.blockers:
-            report.blocked_at = release.version
-            break
-        safe.append(release)
-    _assess(report, config, evaluator, safe)
-    if newer:
-        shown = newer[-1] if to else (safe or newer)[-1]
-        report.diffs = _diffs(evaluator, _patched(config, source, name, current, shown), current, shown)
-    if report.blockers and all(blocker.status == "unknown" for blocker in report.blockers):
-        report.exit = Exit.UNDETERMINED
-    elif to and (report.blockers or report.conflict):
-        report.exit = Exit.BROKEN
-    if write and newer:
-        _write(report, config, newer[-1].version if to else None)
-    report.warnings = list(catalog.warnings)
-    return report
+    search = _Search(config, evaluator, name, to)
+    search.read_source(floor, tested=bool(tests))
+    with ExitStack() as stack:
+        if tests:
+            search.runner = stack.enter_context(runs.runner(config, evaluator.catalog, tests, search.current))
+        search.find_cap()
+        if floor:
+            search.find_floor()
+    search.assess()
+    if write:
+        search.write()
+    search.report.warnings = [*config.warnings, *evaluator.catalog.warnings]
+    return search.report
 
 
-def _assess(report: CapReport, config: Config, evaluator: Evaluator, safe: list[Release]) -> None:
-    if not safe:
-        return
-    trained = trained_versions(config.training, report.package)
-    report.highest_safe = safe[-1].version
-    report.untrained = [release.version for release in safe if Version(release.version) not in trained]
-    report.conflict = resolvable.conflict(config, evaluator.catalog, safe[-1])
-    proven = safe[: [r.version for r in safe].index(report.untrained[0])] if report.untrained else safe
-    installable = (r for r in reversed(proven) if resolvable.conflict(config, evaluator.catalog, r) is None)
-    report.highest_trained = next((release.version for release in installable), report.current)
+class _Search:
+    """`path` holds the releases in question, oldest first, and `before` is what they are compared with."""
 
+    def __init__(self, config: Config, evaluator: Evaluator, name: str, to: str | None) -> None:
+        self.config, self.evaluator, self.catalog, self.name = config, evaluator, evaluator.catalog, name
+        self.window = config.packages[name].supported
+        bound, stable = versions.ceiling(self.window), self.catalog.stable(name)
+        if not (admitted := [release for release in stable if within(release.version, bound)]):
+            raise BadUsage(f"the index has no release of {name}{self.window}")
+        self.current = self.before = admitted[-1]
+        self.target = self.catalog.find(name, to) if to else None
+        if self.target and self.target not in self.catalog.listed(name):
+            raise BadUsage("--to takes a release on the index; `check --against` takes a folder or a git ref")
+        if not self.target and name in self.catalog.index.stale:
+            raise Unavailable(f"new releases cannot be looked for: {self.catalog.index.stale[name]}")
+        self.path = [
+            r for r in supported_and_newer(self.catalog, name) if not bound or r.order > self.current.order
+        ]
+        if target := self.target:
+            earlier = [release for release in self.path if bound and release.order < target.order]
+            self.path = [*earlier, target]
+            if target.order <= self.current.order:
+                self.before = ([release for release in stable if release.order < target.order] or [target])[
+                    -1
+                ]
+        elif not bound:
+            self.before = self.path[0]
+        self.rises = bool(bound) and not (target and target.order <= self.current.order)
+        self.runner: Runner | None = None
+        self.safe: list[Release] = []
+        self.older: list[Release] = []
+        self.lower: list[Release] = []  # those that a floor may take in, newest first
+        version = self.current.version
+        self.report = CapReport(name, bound, version, None, version, target.version if target else None)
 
-def _write(report: CapReport, config: Config, wanted: str | None) -> None:
-    if report.highest_trained != report.current and wanted in (None, report.highest_trained):
-        raise_cap(config.root / "pyproject.toml", report.package, report.cap, report.highest_trained)
-        report.written = report.highest_trained
-        return
-    if report.untrained:
-        report.refusal = (
-            f"{report.package} {report.untrained[0]} has no passing training result in {config.training}"
-        )
-    else:
-        report.refusal = report.conflict or f"{report.package} {report.blocked_at} does not pass the check"
-    report.exit = report.exit or Exit.BROKEN
+    def read_source(self, floor: bool, tested: bool) -> None:
+        if floor:
+            since = min(
+                training.public(self.config.packages[self.name].since),
+                versions.bottom(self.window) or self.current.order,
+            )
+            self.older = self.catalog.tracked(self.name, str(since))
+            self.older = [release for release in self.older if release.order <= self.current.order]
+        releases = [*self.path, *self.older]
+        self.evidence: Evidence = gather(self.config, self.evaluator, self.before, releases)
+        if self.evidence.is_empty and tested:
+            self.report.unchecked.append(f"the source: it uses nothing of {self.name} that can be followed")
+        elif self.evidence.is_empty and not self.config.configured:
+            self.catalog.warn(
+                f"this project's source uses nothing of {self.name}, so regraft's own pins are checked"
+            )
+            self.report.unchecked.append("this project's own code: regraft's pins stand in for it")
+            self.config = with_regrafts_pins(self.config)
+            self.evidence = gather(self.config, self.evaluator, self.before, releases)
+        if self.evidence.is_empty and not tested:
+            raise BadUsage(f"nothing of {self.name} is pinned, so no release can be called safe; try --run")
 
+    def find_cap(self) -> None:
+        report, path = self.report, self.path
+        start = self.current if self.rises else None
+        if not report.cap and not self.target:
+            path, start = self._for_first_cap()
+        ran = self.runner.passing(path[1:] if start in path else path, start) if self.runner else path
+        self.safe = list(takewhile(lambda r: (r in ran or r == start) and not self._problems(r), path))
+        if blocked := path[len(self.safe) :]:
+            report.blocked_at, report.blockers = blocked[0].version, self._problems(blocked[0])
+        if self.rises:
+            report.broken_now = [r for r in self.evidence.against(self.current) if r.version or not blocked]
+            report.highest_safe = None if report.broken_now else report.current
+        if self.safe:
+            report.highest_safe = self.safe[-1].version
 
-def trained_versions(folder: Path, package: str) -> set[Version]:
-    """Those with a passing result. A failure counts against the package that its file is named for."""
-    passed, failed = set(), set()
-    for path in sorted(folder.glob("*.json")):
+    def _for_first_cap(self) -> tuple[list[Release], Release | None]:
+        """From the start of a run of good releases: the first above a declared floor, or else the newest."""
+        good = [list(run) for bad, run in groupby(self.path, lambda r: bool(self._problems(r))) if not bad]
+        if not good:
+            return self.path[-1:], None
+        run = good[0] if versions.bottom(self.window) else good[-1]
+        place = self.runner.newest_that_passes(run) if self.runner else 0
+        if place is None:
+            return run[-1:], None
+        return self.path[self.path.index(run[place]) :], run[place]
+
+    def find_floor(self) -> None:
+        report = self.report
+        start = self.current if self.rises else (self.safe or [self.path[-1]])[-1]
+        path = [start, *(release for release in reversed(self.older) if release.order < start.order)]
+        self.lower = list(takewhile(lambda release: not self.evidence.against(release), path))
+        if self.runner and self.lower:
+            self.lower = [start, *self.runner.passing(self.lower[1:], start)]
+        report.floor = self.lower[-1].version if self.lower else None
+        if blocked := path[len(self.lower) :]:
+            report.floor_blockers = self.evidence.against(blocked[0]) + self._failed_run(blocked[0])
+        else:
+            report.unchecked.append(f"releases before {report.floor}, which are not tracked")
+
+    def _problems(self, release: Release) -> list[Result]:
+        found = self.evidence.against(release) + self._failed_run(release)
+        if not any(result.fault for result in found):
+            version = min(self.current, release, key=lambda each: each.order).version
+            if lost := resolvable.lost_pythons(self.config, release, self.before, version):
+                found.append(Result(self.name, release.version, "requires-python", "broken", lost))
+        return found
+
+    def _failed_run(self, release: Release) -> list[Result]:
+        attempt = self.runner and self.runner.attempts.get(release)
+        if not attempt or attempt.outcome == "passed":
+            return []
+        return [
+            Result(
+                self.name, release.version, "run", "broken", f"{attempt.outcome}\n{attempt.output}".strip()
+            )
+        ]
+
+    def assess(self) -> None:
+        report, safe = self.report, self.safe
+        self.trained = trained = training.read(self.config, self.name, self.catalog.warn)
+        if self.runner:
+            report.runs = list(self.runner.attempts.values())
+            trained.passed |= {training.public(release.version) for release in [*safe, *self.lower]}
+        report.untrained = [release.version for release in safe if not trained.proves(release)]
+        report.stale = [version for version in report.untrained if training.public(version) in trained.stale]
+        report.conflict = self._conflict(safe[-1]) if safe else None
+        report.highest_trained = self._installable(list(takewhile(trained.proves, safe))) or report.current
+        if self.path:
+            shown = self.target or (safe or self.path)[-1]
+            report.changes = [
+                f
+                for f in self.evidence.changes
+                if any(self.before.order < training.public(v) <= shown.order for v in f.versions)
+            ]
+            since = self.before if self.rises or self.target else (safe or [shown])[0]
+            report.diffs = diffs.between(
+                self.config, self.evaluator, self.evidence.scanned.judged, since, shown
+            )
+        report.unchecked += self._unchecked()
+        report.places = self.evidence.places
+        doubts = report.blockers or ([] if safe else report.broken_now)
+        if doubts and all(result.status == "unknown" for result in doubts):
+            report.exit = Exit.UNDETERMINED
+        elif self.target and (report.blockers or report.conflict):
+            report.exit = Exit.BROKEN
+
+    def _conflict(self, release: Release) -> str | None:
+        version = min(self.current, release, key=lambda each: each.order).version
+        return resolvable.conflict(self.config, self.catalog, release, version)
+
+    def _installable(self, releases: Sequence[Release]) -> str | None:
+        return next((release.version for release in reversed(releases) if not self._conflict(release)), None)
+
+    def _unchecked(self) -> list[str]:
+        report, evidence, notes = self.report, self.evidence, []
+        listed = [release.version for release in self.catalog.listed(self.name)]
+        if self.runner and self.runner.skipped:
+            skipped = versions.describe([release.version for release in self.runner.skipped], listed)
+            notes.append(f"the command with {skipped}: bisection takes it to pass (--every runs it)")
+        if not self.runner and (report.untrained or not self.safe):
+            where = f" with {versions.describe(report.untrained, listed)}" if report.untrained else ""
+            notes.append(f"whether the project runs or trains{where} (--run tries it)")
+        notes.append("what the command does not exercise" if self.runner else "indirect requirements")
+        if not self.rises and self.target:
+            notes.append(f"other releases of {self.name} in the range (`regraft scan` checks them)")
+        counts = {
+            "uses that source alone cannot decide": evidence.undecided + evidence.scanned.opaque,
+            "files or commands that a scan skips": len(evidence.scanned.skipped),
+            "suppressed findings": len(evidence.scanned.suppressed),
+        }
+        notes += [f"{what} ({count})" for what, count in counts.items() if count]
+        if not self.config.scan:
+            notes.append("the source, since `scan` is empty")
+        needed = resolvable.needed_python(self.safe[-1]) if self.safe else ""
+        if needed and not self.config.declarations.python and needed != resolvable.needed_python(self.before):
+            notes.append(f"Python: {self.safe[-1]} requires {needed}, and the project states no range")
+        return notes
+
+    def write(self) -> None:
+        """A project that keeps training results gets no release without one."""
+        report, demanded = self.report, self.config.demands_training or bool(self.trained)
+
+        def proven(releases: Sequence[Release]) -> list[Release]:
+            return list(takewhile(self.trained.proves, releases) if demanded else releases)
+
+        version = None
+        if self.path and (self.rises or not report.cap):
+            version = self._installable(proven(self.safe))
+            if version is None or report.asked not in (None, version):
+                version, report.refusal = None, self._why_not(demanded)
+        floor, lowest = report.floor, versions.bottom(self.window)
+        if floor and demanded and lowest:  # it sinks only over releases that were trained
+            below = [release for release in self.lower if release.order < lowest]
+            floor = floor if not below else next((r.version for r in reversed(proven(below))), None)
+        if floor and training.public(floor) == lowest:
+            floor = None
         try:
-            result = json.loads(read_text(path))
-            if result["schema"] != 1:
-                raise BadUsage(f"{path} has schema {result['schema']}; this regraft reads schema 1")
-            if stated := result["versions"].get(package):
-                version = Version(Version(stated).public)
-                if result["passed"] is True:
-                    passed.add(version)
-                elif path.stem.rpartition("+")[2].startswith(f"{package}-"):
-                    failed.add(version)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise BadUsage(f"{path} is not a training result: {error!r}") from None
-    return passed - failed
+            if version or floor:
+                report.edited = bounds.move(
+                    self.config, self.name, report.current, version, floor, self.catalog.warn
+                )
+                report.written, report.written_floor = version, floor
+        except CannotEdit as error:
+            raise BadUsage(f"nothing is written: {error}") from None
+        if report.refusal:
+            report.exit = report.exit or Exit.BROKEN
 
-
-def _patched(config: Config, source: Usage, name: str, *releases: Release) -> list[str]:
-    """The methods that the project rewrites, replaces or overrides."""
-    symbols = {use.claim.symbol for use in source.uses if use.role == "monkeypatch"}
-    for claim in [*(form for pin in config.pins for form in pin.forms), *(use.claim for use in source.uses)]:
-        if isinstance(claim, Fits):
-            symbols |= {rule.target for r in releases for rule in claim.patch.rules_for({name: r.version})}
-        elif isinstance(claim, Override | Anchor):
-            symbols.add(claim.symbol)
-    return sorted(symbol for symbol in symbols if symbol.partition(".")[0] == config.packages[name].module)
-
-
-def _diffs(evaluator: Evaluator, symbols: list[str], old: Release, new: Release) -> dict[str, str]:
-    claims = [Source(symbol) for symbol in symbols]
-    answers, diffs = evaluator.ask_all({old: claims, new: claims}), {}
-    for claim in claims:
-        verdicts = [answers[release][claim] for release in (old, new)]
-        if faults := [verdict.message for verdict in verdicts if verdict.kind == FAULT]:
-            raise Unavailable(faults[0])
-        before, after = ((verdict.value or "").splitlines(keepends=True) for verdict in verdicts)
-        if diff := "".join(
-            difflib.unified_diff(before, after, f"{claim.symbol} in {old}", f"{claim.symbol} in {new}")
-        ):
-            diffs[claim.symbol] = diff
-    return diffs
+    def _why_not(self, demanded: bool) -> str:
+        report = self.report
+        if demanded and report.untrained:
+            first, folder = report.untrained[0], self.config.training
+            if first in report.stale:
+                return f"{self.name} {first} has only a stale training result in {folder}: other code made it"
+            return f"{self.name} {first} has no passing training result in {folder}"
+        return report.conflict or f"{self.name} {report.blocked_at} does not pass the check"

@@ -191,7 +191,10 @@ def _derived(
     undecided: set[str] = set()
     pins: dict[str, Pin] = {}
     worst: dict[tuple[str, Release], Verdict] = {}
-    for each in judged:
+    pinned = {
+        pin.forms[0] for pin in config.pins if pin.group == "pins" and len(pin.forms) == 1 and not pin.only
+    }
+    for each in (each for each in judged if config.chooses_scan or each.claim not in pinned):
         name, first = f"uses:{label(each.claim)}", min(each.places)
         where = replace(first, file=os.path.relpath(first.file, config.root))
         pins.setdefault(name, Pin(name, (each.claim,), "source", f"used at {where}"))

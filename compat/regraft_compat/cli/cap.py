@@ -1,22 +1,64 @@
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
+from packaging.utils import canonicalize_name
 
 from regraft_compat.checks.cap import CapReport, cap
+from regraft_compat.checks.runs import Tests
 from regraft_compat.cli.shared import Invocation, harness_command
+from regraft_compat.errors import BadUsage
 from regraft_compat.project.config import for_project
 
 
-@harness_command("cap", ("table", "json", "markdown"), {})
+@harness_command("cap", ("table", "json", "markdown", "sarif", "github"), {})
 @click.argument("package")
 @click.option(
     "--to", metavar="VERSION", help="Ask about this release. The exit status is 1 if it is not safe."
 )
+@click.option("--floor", is_flag=True, help="Also find the oldest release that the project works with.")
+@click.option("--write", is_flag=True, help="Write the new bounds into the files that declare them.")
 @click.option(
-    "--write", is_flag=True, help="Raise the cap in pyproject.toml, as far as releases were also trained."
+    "--run",
+    "command",
+    metavar="COMMAND",
+    help="Run this with each release, and bisect to the first that fails.",
 )
-def command(run: Invocation, package: str, to: str | None, write: bool) -> CapReport:
+@click.option(
+    "--extra",
+    "extras",
+    multiple=True,
+    metavar="NAME",
+    help="For --run: install this extra, group or requirements file. May be repeated.",
+)
+@click.option(
+    "--with",
+    "requirements",
+    multiple=True,
+    metavar="REQUIREMENT",
+    help="For --run: install this too. May be repeated.",
+)
+@click.option("--python", metavar="PYTHON", help="For --run: a version or a path, as uv takes it.")
+@click.option("--dated", is_flag=True, help="For --run: install nothing newer than each release's own day.")
+@click.option("--every", is_flag=True, help="For --run: try each release in turn, without bisecting.")
+@click.option(
+    "--run-timeout",
+    "seconds",
+    type=click.FloatRange(0, 7 * 86400, min_open=True),
+    default=Tests.seconds,
+    metavar="SECONDS",
+    help="For --run: a command that takes longer has failed.",
+)
+def command(
+    run: Invocation, package: str, to: str | None, floor: bool, write: bool, command: str | None, **how: Any
+) -> CapReport:
     """Show how far this project's cap on a package can rise, and what blocks it."""
+    if command is None and Tests("", **how) != Tests(""):
+        raise BadUsage("--extra, --with, --python, --dated, --every and --run-timeout need --run")
+    if command is not None and not command.strip():
+        raise BadUsage('--run takes a command, as in --run "pytest tests"')
+    tests = Tests(command, tell=partial(click.echo, err=True), **how) if command else None
     config = for_project(Path.cwd(), run.config_file)
-    name = config.track(package) if package in config.declared else config.tracked(package)
-    return cap(config, run.evaluator(config), name, to, write)
+    name = config.track(package) if canonicalize_name(package) in config.declared else config.tracked(package)
+    return cap(config, run.evaluator(config), name, to, write, floor, tests)

@@ -9,7 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,8 @@ class Invocation:
 
     def evaluator(self, config: Config) -> Evaluator:
         progress = click.get_current_context().with_resource(_progress())
-        return Evaluator(Catalog(config.packages, self.access), progress, usable_processes())
+        access = replace(self.access, project=config.declarations.indexes)
+        return Evaluator(Catalog(config.packages, access), progress, usable_processes())
 
 
 def harness_command(

@@ -13,11 +13,16 @@ from regraft.core import caps
 from regraft_compat.claims.companions import Companion
 from regraft_compat.claims.pins import KnownBreak, Pin, patch_pins
 from regraft_compat.errors import BadUsage, nearest_hint
-from regraft_compat.project.requirements import declared_windows, find_root, read_toml
+from regraft_compat.project.declarations import Declarations, Line, Selection
+from regraft_compat.project.files import read_toml
+from regraft_compat.project.formats.tree import Tree
+from regraft_compat.project.ranges import declared_windows
+from regraft_compat.project.requirements import find_root, read_declarations
 from regraft_compat.project.tables import Place, read_pin
 from regraft_compat.sources.catalog import Package
 
 MATRIX_FILE = "regraft.toml"
+RESULTS_FOLDER = ".regraft"
 _SCHEMA = 1
 _KEYS = {"schema": int, "packages": dict, "pins": list, "known": list, "scan": list, "exclude": list}
 _KEYS |= {"training": str, "matrix": str}
@@ -36,6 +41,10 @@ class Config:
     exclude: list[str] = field(default_factory=list)
     configured: bool = False
     warnings: list[str] = field(default_factory=list)
+    declarations: Declarations = field(default_factory=Declarations)
+    demands_training: bool = False  # the project names a folder of training results
+    chooses_scan: bool = False
+    is_regraft: bool = False
 
     def track(self, name: str) -> str:
         """The package of this name or module. A new one is tracked from its first release."""
@@ -43,7 +52,9 @@ class Config:
             if canonicalize_name(name) == package.name or name == package.module:
                 return package.name
         name = canonicalize_name(name)
-        self.packages[name] = Package(name, name.replace("-", "_"), supported=self.declared.get(name, ""))
+        caveats = tuple(dict.fromkeys([*self.declarations.caveats[""], *self.declarations.caveats[name]]))
+        window = self.declared.get(name, "")
+        self.packages[name] = Package(name, name.replace("-", "_"), supported=window, caveats=caveats)
         return name
 
     def tracked(self, name: str) -> str:
@@ -95,9 +106,10 @@ def for_project(start: Path, file: Path | None = None) -> Config:
     pyproject = root / "pyproject.toml"
     document = read_toml(pyproject) if pyproject.is_file() else {}
     chosen = file if file and file.resolve() != pyproject else None
-    if document.get("project", {}).get("name") == "regraft" and not chosen:
+    tree = Tree(pyproject, document)
+    if tree.get(str, "project", "name") == "regraft" and not chosen:
         return _own(root / "matrix" if (root / "matrix/pins.toml").is_file() else shipped_matrix(), root)
-    config = _defaults(shipped_matrix(), root, declared_windows(root))
+    config = _defaults(shipped_matrix(), root, read_declarations(root))
     if chosen and chosen.name == "pyproject.toml":
         pyproject, document, chosen = chosen, read_toml(chosen), None
     if chosen:
@@ -108,25 +120,33 @@ def for_project(start: Path, file: Path | None = None) -> Config:
             _read(config, table, Place(pyproject, "tool.regraft"))
         if (root / MATRIX_FILE).is_file() and (table or {}).get("matrix") != MATRIX_FILE:
             _read(config, read_toml(root / MATRIX_FILE), Place(root / MATRIX_FILE))
-    if not config.pins and not config.scan:
+    if not config.chooses_scan:  # pins do not cover code that was written after them
         config.scan = [root]
     return config
 
 
-def _defaults(matrix: Path, root: Path, declared: dict[str, str]) -> Config:
-    config = Config(root, matrix / "training", declared=declared)
+def _defaults(matrix: Path, root: Path, declarations: Declarations) -> Config:
+    config = Config(
+        root, root / RESULTS_FOLDER, declared=declared_windows(declarations), declarations=declarations
+    )
     _read(config, read_toml(matrix / "packages.toml"), Place(matrix / "packages.toml"))
     config.configured = False
     return config
 
 
 def _own(matrix: Path, checkout: Path | None) -> Config:
-    declared = declared_windows(checkout) if checkout else {n: str(s) for n, s in caps.supported().items()}
-    config = _defaults(matrix, checkout or Path(regraft.__file__).parents[1], declared)
+    root = checkout or Path(regraft.__file__).parents[1]
+    config = _defaults(matrix, root, read_declarations(checkout) if checkout else _installed_caps(root))
+    config.training, config.demands_training, config.is_regraft = matrix / "training", True, True
     config.pins += patch_pins()
     _read(config, read_toml(matrix / "pins.toml"), Place(matrix / "pins.toml"))
-    config.scan = [Path(regraft.__file__).parent]
+    config.scan, config.chooses_scan = [Path(regraft.__file__).parent], True
     return config
+
+
+def _installed_caps(root: Path) -> Declarations:
+    lines = [Line(name, str(window), root, ()) for name, window in caps.supported().items()]
+    return Declarations([Selection("", lines, is_base=True)])
 
 
 def _read(config: Config, table: Any, place: Place) -> None:
@@ -136,8 +156,9 @@ def _read(config: Config, table: Any, place: Place) -> None:
     config.configured, folder = True, place.file.parent
     for name, settings in table.get("packages", {}).items():
         _read_package(config, name, settings, place.inside(f"packages.{name}"))
+    names = {pin.name for pin in config.pins}
     for number, entry in enumerate(table.get("pins", []), 1):
-        _add_pin(config, entry, place.inside(f"pins[{number}]"))
+        _add_pin(config, entry, place.inside(f"pins[{number}]"), names)
     for number, entry in enumerate(table.get("known", []), 1):
         here = place.inside(f"known[{number}]")
         here.check(entry, {"pin": str, "versions": str, "reason": str}, ("pin", "versions", "reason"))
@@ -146,9 +167,10 @@ def _read(config: Config, table: Any, place: Place) -> None:
         if not path.exists():
             place.fail(f"scan names {path}, which does not exist")
         config.scan.append(path)
+    config.chooses_scan |= "scan" in table
     config.exclude += place.strings(table, "exclude")
     if "training" in table:
-        config.training = folder / table["training"]
+        config.training, config.demands_training = folder / table["training"], True
     if "matrix" in table:
         if place.file.name != "pyproject.toml":
             place.fail("only pyproject.toml can name a matrix file")
@@ -168,7 +190,7 @@ def _read_package(config: Config, name: str, settings: object, place: Place) -> 
     config.packages[name] = replace(config.packages[name], **given)
 
 
-def _add_pin(config: Config, entry: object, place: Place) -> None:
+def _add_pin(config: Config, entry: object, place: Place, names: set[str]) -> None:
     pin = read_pin(entry, place)
     modules = [package.module for package in config.packages.values()]
     if (module := pin.forms[0].module) not in modules:
@@ -180,6 +202,7 @@ def _add_pin(config: Config, entry: object, place: Place) -> None:
             place.fail(
                 f"companion {form.companion!r} is not tracked{nearest_hint(form.companion, config.packages)}"
             )
-    if any(other.name == pin.name for other in config.pins):
+    if pin.name in names:
         place.fail(f"another pin is named {pin.name!r}; give this one its own name")
+    names.add(pin.name)
     config.pins.append(pin)

@@ -1,77 +1,114 @@
-"""Edit a project's TOML files, keeping their comments, layout, line endings and BOM."""
+"""Edit a project's files, keeping their comments, layout, line endings and encoding."""
 
-import codecs
-import os
 import re
-import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
+from operator import getitem
 from pathlib import Path
+from typing import Any
 
 import tomlkit
-from packaging.utils import canonicalize_name
-from tomlkit.items import String
+from packaging.specifiers import SpecifierSet
 
-from regraft.core.caps import within
-from regraft_compat.errors import BadUsage, Unavailable
-from regraft_compat.sources.catalog import parse_requirement
-from regraft_compat.versions import ceiling, floor
+from regraft_compat.project.declarations import Keys, Line, public
+from regraft_compat.project.files import encoding_of, read_bytes, replace_file
+from regraft_compat.project.formats import poetry
+from regraft_compat.versions import alternatives
+
+BOUND = r"([<>=!~]=?=?)([ \t]*)([\w.*+!]+)"
+_BOUNDS = rf"{BOUND}(?:[ \t]*,[ \t]*{BOUND})*"
+
+# From one range as it is written to the range that takes its place.
+Change = Callable[[str], str]
+
+
+class CannotEdit(Exception):
+    pass
 
 
 @contextmanager
 def edit_toml(path: Path) -> Iterator[tomlkit.TOMLDocument]:
-    before = path.read_bytes() if path.exists() else b""
-    document = tomlkit.parse(before.decode("utf-8-sig"))
+    before = read_bytes(path) if path.exists() else b""
+    document = tomlkit.parse(before.decode(encoding_of(before)))
     yield document
     text = document.as_string()
     if b"\r\n" in before and b"\n" not in before.replace(b"\r\n", b""):
         text = re.sub(r"\r?\n", "\r\n", text)
-    target = path.resolve()
-    partial = target.with_name(f".{target.name}.{os.getpid()}")
-    try:
-        partial.write_bytes(codecs.BOM_UTF8 * before.startswith(codecs.BOM_UTF8) + text.encode())
-        if before:
-            shutil.copymode(target, partial)
-        partial.replace(target)
-    except OSError as error:
-        raise Unavailable(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        partial.unlink(missing_ok=True)
+    replace_file(path, text.encode(encoding_of(before)))
 
 
-def raise_cap(path: Path, package: str, old_window: str, version: str) -> None:
-    """In every list of requirements that has this cap. A list with a lower cap of its own keeps it."""
-    if not path.is_file():
-        raise BadUsage(f"--write edits pyproject.toml, and {path.parent} has none")
-    with edit_toml(path) as document:
-        project, edits = document.get("project", {}), 0
-        extras, groups = project.get("optional-dependencies", {}), document.get("dependency-groups", {})
-        for lines in (project.get("dependencies", []), *extras.values(), *groups.values()):
-            for place, line in enumerate(lines):
-                requirement = parse_requirement(str(line)) if isinstance(line, String) else None
-                if requirement and canonicalize_name(requirement.name) == package:
-                    cap = ceiling(str(requirement.specifier))
-                    if cap and set(cap.split(",")) <= set(ceiling(old_window).split(",")):
-                        lines[place] = tomlkit.string(
-                            _raised(line, version), literal=line.as_string()[0] == "'"
-                        )
-                        edits += 1
-        if not edits:
-            raise BadUsage(
-                f"the cap on {package} is not in the dependency lists of {path}, so it cannot be edited"
-            )
+def edited(lines: Sequence[Line], change: Change) -> dict[Path, bytes]:
+    """The new content of each file in which one of these lines changes. Nothing is written."""
+    changing = [line for line in lines if any(change(part) != part for part in alternatives(line.window))]
+    if not (editable := [line for line in changing if not line.fixed and not line.url]):
+        fixed = (f"{line.file} cannot be edited: {line.fixed or 'it names a URL'}" for line in changing)
+        raise CannotEdit(next(fixed, "no requirement in the project's files has that bound"))
+    contents = {}
+    for file in dict.fromkeys(line.file for line in editable):
+        before = read_bytes(file)
+        encoding = "utf-16-be" if before.startswith(b"\xfe\xff") else encoding_of(before)
+        text = before.decode(encoding, "surrogateescape")
+        # One line may be read twice: as a requirement, and through `-c`.
+        for line in {(line.spot, line.window): line for line in editable if line.file == file}.values():
+            if isinstance(line.spot, range):
+                text = _in_rows(text, line, line.spot, change)
+            else:
+                text = _in_toml(text, line, line.spot, change)
+        contents[file] = text.encode(encoding, "surrogateescape")
+    return contents
 
 
-def _raised(line: str, version: str) -> str:
-    def widen(bound: re.Match[str]) -> str:
-        operator, space, old = bound.groups()
-        if operator.startswith((">", "!")) or within(version, operator + old):
-            return bound[0]
-        return (
-            f"<={space}{version}"
-            if operator.startswith("<")
-            else f"{floor(operator + old)},<={space}{version}"
+def _in_toml(text: str, line: Line, keys: Keys, change: Change) -> str:
+    document = tomlkit.parse(text)
+    holder: Any = reduce(getitem, keys[:-1], document)  # type: ignore[arg-type]
+    old = holder.get(keys[-1], tomlkit.string("")) if keys[-1] == "version" else holder[keys[-1]]
+    new = _in_poetry(str(old), change) if line.poetry else _in_requirement(str(old), line, change)
+    holder[keys[-1]] = tomlkit.string(new, literal=old.as_string()[0] == "'")
+    return document.as_string()
+
+
+def _in_poetry(constraint: str, change: Change) -> str:
+    def edit(part: re.Match[str]) -> str:
+        windows = alternatives(poetry.window_of(part[0]))
+        if re.fullmatch(_BOUNDS, part[0]) and not re.match(r"[=~](?!=)", part[0]):
+            return change(part[0])
+        return part[0] if [*map(change, windows)] == windows else " || ".join(map(change, windows))
+
+    return re.sub(r"[^|\s](?:[^|]*[^|\s])?", edit, constraint or "*")
+
+
+def _in_rows(text: str, line: Line, spot: range, change: Change) -> str:
+    rows = text.splitlines(keepends=True)
+    before, old, after = (
+        "".join(part) for part in (rows[: spot.start], rows[spot.start : spot.stop], rows[spot.stop :])
+    )
+    return before + _in_requirement(old, line, change) + after
+
+
+def _in_requirement(text: str, line: Line, change: Change) -> str:
+    name = "[-_.]+".join(line.name.split("-"))
+    bounds = rf"(?:[\s\\(]*(?P<bounds>{_BOUNDS})|(?P<none>)(?=\s*(?:$|[;#\"'\\-])))"
+    pattern = re.compile(rf"(?<![\w./-]){name}(?![\w.-])(?:[ \t]*\[[^]\n]*\])?+{bounds}", re.I | re.M)
+    found = [
+        match
+        for match in pattern.finditer(text)
+        if _same(match["bounds"] or "", line.window) and "#" not in text[: match.start()].rpartition("\n")[2]
+    ]
+    if not line.window:  # in setup.py the same word may be a key, or stand beside other keywords
+        found = [match for match in found if not re.match(r"[\"']\s*:", text[match.end() :])][:1]
+    if not found:
+        raise CannotEdit(
+            f"the requirement on {line.name} in {line.file} is split in a way that cannot be edited"
         )
+    for match in reversed(found):
+        start, end = match.span("bounds" if match["bounds"] else "none")
+        text = text[:start] + change(text[start:end]) + text[end:]
+    return text
 
-    requirement, separator, marker = line.partition(";")
-    return re.sub(r"([<>=!~]=?=?)(\s*)([\w.*+!]+)", widen, requirement) + separator + marker
+
+def _same(bounds: str, window: str) -> bool:
+    try:
+        return public(SpecifierSet(bounds)) == window
+    except ValueError:
+        return False

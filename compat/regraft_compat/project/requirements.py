@@ -1,22 +1,19 @@
-"""The version ranges that a project declares, wherever it declares them."""
+"""Find a project, and read every file in which it declares requirements."""
 
-import codecs
-import configparser
-import re
-import tomllib
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from packaging.utils import canonicalize_name
-from packaging.version import InvalidVersion, Version
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from regraft_compat.errors import BadUsage
-from regraft_compat.sources.catalog import parse_requirement, requirement_on
-from regraft_compat.sources.files import read_metadata
-from regraft_compat.symbols import syntax
+from regraft_compat.project.declarations import Declarations
+from regraft_compat.project.files import read_toml
+from regraft_compat.project.formats import pip, pyproject, setuptools
+from regraft_compat.sources.settings import from_uv
+from regraft_compat.versions import alternatives
 
 _MARKS = ("pyproject.toml", "regraft.toml", "setup.py", "setup.cfg", "requirements*.txt", "PKG-INFO", ".git")
+_FILES = ("requirements.txt", "requirements?*.txt", "*[-_]requirements.txt", "requirements*/*.txt")
+_INPUTS = ("requirements*.in", "requirements*/*.in")
 
 
 def find_root(start: Path) -> Path | None:
@@ -29,101 +26,34 @@ def find_root(start: Path) -> Path | None:
     return None
 
 
-def read_text(path: Path, errors: str = "strict") -> str:
-    try:
-        content = path.read_bytes()
-        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes
-        return content.decode("utf-16" if wide else "utf-8-sig", errors)
-    except OSError as error:
-        raise BadUsage(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeError as error:
-        raise BadUsage(f"{path} is not UTF-8: {error}") from None
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise BadUsage(f"{path} is not valid TOML: {error}") from None
-
-
-def declared_windows(root: Path) -> dict[str, str]:
-    """By package. The first place that gives a package a range decides."""
-    windows: dict[str, str] = {}
-    for lines in requirement_groups(root):
-        for name in {canonicalize_name(r.name) for r in filter(None, map(parse_requirement, lines))}:
-            windows[name] = windows.get(name) or requirement_on(lines, name, optional=True) or ""
-    return windows
-
-
-def requirement_groups(root: Path) -> Iterator[list[str]]:
-    """Lists of requirements that are installed together; the base list comes first."""
+def read_declarations(root: Path) -> Declarations:
+    found = Declarations()
+    if (path := root / "uv.toml").is_file():
+        found.indexes = from_uv(read_toml(path), path)
     if (path := root / "pyproject.toml").is_file():
-        document = read_toml(path)
-        project = document.get("project", {})
-        optional = [
-            *project.get("optional-dependencies", {}).values(),
-            *document.get("dependency-groups", {}).values(),
-        ]
-        for group in (project.get("dependencies", []), *optional):
-            lines = [line for line in group if isinstance(line, str)]
-            if invalid := [line for line in lines if parse_requirement(line) is None]:
-                raise BadUsage(f"{path}: {invalid[0].partition('@')[0]!r} is not a valid requirement")
-            yield lines
-        poetry = document.get("tool", {}).get("poetry", {})
-        for table in (poetry, *poetry.get("group", {}).values()):
-            yield [name + _from_poetry(given) for name, given in table.get("dependencies", {}).items()]
-    for path in [*root.glob("PKG-INFO"), *_installed_metadata(root)]:
-        yield read_metadata(path.read_bytes())[1]
-    for path in [*root.glob("requirements.txt"), *sorted(root.glob("requirements*/*.txt"))]:
-        yield _from_requirements_file(path, set())
+        pyproject.read(path, found)
     if (path := root / "setup.cfg").is_file():
-        parser = configparser.RawConfigParser(strict=False)
-        try:
-            parser.read_string(read_text(path, "replace"))
-        except configparser.Error:
-            raise BadUsage(f"{path} is not a valid configuration file") from None
-        yield [line.strip() for line in parser.get("options", "install_requires", fallback="").splitlines()]
+        setuptools.read_cfg(path, found)
+    paths = [path for pattern in (*_FILES, *_INPUTS) for path in sorted(root.glob(pattern)) if path.is_file()]
+    files = [pip.read(path, found, path.relative_to(root).as_posix()) for path in dict.fromkeys(paths)]
+    main = [line for file in files if file.name == "requirements.txt" for line in file.lines]
     if (path := root / "setup.py").is_file():
-        try:
-            texts = syntax.strings_in(syntax.parse(syntax.decode(path.read_bytes())))
-        except syntax.UNPARSABLE:  # a scan names it; its requirements are still there to see
-            texts = re.findall(r"""["']([^"'\n]+)["']""", read_text(path, "replace"))
-        yield from ([text] for text in texts)
-    for path in sorted(root.glob("requirements?*.txt")):
-        yield _from_requirements_file(path, set())
+        setuptools.read_py(path, found, main)
+    constraints = {line.file for file in files for line in file.lines if line.role == "constrains"}
+    for file in files:
+        file.is_base = file.name == "requirements.txt"
+        if (root / file.name).resolve() not in constraints or file.is_base:
+            found.selections.append(file)
+    for path in [*root.glob("PKG-INFO"), *_installed_metadata(root)]:
+        setuptools.read_built(path, found)
+    try:
+        list(map(SpecifierSet, alternatives(found.python)))
+    except InvalidSpecifier:
+        raise BadUsage(f"the project at {root} requires Python {found.python!r}, which is no range") from None
+    return found
 
 
 def _installed_metadata(folder: Path) -> list[Path]:
     """An unpacked wheel has one; site-packages has many, and is no project."""
     found = list(folder.glob("*.dist-info/METADATA"))
     return found if len(found) == 1 else []
-
-
-def _from_requirements_file(path: Path, seen: set[Path]) -> list[str]:
-    lines = []
-    text = read_text(path, "replace")  # only a comment can be other than ASCII
-    for line in re.sub(r"\\\r?\n", " ", text).splitlines():
-        line = re.sub(r"(^|\s)(#|--hash).*", "", line).strip()
-        if included := re.fullmatch(r"(?:-[rc]|--requirement|--constraint)[ =]*(\S+)", line):
-            other = (path.parent / included[1]).resolve()
-            if other not in seen and other.is_file():
-                lines += _from_requirements_file(other, seen | {other})
-        else:
-            lines.append(line)
-    return lines
-
-
-def _from_poetry(constraint: object) -> str:
-    text = constraint.get("version", "") if isinstance(constraint, dict) else constraint
-    if not isinstance(text, str) or text in ("", "*"):
-        return ""
-    if text[0] not in "^~" or text.startswith("~="):
-        return f"=={text}" if text[0].isdigit() else re.sub(r"(?<=[\w*]) +(?=[<>!])", ",", text)
-    try:
-        parts = Version(text[1:]).release
-    except InvalidVersion:
-        return ""
-    first_nonzero = next((place for place, part in enumerate(parts) if part), len(parts) - 1)
-    fixed = first_nonzero if text[0] == "^" else min(1, len(parts) - 1)
-    return f">={text[1:]},<" + ".".join(map(str, [*parts[:fixed], parts[fixed] + 1]))

@@ -6,10 +6,10 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from regraft_compat import versions
-from regraft_compat.checks.cap import CapReport
 from regraft_compat.checks.check import CheckReport, Result
 from regraft_compat.checks.history import Era, HistoryReport
 from regraft_compat.project.requirements import find_root
+from regraft_compat.reports.cap import of_cap as of_cap
 from regraft_compat.reports.document import Annotation, Cell, Document, Grid, Item, Row, State, plural
 from regraft_compat.reports.scan_contents import of_scan as of_scan
 from regraft_compat.scanning.values import Location
@@ -106,38 +106,3 @@ def _changes(era: Era, before: dict[str, str]) -> str:
     if era.moved_to:
         lines.append(f"now at: {' or '.join(era.moved_to)}")
     return "\n".join(lines + [era.message] * (era.present is None))
-
-
-def of_cap(report: CapReport) -> Document:
-    items = [
-        Item(r.status, f"{r.pin}: {report.package} {report.blocked_at}", r.message) for r in report.blockers
-    ]
-    if report.untrained:
-        items.append(Item("warning", "no passing training result", ", ".join(report.untrained), "untrained"))
-    if report.conflict:
-        items.append(
-            Item(
-                "broken",
-                "cannot be installed with the project's other requirements",
-                report.conflict,
-                "conflict",
-            )
-        )
-    elif report.highest_safe != report.current:
-        items.append(
-            Item(
-                "ok", f"{report.package} {report.highest_safe} resolves with the project's other requirements"
-            )
-        )
-    if report.written:
-        items.append(
-            Item("ok", f"pyproject.toml now allows {report.package} {report.written}", label="written")
-        )
-    if report.refusal:
-        items.append(Item("broken", "pyproject.toml is unchanged", report.refusal, "refused"))
-    summary = (
-        f"{report.package} is capped at {report.current}; the highest safe version is {report.highest_safe}"
-    )
-    if report.blocked_at:
-        summary += f"; {report.blocked_at} is blocked"
-    return Document(f"regraft cap {report.package}", summary, items=items, diffs=list(report.diffs.values()))

@@ -59,5 +59,10 @@ def of_scan(report: ScanReport) -> dict[str, Any]:
 
 
 def of_cap(report: CapReport) -> dict[str, Any]:
-    fields = {key: value for key, value in asdict(report).items() if key not in ("exit", "warnings")}
-    return fields | {"blockers": [_result(result) for result in report.blockers]}
+    fields = {
+        key: value for key, value in asdict(report).items() if key not in ("exit", "warnings", "places")
+    }
+    results = {
+        key: [*map(_result, getattr(report, key))] for key in ("blockers", "broken_now", "floor_blockers")
+    }
+    return fields | results | {"changes": [_finding(finding) for finding in report.changes]}

@@ -20,9 +20,8 @@ class PinTests:
         options, folder = session.config.option, os.environ.get("REGRAFT_CACHE_DIR")
         try:
             config = for_checking(start=session.config.rootpath)
-            evaluator = Evaluator(
-                Catalog(config.packages, Access(cache_dir=Path(folder) if folder else None))
-            )
+            access = Access(cache_dir=Path(folder) if folder else None, project=config.declarations.indexes)
+            evaluator = Evaluator(Catalog(config.packages, access))
             report = check(
                 config, evaluator, (), config.read_against(options.regraft_against), options.regraft_strict
             )

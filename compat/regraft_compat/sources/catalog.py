@@ -2,12 +2,14 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
@@ -17,8 +19,10 @@ from regraft_compat.parallel import in_parallel
 from regraft_compat.sources import local
 from regraft_compat.sources.cache import Cache, digest
 from regraft_compat.sources.files import Files, Release
-from regraft_compat.sources.index import Archive, Index
+from regraft_compat.sources.index import Archive, Index, settings_for
 from regraft_compat.sources.remote import RemoteFiles
+from regraft_compat.sources.settings import Settings
+from regraft_compat.versions import alternatives
 
 _OPEN_RELEASES = 16
 
@@ -28,7 +32,8 @@ class Package:
     name: str
     module: str
     since: str = "0"  # the oldest release that is tracked
-    supported: str = ""  # the project's own requirement
+    supported: str = ""  # the project's own requirement; `||` stands between several ranges
+    caveats: tuple[str, ...] = field(default=(), repr=False)  # what `supported` leaves out
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,7 @@ class Access:
     cache_dir: Path | None = None
     offline: bool = False
     timeout: float = 15
+    project: Settings = field(default_factory=Settings, repr=False)  # the indexes that the project names
 
 
 class Catalog:
@@ -47,8 +53,10 @@ class Catalog:
         self.by_module = {package.module: package for package in packages.values()}
         self.warnings: dict[str, None] = {}  # an ordered set
         self.cache = Cache(access.cache_dir, self.warn)
-        self.index = Index(access.index_url, self.cache, access.offline, access.timeout, self.warn)
+        settings = settings_for(access.index_url, access.project, self.warn)
+        self.index = Index(settings, self.cache, access.offline, access.timeout, self.warn)
         self._listed: dict[str, list[Release] | Unavailable] = {}
+        self._stable: dict[Package, list[Release]] = {}
         self._fingerprints: dict[str, str] = {}
         self._refused: dict[Archive, str] = {}
         self._locks: dict[object, threading.Lock] = defaultdict(threading.Lock)
@@ -56,6 +64,18 @@ class Catalog:
 
     def warn(self, message: str) -> None:
         self.warnings[message] = None
+
+    @contextmanager
+    def supposing(self, name: str, window: str) -> Iterator[None]:
+        """For this long, the project is taken to require this window."""
+        declared = self.packages[name]
+        self.packages[name] = replace(declared, supported=window)
+        self._fingerprints.pop(name, None)
+        try:
+            yield
+        finally:
+            self.packages[name] = declared
+            self._fingerprints.pop(name, None)
 
     def prefetch(self, names: Iterable[str]) -> None:
         list(in_parallel(self._list, list(names)))
@@ -68,10 +88,14 @@ class Catalog:
         return listed
 
     def stable(self, name: str) -> list[Release]:
-        """What an installer would consider: a yanked release only if the project requires exactly it."""
-        exact = self.packages[name].supported.removeprefix("==")
-        usable = (release for release in self.listed(name) if not release.yanked or release.version == exact)
-        return [release for release in usable if not Version(release.version).is_prerelease]
+        """What an installer would consider: a yanked release or a pre-release only if the project asks."""
+        package, listed = self.packages[name], self.listed(name)
+        if package not in self._stable:
+            asked = {r for window in alternatives(package.supported) for r in _asked_for(window, listed)}
+            self._stable[package] = [
+                r for r in listed if r in asked or not (r.yanked or r.order.is_prerelease)
+            ]
+        return [*self._stable[package]]
 
     def tracked(self, name: str, since: str | None = None) -> list[Release]:
         since = since or self.packages[name].since
@@ -86,9 +110,9 @@ class Catalog:
             version = Version(place)
         except InvalidVersion:
             return self._load(self.packages[name], place)
-        listed = {Version(release.version): release for release in self.listed(name)}
-        if version in listed:
-            return listed[version]
+        listed = {Version(release.order.public): release for release in self.listed(name)}
+        if found := listed.get(Version(version.public)):
+            return found
         if self.index.http.offline or name in self.index.stale:
             raise Unavailable(f"{name} {place} is not in the cached list of releases")
         raise BadUsage(f"the index has no {name} {place}{nearest_hint(place, map(str, listed))}")
@@ -117,6 +141,7 @@ class Catalog:
     def _list(self, name: str) -> list[Release] | Unavailable:
         with self._locks[name]:
             if name not in self._listed:
+                self.warnings.update(dict.fromkeys(self.packages[name].caveats))
                 try:
                     self._listed[name] = [self._release(name, each) for each in self.index.archives(name)]
                 except Unavailable as error:
@@ -164,6 +189,14 @@ class Catalog:
         releases = self.tracked(name)
         scores = dict(zip(releases, in_parallel(likeness, releases), strict=True))
         return max(reversed(releases), key=scores.__getitem__)
+
+
+def _asked_for(window: str, listed: list[Release]) -> list[Release]:
+    """By PEP 440 and PEP 592: pre-releases if one is named or nothing else fits, a yanked one if pinned."""
+    specifiers = SpecifierSet(window)
+    pinned = any(each.operator in ("==", "===") and "*" not in each.version for each in specifiers)
+    usable = {release.order: release for release in listed if pinned or not release.yanked}
+    return [usable[version] for version in specifiers.filter(usable)] if window else []
 
 
 def requirement_on(requires: Iterable[str], name: str, optional: bool = False) -> str | None:

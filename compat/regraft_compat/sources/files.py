@@ -29,6 +29,9 @@ class Files(ABC):
     @abstractmethod
     def read(self, path: str) -> bytes: ...
 
+    def requires_python(self) -> str:
+        return ""
+
     def read_many(self, paths: Iterable[str]) -> Iterator[tuple[str, bytes]]:
         return ((path, self.read(path)) for path in paths)
 
@@ -72,6 +75,10 @@ class Release:
 
     def __str__(self) -> str:
         return f"{self.package} {self.version}"
+
+
+def required_python(metadata: bytes) -> str:
+    return str(BytesHeaderParser().parsebytes(metadata.partition(b"\n\n")[0]).get("Requires-Python", ""))
 
 
 def read_metadata(content: bytes) -> tuple[str | None, list[str]]:

@@ -1,19 +1,24 @@
 """HTTP with retries, size limits and a bound on requests in flight. No credential leaves this module."""
 
+import os
+import posixpath
 import re
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, urlsplit
 
 from regraft_compat.errors import Unavailable
 from regraft_compat.parallel import MAX_REQUESTS
 
 if TYPE_CHECKING:
     import requests
+
+    from regraft_compat.sources.settings import Settings
 
 _PAUSES_S = (0.2, 0.6, 1.8)
 _LONGEST_PAUSE_S = 60
@@ -28,12 +33,26 @@ def printable(url: str) -> str:
     return without_credentials(url).partition("?")[0]
 
 
+def local_path(url: str) -> Path:
+    from urllib.request import url2pathname
+
+    return Path(url2pathname(urlsplit(url).path))
+
+
 @dataclass(frozen=True)
 class Reply:
     status: int
     url: str
     headers: Mapping[str, str]
     body: bytes
+
+
+class Refused(Unavailable):
+    """The server has answered, and would answer the same again."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class Transient(Exception):
@@ -45,14 +64,12 @@ class Transient(Exception):
 
 
 class Http:
-    def __init__(self, index_url: str | None, offline: bool, timeout_s: float) -> None:
-        parts = urlsplit(index_url or "")
-        self._origin = (parts.scheme, parts.netloc.rpartition("@")[2])
-        self._auth = (unquote(parts.username), unquote(parts.password or "")) if parts.username else None
+    def __init__(self, settings: "Settings", offline: bool, timeout_s: float) -> None:
+        self._settings = settings
         self.offline, self._timeout_s = offline, timeout_s
         self._slots = threading.BoundedSemaphore(MAX_REQUESTS)
         self._thread = threading.local()
-        self._failures: list[str] = []
+        self._failures: dict[str, list[str]] = defaultdict(list)  # by host
         self._quiet_until = 0.0
 
     def get(
@@ -65,8 +82,9 @@ class Http:
         """`verify` may raise Transient to have a damaged body fetched again."""
         if self.offline and not url.startswith("file:"):
             raise Unavailable(f"{printable(url)} is not in the cache, and --offline forbids fetching it")
+        failures = self._failures[urlsplit(url).netloc]
         attempt = 0  # an adapter's Retry ends at the headers: it would miss a cut or damaged body
-        while len(self._failures) < _FAILURES_BEFORE_GIVING_UP:
+        while len(failures) < _FAILURES_BEFORE_GIVING_UP:
             time.sleep(max(0.0, self._quiet_until - time.monotonic()))
             try:
                 with self._slots:
@@ -75,27 +93,27 @@ class Http:
             except Transient as failure:
                 attempt += 1
                 if attempt >= failure.attempts or failure.pause_s > _LONGEST_PAUSE_S:
-                    self._failures.append(f"cannot fetch {printable(url)}: {failure}")
+                    failures.append(f"cannot fetch {printable(url)}: {failure}")
                     raise Unavailable(f"cannot fetch {printable(url)}: {failure}") from None
                 self._quiet_until = max(self._quiet_until, time.monotonic() + failure.pause_s)
                 time.sleep(_PAUSES_S[attempt - 1])
             else:
-                self._failures = []
+                failures.clear()
                 return reply
-        raise Unavailable("gave up on the index after repeated failures: " + "".join(self._failures[-1:]))
+        raise Unavailable("gave up on the index after repeated failures: " + "".join(failures[-1:]))
 
     def _attempt(self, url: str, limit: int, headers: Mapping[str, str]) -> Reply:
-        if url.startswith("file:") and self._origin[0] == "file":
-            return _read_local(url, limit)
+        if url.startswith("file:"):
+            return _read_local(url, limit, headers.get("Range"))
         import requests
 
+        from regraft_compat.sources import tls
+
         if not hasattr(self._thread, "session"):
-            self._thread.session = requests.Session()
-        parts = urlsplit(url)
-        auth = self._auth if (parts.scheme, parts.netloc) == self._origin else None
+            self._thread.session = tls.session(self._settings)
         try:
             with self._thread.session.get(
-                url, headers=headers, auth=auth, stream=True, timeout=self._timeout_s
+                url, headers=headers, auth=self._credentials(url), stream=True, timeout=self._timeout_s
             ) as response:
                 return _read_reply(response, url, limit)
         except requests.RequestException as error:
@@ -103,18 +121,31 @@ class Http:
                 raise Transient(f"timed out after {self._timeout_s:g} s", attempts=2) from None
             if isinstance(error, requests.exceptions.ChunkedEncodingError):
                 raise Transient("the download was cut off") from None
-            raise Transient(f"connection failed ({_root_cause(error)})") from None
+            hint = "; name its certificate in PIP_CERT" * ("CERTIFICATE_VERIFY_FAILED" in str(error))
+            raise Transient(f"connection failed ({_root_cause(error)}){hint}") from None
+
+    def _credentials(self, url: str) -> tuple[bytes, bytes] | None:
+        """Those given for this host; of several, for the index whose path is nearest."""
+        given = [
+            (len(posixpath.commonpath([url, location.url])), location.credentials)
+            for location in self._settings.locations
+            if location.credentials and urlsplit(location.url)[:2] == urlsplit(url)[:2]
+        ]
+        if not given:
+            return None
+        _, (name, password) = max(given, key=lambda each: each[0])
+        return name.encode(), password.encode()
 
 
 def _read_reply(response: "requests.Response", url: str, limit: int) -> Reply:
     status = response.status_code
-    if status in (408, 429) or status >= 500:
+    if status in (408, 429) or (status >= 500 and status != 501):
         asked = response.headers.get("Retry-After")
         cause = f"HTTP {status}" + (f", retry after {asked}" if asked else "")
         raise Transient(cause, _seconds(asked) if asked else 0)
     if status >= 400:
         hint = " (the index wants other credentials)" if status in (401, 403) else ""
-        raise Unavailable(f"cannot fetch {printable(url)}: HTTP {status}{hint}")
+        raise Refused(f"cannot fetch {printable(url)}: HTTP {status}{hint}", status)
     declared = response.headers.get("Content-Length", "")
     body, size = bytearray(), int(declared) if declared.isdigit() else 0
     if size <= limit:
@@ -129,17 +160,27 @@ def _read_reply(response: "requests.Response", url: str, limit: int) -> Reply:
     return Reply(status, without_credentials(response.url), response.headers, bytes(body))
 
 
-def _read_local(url: str, limit: int) -> Reply:
-    from urllib.request import url2pathname
-
-    path = Path(url2pathname(urlsplit(url).path))
+def _read_local(url: str, limit: int, wanted: str | None) -> Reply:
+    """As a web server would answer for these files."""
+    path = local_path(url)
     try:
-        path = path / "index.html" if path.is_dir() else path
-        if path.stat().st_size > limit:
+        if path.is_dir():
+            url = url.rstrip("/") + "/"
+            if not (path / "index.html").is_file():
+                names = (quote(name, "+!") for name in sorted(os.listdir(path)))
+                return Reply(200, url, {}, "".join(f'<a href="{n}">{n}</a>' for n in names).encode())
+            path /= "index.html"
+        size = path.stat().st_size
+        start, last = map(int, re.findall(r"\d+", wanted)) if wanted else (0, size - 1)
+        if last - start >= limit:
             raise Unavailable(f"refused {url}: its size exceeds the limit of {limit:,} bytes")
-        return Reply(200, url, {}, path.read_bytes())
+        with path.open("rb") as stream:
+            stream.seek(start)
+            content = stream.read(last + 1 - start)
+        return Reply(206 if wanted else 200, url, {"Content-Range": f"bytes {start}-{last}/{size}"}, content)
     except OSError as error:
-        raise Unavailable(f"cannot read {url}: {error.strerror}") from None
+        status = 404 if isinstance(error, FileNotFoundError) else 500
+        raise Refused(f"cannot read {url}: {error.strerror}", status) from None
 
 
 def _seconds(retry_after: str) -> float:

@@ -13,14 +13,15 @@ from itertools import pairwise
 from regraft_compat.errors import Unavailable
 from regraft_compat.sources import unpacking
 from regraft_compat.sources.cache import Cache
-from regraft_compat.sources.files import Files, read_metadata
-from regraft_compat.sources.http import Http, Reply, Transient
+from regraft_compat.sources.files import Files, read_metadata, required_python
+from regraft_compat.sources.http import Http, Refused, Reply, Transient
 from regraft_compat.sources.index import Archive
 from regraft_compat.sources.zips import Entry, Seekable, inflate
 
 SMALL = 4 << 20
 _DOWNLOAD_LIMIT = 96 << 20
 _GAP, _SPAN = 1 << 16, 4 << 20  # neighbouring files are fetched together within these
+_NO_RANGES = (400, 403, 405, 416, 501)  # how servers and proxies turn a range down
 _large_download = threading.Lock()
 
 
@@ -35,8 +36,15 @@ class RemoteFiles(Files):
         self._lock = threading.RLock()
         self._failure: str | None = None  # so that each later question does not wait for it again
         listing = cache.remember("listings", f"{identity} {module}", lambda: self._list(package, module))
+        self._package, self._identity = package, identity
         self._entries: dict[str, list[int]] = listing["entries"]
         self.paths, self.requires, self._size = self._entries.keys(), listing["requires"], listing["size"]
+
+    def requires_python(self) -> str:
+        """Not every index states it, and only `cap` asks, so it is no part of the listing."""
+        return self._archive.requires_python or self._cache.remember(
+            "pythons", self._identity, lambda: required_python(self._directory(self._package)[1])
+        )
 
     def key(self, path: str) -> str:
         entry = Entry(*self._entries[path])
@@ -66,6 +74,16 @@ class RemoteFiles(Files):
             yield from zip(batch, self._read_entries(list(batch.values())), strict=True)
 
     def _list(self, package: str, module: str) -> dict:
+        found, metadata = self._directory(package)
+        paths = unpacking.import_paths(found, module, self._archive.filename)
+        return {
+            "entries": {path: found[name] for path, name in paths.items()},
+            "requires": read_metadata(metadata)[1],
+            "size": self._size,
+        }
+
+    def _directory(self, package: str) -> tuple[dict[str, Entry], bytes]:
+        """The archive's entries, and its metadata."""
         name = self._archive.filename
         if self._size is None and name.endswith(".whl"):
             self._slice(0, 1)  # the reply tells the size
@@ -87,11 +105,7 @@ class RemoteFiles(Files):
             self._discard()
             raise Unavailable(f"{name} is corrupt: {error}") from None
         metadata = unpacking.metadata_path(found, package)
-        return {
-            "entries": {p: found[n] for p, n in unpacking.import_paths(found, module, name).items()},
-            "requires": read_metadata(self._read_entries([found[metadata]])[0])[1] if metadata else [],
-            "size": self._size,
-        }
+        return found, self._read_entries([found[metadata]])[0] if metadata else b""
 
     def _read_entries(self, entries: list[Entry]) -> list[bytes]:
         if self._failure is None:
@@ -155,7 +169,13 @@ class RemoteFiles(Files):
             self._size = int(sent[2])
 
         headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-        reply = self._http.get(self._archive.url, _DOWNLOAD_LIMIT, headers, verify)
+        try:
+            reply = self._http.get(self._archive.url, _DOWNLOAD_LIMIT, headers, verify)
+        except Refused as refusal:
+            if refusal.status not in _NO_RANGES:
+                raise
+            self._download()
+            return None
         if reply.status == 206:
             return reply.body
         self._keep(reply.body)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from regraft_compat.checks.findings import Finding
 from regraft_compat.errors import BadUsage, Unavailable
-from regraft_compat.project.requirements import read_text
+from regraft_compat.project.files import read_text
 from regraft_compat.project.tables import Place
 from regraft_compat.versions import as_window
 

@@ -1,0 +1,68 @@
+"""What pins and source say about the releases that a range might take in."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from regraft_compat.checks.check import Result, check_releases
+from regraft_compat.checks.findings import Finding
+from regraft_compat.checks.scan import ScanReport, scan
+from regraft_compat.checks.suppressions.baseline import BASELINE_FILE, read_baseline
+from regraft_compat.claims.evaluation import Evaluator
+from regraft_compat.claims.pins import Status
+from regraft_compat.project.config import Config
+from regraft_compat.scanning.inventory import Usage
+from regraft_compat.scanning.values import Location
+from regraft_compat.sources.files import Release
+
+
+@dataclass
+class Evidence:
+    scanned: ScanReport
+    is_empty: bool  # nothing of the package is pinned or used
+    # By version, and under "" for all.
+    problems: dict[str, dict[str, Result]] = field(default_factory=lambda: defaultdict(dict))
+    changes: list[Finding] = field(default_factory=list)  # the code still runs, but perhaps to another end
+    places: dict[str, Location] = field(default_factory=dict)  # by pin
+    undecided: int = 0  # uses that could not be decided before, either
+
+    def add(self, result: Result) -> None:
+        """One fault leaves many pins open, and is told once."""
+        self.problems[result.version].setdefault(result.message if result.fault else result.pin, result)
+
+    def against(self, release: Release) -> list[Result]:
+        return [*self.problems[release.version].values(), *self.problems[""].values()]
+
+
+def gather(config: Config, evaluator: Evaluator, before: Release, releases: Sequence[Release]) -> Evidence:
+    """Defaults and deprecations are compared with those of `before`."""
+    name, releases = before.package, sorted({before, *releases}, key=lambda release: release.order)
+    accepted = read_baseline(file) if (file := config.root / BASELINE_FILE).exists() else None
+    with evaluator.catalog.supposing(name, f"=={before.version}"):
+        against = [(name, release.version) for release in releases]
+        scanned = scan(config, evaluator, config.scan, against, baseline=accepted)
+    pinned = any(pin.forms[0].module == config.packages[name].module for pin in config.pins)
+    evidence = Evidence(scanned, not (pinned or scanned.judged or scanned.faults))
+    for result in check_releases(config, evaluator, releases, Usage()):
+        if result.status in ("broken", "unknown"):
+            evidence.add(result)
+    for fault in scanned.faults:
+        evidence.add(Result(name, "", "source", "unknown", fault, "source", fault=True))
+    written = {pin.name for pin in config.pins if not pin.only}
+    for finding in [*scanned.findings, *scanned.undecided]:
+        is_old = before.version in finding.versions
+        if finding.severity == "warning":
+            evidence.changes += [finding] if finding.versions and not is_old else []
+        elif finding.severity == "unknown" and is_old:
+            evidence.undecided += 1
+        elif finding.versions and written.isdisjoint(finding.pins):  # a pin speaks for its use
+            status: Status = "unknown" if finding.severity == "unknown" else "broken"
+            where = replace(finding.where, file=os.path.relpath(finding.where.file, config.root))
+            pin = finding.pins[0] if finding.pins else f"uses:{finding.symbol}"
+            evidence.places.setdefault(pin, finding.where)
+            for version in finding.versions:
+                evidence.add(
+                    Result(name, version, pin, status, finding.message, "source", f"used at {where}")
+                )
+    return evidence

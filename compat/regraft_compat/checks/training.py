@@ -1,0 +1,85 @@
+"""A project's training results: those that it supplies, and those that `cap --run` records."""
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from packaging.version import Version
+
+from regraft_compat.checks import staleness
+from regraft_compat.errors import BadUsage
+from regraft_compat.project.config import Config
+from regraft_compat.project.files import read_text, replace_file
+from regraft_compat.scanning.files import find_documents
+from regraft_compat.sources.cache import digest
+from regraft_compat.sources.files import Release
+
+_SCHEMA = 1
+_RUNS = "runs"
+
+
+@dataclass
+class Trained:
+    passed: set[Version] = field(default_factory=set)
+    failed: set[Version] = field(default_factory=set)
+    stale: set[Version] = field(default_factory=set)  # other code than today's passed with these
+
+    def proves(self, release: Release) -> bool:
+        return public(release.version) in self.passed - self.failed
+
+    def __bool__(self) -> bool:
+        return bool(self.passed or self.failed or self.stale)
+
+
+def public(version: str) -> Version:
+    return Version(Version(version).public)
+
+
+def read(config: Config, package: str, warn: Callable[[str], None]) -> Trained:
+    """A failure counts against the package that its file is named for."""
+    trained, source = Trained(), cache(partial(source_digest, config))
+    for path in sorted([*config.training.glob("*.json"), *config.training.glob(f"{_RUNS}/*.json")]):
+        try:
+            result = json.loads(read_text(path))
+            if result["schema"] != _SCHEMA:
+                raise BadUsage(f"{path} has schema {result['schema']}; this regraft reads schema {_SCHEMA}")
+            if not (stated := result["versions"].get(package)):
+                continue
+            named = path.stem.rpartition("+")[2].startswith(f"{package}-")
+            versions = {public(stated), *map(public, result.get("skipped", []) if named else [])}
+            if is_run := path.parent != config.training:
+                stale = result["source"] != source()
+            elif staleness.KEY in result and not config.is_regraft:
+                warn(f"{config.training} holds regraft's own training results, which do not count here")
+                continue
+            else:
+                stale = config.is_regraft and staleness.is_stale(result)
+            if result["passed"] is True:
+                (trained.stale if stale else trained.passed).update(versions)
+            elif named and not (stale and is_run):
+                trained.failed |= versions
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise BadUsage(f"{path} is not a training result: {error!r}") from None
+    trained.stale -= trained.passed
+    return trained
+
+
+def record(config: Config, release: Release, result: Mapping[str, Any]) -> None:
+    path = config.training / _RUNS / f"{release.package}-{public(release.version)}.json"
+    content = {"schema": _SCHEMA, **result, "source": source_digest(config)}
+    replace_file(path, f"{json.dumps(content, indent=1)}\n".encode())
+
+
+def source_digest(config: Config) -> str:
+    """Of the project's Python files, tests included, whatever line endings a checkout gives them."""
+    paths = find_documents([config.root], config.root, (), lambda problem: None, lambda skipped: None)
+    named = {
+        Path(os.path.relpath(path, config.root)).as_posix(): path for path in paths if path.suffix == ".py"
+    }
+    named.pop("setup.py", None)  # --write edits it
+    contents = ((name, path.read_bytes()) for name, path in sorted(named.items()) if os.access(path, os.R_OK))
+    return digest(*(digest(name, content.replace(b"\r\n", b"\n")) for name, content in contents))

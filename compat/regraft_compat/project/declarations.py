@@ -1,0 +1,88 @@
+"""Requirements as a project writes them, each with its place."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+from regraft_compat.sources.catalog import parse_requirement
+from regraft_compat.sources.http import printable
+from regraft_compat.sources.settings import Settings
+
+Keys = tuple[str | int, ...]
+Role = Literal["requires", "constrains", "overrides"]
+
+
+@dataclass(frozen=True)
+class Line:
+    name: str
+    window: str
+    file: Path
+    spot: Keys | range  # the keys that lead to it in a TOML file, or its lines in any other
+    marker: str = ""
+    extras: tuple[str, ...] = ()
+    url: str = field(default="", repr=False)
+    role: Role = "requires"
+    poetry: bool = False  # the file holds only the range, in Poetry's syntax
+    fixed: str = ""  # why it cannot be edited
+
+
+@dataclass
+class Selection:
+    """What one install command takes: the base requirements, or those with an extra, a group or a file."""
+
+    name: str
+    lines: list[Line]
+    is_base: bool = False
+    unnamed: list[str] = field(default_factory=list)  # paths and URLs that a requirements file lists
+
+
+@dataclass
+class Declarations:
+    selections: list[Selection] = field(default_factory=list)
+    python: str = ""
+    indexes: Settings = field(default_factory=Settings)
+    # By package, or under "" for all: what may bound it, and is not heeded.
+    caveats: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+
+    def lines(self, name: str) -> list[Line]:
+        return list(dict.fromkeys(line for s in self.selections for line in s.lines if line.name == name))
+
+    def parse(self, text: str, file: Path, spot: Keys | range, **more: Any) -> list[Line]:
+        """If the text is no requirement, the package that it seems to name gets a caveat."""
+        requirement = parse_requirement(text)
+        window = public(requirement.specifier) if requirement else None
+        if requirement is None or window is None:
+            if word := re.match(r"\w[\w.-]*", text):
+                problem = f"{file}: {text.partition('@')[0]!r} is not a valid requirement, so it is left out"
+                self.caveats[canonicalize_name(word[0])].append(problem)
+            return []
+        name, marker = canonicalize_name(requirement.name), str(requirement.marker or "")
+        if requirement.url:
+            self.note_url(name, requirement.url, file)
+        extras = tuple(sorted(requirement.extras))
+        return [Line(name, window, file, spot, marker, extras, requirement.url or "", **more)]
+
+    def note_url(self, name: str, url: str, file: Path) -> None:
+        self.caveats[name].append(
+            f"{file} installs {name} from {printable(url)}, not from an index. That copy is not checked, "
+            f"unless --against {name}=... names it"
+        )
+
+
+def public(specifiers: SpecifierSet) -> str | None:
+    """`==2.11.0+cu128` names a build of 2.11.0, which has that release's source."""
+    parts = []
+    for each in specifiers:
+        version = each.version.partition("+")[0]
+        try:
+            Version(version.removesuffix(".*"))
+        except InvalidVersion:
+            return None
+        parts.append(each.operator.replace("===", "==") + version)
+    return ",".join(sorted(parts))

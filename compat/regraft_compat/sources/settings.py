@@ -1,0 +1,191 @@
+"""Where pip and uv would look for a package, and whom they would trust."""
+
+import configparser
+import os
+import re
+import sys
+import tomllib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from functools import reduce
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import platformdirs
+
+from regraft_compat.errors import BadUsage
+from regraft_compat.sources.http import without_credentials
+
+_TRUE = ("1", "true", "yes", "on")
+
+
+@dataclass(frozen=True)
+class Location:
+    """An index, or with `flat` a folder or a page of archives."""
+
+    url: str  # without credentials
+    flat: bool = False
+    credentials: tuple[str, str] | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, text: str, folder: Path, flat: bool = False, login: str = "") -> "Location":
+        """A path is relative to `folder`. `login` starts the variables that may hold the credentials."""
+        text = text.strip()
+        if "://" not in text and not text.startswith("file:") and (flat or os.path.isdir(folder / text)):
+            text = (folder / os.path.expanduser(text)).resolve().as_uri()
+        try:
+            parts = urlsplit(text)
+            valid = parts.scheme == "file" or (parts.scheme in ("http", "https") and parts.port != 0)
+        except ValueError:
+            valid = False
+        if not valid:  # not quoted: in a malformed URL a password could be anywhere
+            raise BadUsage("the index URL is not a valid http, https or file URL")
+        given = (unquote(parts.username or ""), unquote(parts.password or ""))
+        if login and not any(given):
+            prefix = re.sub(r"\W", "_", login.upper())
+            given = (os.environ.get(f"{prefix}_USERNAME", ""), os.environ.get(f"{prefix}_PASSWORD", ""))
+        url = without_credentials(text)
+        return cls(url if flat else url.rstrip("/"), flat, given if any(given) else None)
+
+
+@dataclass(frozen=True)
+class Settings:
+    default: Location | None = None  # None stands for pypi-simple's
+    preferred: tuple[Location, ...] = ()  # as in uv: the first that has a package is its only source
+    extra: tuple[Location, ...] = ()  # as in pip: their releases are added
+    pinned: tuple[tuple[str, Location], ...] = ()  # by package
+    no_index: bool = False
+    trusted_hosts: tuple[str, ...] = ()
+    certificates: tuple[str, ...] = ()
+    client_certificate: str = ""
+
+    def over(self, weaker: "Settings") -> "Settings":
+        """Lists are joined. Of two single values, this one's stands."""
+        merged: dict[str, Any] = {}
+        for name in (each.name for each in fields(self)):
+            ours, theirs = getattr(self, name), getattr(weaker, name)
+            merged[name] = tuple(dict.fromkeys(ours + theirs)) if isinstance(ours, tuple) else ours or theirs
+        return Settings(**merged)
+
+    @property
+    def locations(self) -> list[Location]:
+        pinned = (location for _, location in self.pinned)
+        return [*pinned, *self.preferred, *filter(None, [self.default]), *self.extra]
+
+
+def from_pip(options: Mapping[str, str], folder: Path) -> Settings:
+    """`options` has pip's long names, and lists as pip.conf writes them."""
+    extra = [Location.of(url, folder) for url in options.get("extra-index-url", "").split()]
+    extra += [Location.of(url, folder, flat=True) for url in options.get("find-links", "").split()]
+    return Settings(
+        default=Location.of(options["index-url"], folder) if options.get("index-url") else None,
+        extra=tuple(extra),
+        no_index=options.get("no-index", "").lower() in _TRUE,
+        trusted_hosts=tuple(options.get("trusted-host", "").split()),
+        certificates=(os.path.expanduser(options["cert"]),) if options.get("cert") else (),
+        client_certificate=os.path.expanduser(options.get("client-cert", "")),
+    )
+
+
+def uv_index(entry: Mapping[str, Any], folder: Path) -> Location:
+    login = f"UV_INDEX_{entry['name']}" if entry.get("name") else ""
+    return Location.of(entry["url"], folder, entry.get("format") == "flat", login)
+
+
+def from_uv(table: Mapping[str, Any], file: Path) -> Settings:
+    """`table` is a uv.toml, or `[tool.uv]`."""
+    folder = file.parent
+    try:
+        options = {**table, **table.get("pip", {})}
+        indexes = [entry for entry in options.get("index", []) if not entry.get("explicit")]
+        defaults = [uv_index(entry, folder) for entry in indexes if entry.get("default")]
+        defaults += [Location.of(url, folder) for url in [options.get("index-url")] if url]
+        preferred = [uv_index(entry, folder) for entry in indexes if not entry.get("default")]
+        return Settings(
+            default=next(iter(defaults), None),
+            preferred=(*preferred, *(Location.of(url, folder) for url in options.get("extra-index-url", []))),
+            extra=tuple(Location.of(url, folder, flat=True) for url in options.get("find-links", [])),
+            no_index=options.get("no-index") is True,
+            trusted_hosts=tuple(map(str, options.get("allow-insecure-host", []))),
+        )
+    except (AttributeError, KeyError, TypeError, BadUsage):
+        raise BadUsage(f"{file}: uv's index settings are not valid; each index needs a valid url") from None
+
+
+def of_machine() -> Settings:
+    """Variables come before files, and pip's before uv's."""
+    variables = {
+        name.removeprefix("PIP_").lower().replace("_", "-"): value
+        for name, value in os.environ.items()
+        if name.startswith("PIP_") and value
+    }
+    unchanged = {name: value for name, value in _pip_files().items() if name not in variables}
+    pip = [from_pip(options, Path.cwd()) for options in (variables, unchanged)]
+    return reduce(Settings.over, [pip[0], _uv_variables(), pip[1], *_uv_files()])
+
+
+def _user_folder() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+
+
+def _pip_files() -> dict[str, str]:
+    chosen, name = os.environ.get("PIP_CONFIG_FILE", ""), "pip.ini" if os.name == "nt" else "pip.conf"
+    if chosen == os.devnull:
+        return {}
+    folders = [*platformdirs.site_config_dir("pip", False, multipath=True).split(os.pathsep), "/etc"]
+    if not os.path.exists(chosen):
+        folders += [str(Path.home() / ".pip"), str(_user_folder() / "pip")]
+        folders += [platformdirs.user_config_dir("pip", False, roaming=True)]
+    sections: dict[str, dict[str, str]] = {"global": {}, "install": {}}
+    for path in [
+        *(Path(folder, name) for folder in (*folders, sys.prefix)),
+        Path(chosen),
+    ]:  # the last one wins
+        parser = configparser.RawConfigParser(strict=False)
+        try:
+            parser.read(path, "utf-8-sig")
+        except (configparser.Error, UnicodeError):  # its message quotes a line, which may hold a password
+            raise BadUsage(f"{path} is not a valid pip configuration file") from None
+        for section in sections.keys() & parser.sections():
+            sections[section] |= {key.replace("_", "-"): value for key, value in parser.items(section)}
+    return sections["global"] | sections["install"]
+
+
+def _uv_variables() -> Settings:
+    def listed(*names: str) -> list[str]:
+        return [word for name in names for word in os.environ.get(name, "").split()]
+
+    def index(text: str) -> Location:
+        named = re.fullmatch(r"([\w.-]+)=(.*)", text)
+        return uv_index({"name": named[1], "url": named[2]} if named else {"url": text}, Path.cwd())
+
+    links = filter(None, os.environ.get("UV_FIND_LINKS", "").split(","))
+    bundles = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+    paths = (path for name in bundles for path in os.environ.get(name, "").split(os.pathsep))
+    return Settings(
+        default=next(map(index, listed("UV_DEFAULT_INDEX", "UV_INDEX_URL")), None),
+        preferred=tuple(map(index, listed("UV_INDEX", "UV_EXTRA_INDEX_URL"))),
+        extra=tuple(Location.of(url, Path.cwd(), flat=True) for url in links),
+        trusted_hosts=tuple(listed("UV_INSECURE_HOST")),
+        certificates=tuple(filter(os.path.exists, paths)),
+        client_certificate=os.environ.get("SSL_CLIENT_CERT", ""),
+    )
+
+
+def _uv_files() -> Iterator[Settings]:
+    if chosen := os.environ.get("UV_CONFIG_FILE"):
+        yield from _uv_file(Path(chosen))
+    elif os.environ.get("UV_NO_CONFIG", "").lower() not in _TRUE:
+        folders = [Path.cwd(), *Path.cwd().parents]
+        nearby = (_uv_file(folder / name) for folder in folders for name in ("uv.toml", "pyproject.toml"))
+        yield from next(filter(None, nearby), [])
+        yield from _uv_file(_user_folder() / "uv/uv.toml") + _uv_file(Path("/etc/uv/uv.toml"))
+
+
+def _uv_file(path: Path) -> list[Settings]:
+    try:
+        table = tomllib.loads(path.read_text("utf-8-sig"))
+        return [from_uv(table["tool"]["uv"] if path.name == "pyproject.toml" else table, path)]
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        return []
