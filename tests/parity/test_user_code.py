@@ -12,6 +12,7 @@ from transformers import TemperatureLogitsWarper, TrainerCallback
 import regraft
 from parity.checks import TRL, tier
 from regraft.tools.trials import Case, build, differences, measure
+from regraft.tools.trials.training import trained_weights
 
 GRPO = Case("grpo", batch=2, accumulation=4, steps=1, lora=False, prompt=(20, 30), reward_levels=100)
 GRPO = GRPO.with_options(loss_type="dr_grpo")
@@ -278,6 +279,60 @@ def test_training_again_after_an_interruption_between_micro_batches(micro_batche
     run = same_run(GRPO.but(steps=2), lambda trainer: trainer.add_callback(Interrupting), twice)
     # Half a step in, pairs of micro-batches still share a step.
     assert run.report["grpo-regroup"].counts["regrouped"] == (1 if micro_batches == 1 else 3)
+
+
+def test_a_training_loop_of_the_users_own(tmp_path, caplog):
+    weights = []
+    for patched in (False, True):
+        trainer = measure(build(GRPO, tmp_path, patched=patched)).trainer
+        optimizer, batch = (
+            torch.optim.SGD(trainer.model.parameters(), 0.1),
+            next(iter(trainer.get_train_dataloader())),
+        )
+        for _ in range(4):
+            optimizer.zero_grad()
+            trainer.training_step(trainer.model, batch, 1)
+            optimizer.step()
+        weights.append(trained_weights(trainer.model))
+    torch.testing.assert_close(*weights, atol=1e-5, rtol=0)
+    assert "test_a_training_loop_of_the_users_own, which runs the steps itself" in caplog.text
+
+
+def penalty(loss, model):
+    [gradient] = torch.autograd.grad(loss, model.model.norm.weight, create_graph=True)
+    return gradient.square().sum()
+
+
+def test_a_gradient_penalty_is_stocks_or_an_error(same_run, tmp_path):
+    class Penalised:
+        def compute_loss(self, model, *arguments, **options):
+            loss = super().compute_loss(model, *arguments, **options)
+            [gradient] = torch.autograd.grad(loss, model.model.norm.weight, create_graph=True)
+            return loss + gradient.square().sum()
+
+    class Hidden:
+        def compute_loss(self, model, *arguments, **options):
+            loss = super().compute_loss(model, *arguments, **options)
+            return loss + penalty(loss, model)
+
+    if TRL.release < (1, 15):  # TRL's own head has no second derivative either
+        assert "differentiates twice" in same_run(DPO.but(attention="eager"), mixing_in(Penalised)).said[0]
+    run = build(DPO, tmp_path, patched=True)
+    mixing_in(Hidden)(run.trainer)
+    with pytest.raises(RuntimeError, match="REGRAFT_DISABLE=dpo"):
+        measure(run)
+
+
+@pytest.mark.parametrize("case", [GRPO.but(lora=True), DPO], ids=["grpo", "dpo"])
+def test_a_loss_that_goes_backward_twice_through_one_graph(case, same_run):
+    class Normalised:
+        def compute_loss(self, model, *arguments, **options):
+            loss = super().compute_loss(model, *arguments, **options)
+            weight = next(weight for weight in model.parameters() if weight.requires_grad)
+            [gradient] = torch.autograd.grad(loss, weight, retain_graph=True)
+            return loss / (1 + gradient.norm())
+
+    assert tier(same_run(case, mixing_in(Normalised))) == "packed"
 
 
 def log_probs_of(trainer, inputs):

@@ -66,7 +66,7 @@ def is_a_librarys(code: Any) -> bool:
 def is_harmless(code: Any) -> bool:
     function = function_of(code)
     owner = code.__self__ if isinstance(code, types.MethodType) else function
-    candidates = code, function, *_and_class(owner)
+    candidates = code, function, owner, type(owner)
     return any(id(part) in declared for part in candidates) or _is_within(home(function), _OBSERVERS)
 
 
@@ -79,19 +79,19 @@ def caller(unless_from: tuple[str, ...]) -> str | None:
     frame = inspect.currentframe()
     while frame is not None:
         module, code = frame.f_globals.get("__name__", ""), frame.f_code
-        if _is_within(module, _LIBRARIES):
+        if _is_within(module, (*_LIBRARIES, *_OBSERVERS, "torch")):
             if code.co_name in unless_from:
                 return None
         elif module.partition(".")[0] not in sys.stdlib_module_names:
-            is_declared = any(getattr(known, "__code__", None) is code for known in declared.values())
-            is_declared |= any(id(part) in declared for part in _and_class(frame.f_locals.get("self")))
+            is_declared = id(frame.f_locals.get("self")) in declared or code in _declared_code()
             return None if is_declared else _short(f"{module}.{code.co_qualname}")
         frame = frame.f_back
     return None
 
 
-def _and_class(owner: object) -> tuple[object, type]:
-    return owner, type(owner)
+def _declared_code() -> list[types.CodeType | None]:
+    groups = (vars(known).values() if isinstance(known, type) else [known] for known in declared.values())
+    return [getattr(function_of(member), "__code__", None) for group in groups for member in group]
 
 
 def _short(name: str) -> str:

@@ -13,8 +13,9 @@ class UserCode(Enum):
     IN_LAYERS = auto()  # a hook or a wrapper that sees hidden states
     AT_HEAD = auto()  # one that sees logits
     ON_GRADIENTS = auto()  # a hook on a weight
-    BETWEEN_MICRO_BATCHES = auto()  # a callback, or a wrapper around the backward pass
+    BETWEEN_MICRO_BATCHES = auto()  # a callback, a wrapper around the backward pass, or a loop of their own
     AROUND_GENERATE = auto()
+    TWICE_DIFFERENTIATING = auto()  # a method that asks for `create_graph`
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -62,7 +62,7 @@ ROLLOUTS = Saving(
     patch="grpo-rollouts",
     methods=(),
     alone=(*_BATCH, "_generate_single_turn"),
-    voided_by=(*PACKING.voided_by, UserCode.AROUND_GENERATE),
+    voided_by=(UserCode.AT_HEAD, UserCode.IN_LAYERS, UserCode.AROUND_GENERATE),
 )
 
 OTHERS = (PADDING_IN_LOSS, PADDING, ENTROPY, IDLE_ROWS, SHARED_PASSES, REGROUPING, ROLLOUTS)

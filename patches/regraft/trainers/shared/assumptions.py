@@ -3,6 +3,7 @@
 import functools
 import pkgutil
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from torch import nn
@@ -66,7 +67,16 @@ class Assumptions:
                 return f"{authors.name(event)}, a callback between micro-batches"
         if authors.is_users(backward := self._trainer.accelerator.backward):
             return f"{authors.name(backward)}, which replaces the accelerator's backward"
-        return None
+        loop = authors.caller(unless_from=("train",))
+        return loop and f"{loop}, which runs the steps itself"
+
+    def _twice_differentiating(self) -> str | None:
+        kinds = type(self._trainer).__mro__
+        own = (kind for kind in kinds if kind not in _stock_classes(self.spec.target))
+        methods = (method for kind in own for method in _asking_for_a_graph(kind))
+        return next(
+            (f"{authors.name(m)}, which differentiates twice" for m in methods if authors.is_users(m)), None
+        )
 
 
 _FINDERS: dict[UserCode, Callable[[Assumptions], str | None]] = {
@@ -75,6 +85,7 @@ _FINDERS: dict[UserCode, Callable[[Assumptions], str | None]] = {
     UserCode.ON_GRADIENTS: lambda now: now._sight.on_gradients(),
     UserCode.AROUND_GENERATE: lambda now: now._sight.around_generate(),
     UserCode.BETWEEN_MICRO_BATCHES: Assumptions._between_micro_batches,
+    UserCode.TWICE_DIFFERENTIATING: Assumptions._twice_differentiating,
 }
 
 
@@ -89,6 +100,15 @@ def _watched(target: str, saving: Saving) -> list[str]:
 @functools.cache
 def _stock_classes(target: str) -> tuple[type, ...]:
     return pkgutil.resolve_name(target).__mro__
+
+
+@functools.lru_cache(maxsize=64)
+def _asking_for_a_graph(kind: type) -> list[Any]:
+    """A keyword's name is among a function's constants. `Call` catches in the act what this misses."""
+    methods = map(_undecorated, vars(kind).values())
+    return [
+        m for m in methods if isinstance(m, FunctionType) and "'create_graph'" in repr(m.__code__.co_consts)
+    ]
 
 
 def _override(spec: TrainerSpec, trainer: Trainer, name: str) -> str | None:

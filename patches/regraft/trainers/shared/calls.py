@@ -1,6 +1,7 @@
 """Answer a model call that a trainer was about to make, from the scorer or else from the model itself."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -108,6 +109,8 @@ class Call:
         batch = Batch(inputs["input_ids"], inputs["attention_mask"], scored, media, aux_loss, support=support)
         scores = self.score(self.model, plan, batch, self.request)
         self._report(plan, scores)
+        if (log_probs := scores.values["log_probs"]).grad_fn is not None:
+            log_probs.register_hook(functools.partial(_refuse_second_derivatives, self.patch))
         return scores
 
     def _report(self, plan: Plan, scores: Scores) -> None:
@@ -153,6 +156,14 @@ def on_any_rank(model: nn.Module, flag: bool) -> bool:
     key = models.is_sharded, torch.is_grad_enabled()
     is_sharded = structure.of(model).derived(key, lambda: models.is_sharded(model))
     return ranks.anyone(flag) if is_sharded else flag
+
+
+def _refuse_second_derivatives(patch: str, _: Tensor) -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "A gradient is taken with create_graph=True, but regraft's head and fused layers have no second "
+            f"derivatives. Set REGRAFT_DISABLE={patch}, or take it in a method of your trainer's subclass."
+        )
 
 
 def named(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
