@@ -72,7 +72,7 @@ def test_the_auxiliary_loss_counts_a_shared_token_once_per_row():
 @pytest.mark.parametrize("trainer", ["grpo", "dpo"])
 def test_the_vision_encoder_runs_with_every_processor_key(trainer):
     case = with_images(Case(trainer, "llava_next", lora=False, accumulation=1))
-    _, patched = same_run(case, "rows")
+    _, patched = same_run(case)
     start = dict(load_model(case).named_parameters())
     moved = [
         name for name, weight in patched.trainer.model.named_parameters() if not weight.equal(start[name])

@@ -1,4 +1,4 @@
-"""A tiny LLaVA with random images. LLaVA-NeXT needs `image_sizes` as well as the pixels."""
+"""Tiny vision-language models with their real processors, and random images."""
 
 import random
 
@@ -9,50 +9,116 @@ from regraft.tools.trials.data import make_rows, make_tokenizer
 
 _SIDE, _PATCH = 8, 4
 _GRIDS = [[8, 16], [16, 8]]
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+_SQUARE_TOWER = _TOWER | {"image_size": _SIDE, "patch_size": _PATCH}
 TEMPLATE = (
     "{% for message in messages %} {{ message.role }}"
     "{% if message.content is string %} {{ message.content }}{% else %}"
     "{% for part in message.content %} {{ '<image>' if part.type == 'image' else part.text }}{% endfor %}"
     "{% endif %}<eos>{% endfor %}{% if add_generation_prompt %} assistant{% endif %}"
 )
+SPECIAL = 4  # tokens at the end of the vocabulary, at most
 
 
 def _image_processor(name, **options):
-    kind = getattr(transformers, f"{name}Pil", None) or getattr(transformers, name)
-    return kind(size={"shortest_edge": _SIDE}, crop_size=_SIDE, **options)
+    return (getattr(transformers, f"{name}Pil", None) or getattr(transformers, name))(**options)
 
 
-def traits_and_processor(case, template=TEMPLATE):
-    """Raises ImportError where this release of transformers needs torchvision for the model."""
-    image_token = case.vocabulary - 1
-    tokenizer = make_tokenizer(image_token)
-    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
-    tower = {"model_type": "clip_vision_model", "image_size": _SIDE, "patch_size": _PATCH}
-    tower |= {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-    traits = {"vision_config": tower, "image_token_index": image_token}
-    if case.model_type == "llava_next":
+def _tokenizer(case, **special):
+    """The special tokens are the last of the vocabulary."""
+    tokenizer = make_tokenizer(case.vocabulary - len(special))
+    tokenizer.add_special_tokens({"additional_special_tokens": list(special.values())})
+    tokenizer._set_model_specific_special_tokens(special)
+    return tokenizer
+
+
+def _llava(case, template):
+    tokenizer, sizes = (
+        _tokenizer(case, image_token="<image>"),
+        {"size": {"shortest_edge": _SIDE}, "crop_size": _SIDE},
+    )
+    traits = {"vision_config": _SQUARE_TOWER | {"model_type": "clip_vision_model"}}
+    traits["image_token_index"] = tokenizer.image_token_id
+    if case.model_type == "llava_next":  # needs `image_sizes` as well as the pixels
         traits["image_grid_pinpoints"] = _GRIDS
         kind = transformers.LlavaNextProcessor
-        images = _image_processor("LlavaNextImageProcessor", image_grid_pinpoints=_GRIDS)
+        images = _image_processor("LlavaNextImageProcessor", image_grid_pinpoints=_GRIDS, **sizes)
     else:
-        kind, images = transformers.LlavaProcessor, _image_processor("CLIPImageProcessor")
+        kind, images = transformers.LlavaProcessor, _image_processor("CLIPImageProcessor", **sizes)
     processor = kind(
         images, tokenizer, _PATCH, "default", chat_template=template, num_additional_image_tokens=1
     )
     return traits, processor
 
 
-def with_images(case):
+def _gemma(case, template):
+    tokenizer = _tokenizer(case, boi_token="<image>", eoi_token="<end>", image_token="<patch>")
+    traits = {
+        f"{name}_token_index": getattr(tokenizer, f"{name}_token_id") for name in ("boi", "eoi", "image")
+    }
+    traits |= {"vision_config": _SQUARE_TOWER | {"image_size": 4 * _PATCH}, "mm_tokens_per_image": 16}
+    traits["text_config"] = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
+    images = _image_processor("Gemma3ImageProcessor", size={"height": 4 * _PATCH, "width": 4 * _PATCH})
+    return traits, transformers.Gemma3Processor(
+        images, tokenizer, chat_template=template, image_seq_length=16
+    )
+
+
+def _qwen(case, template):
+    signs = {name: f"<{name}>" for name in ("vision_start", "vision_end", "video", "image")}
+    tokenizer = _tokenizer(case, **{f"{name}_token": sign for name, sign in signs.items()})
+    traits = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in signs}
+    tower = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 2}
+    tower["out_hidden_size"] = case.hidden
+    text = {"rope_scaling": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}}
+    if case.model_type == "qwen2_5_vl":
+        tower |= {"window_size": 8, "fullatt_block_indexes": [1]}
+        kind = transformers.Qwen2_5_VLProcessor
+    else:
+        tower |= {"num_position_embeddings": 16}
+        kind = transformers.Qwen3VLProcessor
+    if case.model_type == "qwen3_vl":
+        tower["deepstack_visual_indexes"] = [0, 1]
+    if case.model_type == "qwen3_5":
+        text["layer_types"] = ["linear_attention", "full_attention"]
+        text["partial_rotary_factor"] = 1.0
+
+    class WithoutVideo(kind):
+        """Their processors of video need torchvision."""
+
+        def check_argument_for_proper_class(self, *_):
+            pass
+
+    images = _image_processor("Qwen2VLImageProcessor", patch_size=2, min_pixels=16, max_pixels=1024)
+    template = template.replace("<image>", "<vision_start><image><vision_end>")
+    processor = WithoutVideo(images, tokenizer, chat_template=template)
+    return traits | {"vision_config": tower, "text_config": text}, processor
+
+
+def traits_and_processor(case, template=TEMPLATE):
+    """Raises ImportError where this release of transformers needs torchvision for the model."""
+    family = {"llava": _llava, "llava_next": _llava, "gemma3": _gemma}.get(case.model_type, _qwen)
+    return family(case, template)
+
+
+def with_images(case, counts=(1,)):
+    """Rows have these numbers of pictures in turn. Every other row asks what the one before it asks."""
     traits, processor = traits_and_processor(case)
-    image_token, draw = traits["image_token_index"], random.Random(case.seed)
-    rows = make_rows(case.but(chat=True, vocabulary=image_token), case.batch * case.steps, case.seed)
-    for row in rows:
-        size = draw.choice([(8, 16), (16, 8), (16, 6)])
-        image = Image.frombytes("RGB", size, draw.randbytes(3 * size[0] * size[1]))
+    words, draw = case.vocabulary - SPECIAL, random.Random(case.seed)
+    rows = make_rows(
+        case.but(chat=True, vocabulary=words), case.batch * case.accumulation * case.steps, case.seed
+    )
+    questions = [row["prompt"][0]["content"] for row in rows]
+    for number, row in enumerate(rows):
+        row["prompt"][0]["content"] = questions[number - number % 2]
+        sizes = draw.choices([(8, 16), (16, 8), (16, 6)], k=counts[number % len(counts)])
+        images = [Image.frombytes("RGB", size, draw.randbytes(3 * size[0] * size[1])) for size in sizes]
         for column in row.keys() - {"label"}:
-            parts = [{"type": "image", "text": None}] if column == "prompt" else []
+            parts = [{"type": "image", "text": None}] * len(images) if column == "prompt" else []
             row[column][0]["content"] = [*parts, {"type": "text", "text": row[column][0]["content"]}]
-        row |= {"image": image} if case.trainer == "grpo" else {"images": [image]}
-    options = {"generation_kwargs": {"suppress_tokens": [image_token]}} if case.trainer == "grpo" else {}
-    options["remove_unused_columns"] = False  # or old DPO drops the pixels
-    return case.but(traits=traits, rows=rows, arguments={"processing_class": processor}, options=options)
+        row |= {"image": images[0]} if case.trainer == "grpo" and counts == (1,) else {"images": images}
+    options = {"remove_unused_columns": False}  # or old DPO drops the pixels
+    if case.trainer == "grpo":
+        options["generation_kwargs"] = {"suppress_tokens": list(range(words, case.vocabulary))}
+    arguments = {"processing_class": processor, **case.arguments}
+    return case.but(traits=traits, rows=rows, arguments=arguments, options=options | dict(case.options))

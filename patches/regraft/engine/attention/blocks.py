@@ -45,11 +45,15 @@ class Segments(Buckets):
     def __call__(
         self, backend: Backend, query: Tensor, key: Tensor, value: Tensor, window: int | None
     ) -> Tensor:
-        as_sdpa = dataclasses.replace(backend, name="sdpa", function=sdpa_attention_forward)
-        is_plain = backend.function is flex_attention_forward and backend.options.get("softcap") is None
-        # SDPA keeps no scores for the backward pass.
-        backend = as_sdpa if is_plain and as_sdpa.is_plain_sdpa else flex.on(flex.unfused, backend)
-        return super().__call__(backend, query, key, value, window)
+        return super().__call__(with_dense_masks(backend), query, key, value, window)
+
+
+def with_dense_masks(backend: Backend) -> Backend:
+    """What a flex backend computes, without compiling."""
+    as_sdpa = dataclasses.replace(backend, name="sdpa", function=sdpa_attention_forward)
+    is_plain = backend.function is flex_attention_forward and backend.options.get("softcap") is None
+    # SDPA keeps no scores for the backward pass.
+    return as_sdpa if is_plain and as_sdpa.is_plain_sdpa else flex.on(flex.unfused, backend)
 
 
 class BlocksOrSegments:

@@ -10,6 +10,7 @@ from torch import Tensor
 from regraft.engine import devices
 from regraft.engine.attention import batched, looped
 from regraft.engine.attention.routing import Backend
+from regraft.engine.attention.two_way import TwoWay
 from regraft.engine.packing.layout import Layout, Loan, Row
 
 WindowRule = Callable[[Backend], int | None]
@@ -22,6 +23,7 @@ class KeyStore:
     loans: list[Loan]
     kept: Tensor  # the packed tokens that they belong to
     layers: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # [1, heads, kept, size]
+    pixels: Tensor | None = None  # of the lender's batch. Other pictures would have the same letters
 
     @classmethod
     def for_prefixes(cls, layout: Layout, lengths: list[int], device: torch.device) -> "KeyStore":
@@ -42,6 +44,7 @@ class PackedAttention:
         self.calls = 0
         self.keep_in: KeyStore | None = None
         self.only_reads = False  # set around the last layer, whose other outputs nothing uses
+        self.two_way: TwoWay | None = None
         self._window_of = window_of
         self._lender = lender if len(layout.borrowed) else None
         self._borrowed: Tensor | None = None
@@ -62,10 +65,12 @@ class PackedAttention:
             value = torch.cat([value, lent_value[:, :, self._borrowed]], dim=2)
         self.calls += 1
         window = self._window_of(backend)
+        two_way = self.two_way if self.two_way and self.two_way.applies(window, self.only_reads) else None
         if window is not None and window >= self.layout.longest:
             window = None
         form = self._on_cpu if loops_on(query.device) and backend.name in ("sdpa", "eager") else self._batched
-        return form(backend, query, key, value, window, self.only_reads)
+        causal = form(backend, query, key, value, window, self.only_reads)
+        return two_way(backend, query, key, value, window, causal) if two_way else causal
 
 
 def loops_on(device: torch.device) -> bool:

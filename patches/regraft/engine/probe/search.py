@@ -82,7 +82,7 @@ class Search:
             reason = f"the trainer's head differs from the model's: {self.failure}"
             return replace(plan, reason=reason)
         # Untrimmed, the layers round as the model's own do, so the head alone is compared.
-        plan = replace(plan, tier="rows", **found)
+        plan = replace(plan, tier="rows", tolerance=self.tolerance, **found)
         trimmed = replace(plan, trims_columns=True)
         if self._is_exact and self._holds(trimmed, own):
             plan = trimmed

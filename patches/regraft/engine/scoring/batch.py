@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from regraft.engine.attention.packed import KeyStore
+from regraft.engine.media.spelling import FIRST_LETTER, Spelling
 from regraft.engine.packing.layout import Row
 
 
@@ -24,6 +25,7 @@ class Batch:
     idle: Tensor | None = None  # [rows]: no gradient will reach these
     support: Tensor | None = None  # [rows, last columns, K]: what each token was drawn from, padded with -1
     stock_tokens: int | None = None  # of stock's padded pass, if that is not this batch
+    spelling: Spelling | None = None  # of its media, for packing
 
     @property
     def stock_size(self) -> int:
@@ -42,6 +44,8 @@ class Batch:
             idle=None if self.idle is None else self.idle[:rows],
             **changes,
         )
+        if self.spelling:
+            vars(part)["spelling"] = dataclasses.replace(self.spelling, letters=self.letters[:rows, :width])
         *tables, idle = self.on_host
         vars(part)["on_host"] = (*(table[:rows, :width] for table in tables), idle[:rows])
         return part
@@ -58,9 +62,14 @@ class Batch:
         predicts = np.pad(scored[:, 1:] != 0, ((0, 0), (0, 1)))
         return tokens, attended != 0, predicts, idle_rows[:, 0] != 0
 
+    @property
+    def letters(self) -> np.ndarray:
+        """The ids, in which the tokens of different pictures differ."""
+        return self.spelling.letters if self.spelling else self.on_host[0]
+
     def token_counter(self, prompt_width: int) -> Callable[[slice], int]:
         """A bound on the tokens that some of these rows pack into."""
-        tokens, attended, _, _ = self.on_host
+        tokens, attended = self.letters, self.on_host[1]
         lengths = (part.sum(1).tolist() for part in np.split(attended, [prompt_width], axis=1))
         rows = list(zip(equal_rows(tokens[:, :prompt_width]), *lengths, strict=True))
         return lambda part: (
@@ -69,7 +78,7 @@ class Batch:
         )
 
     def obstacle_to_packing(self) -> str | None:
-        if self.media:
+        if self.media and not self.spelling:
             return f"the batch has {', '.join(sorted(self.media))}"
         _, attended, predicts, _ = self.on_host
         if (np.diff(attended.astype(np.int8), prepend=0) == 1).sum(1).max() > 1:
@@ -80,11 +89,12 @@ class Batch:
 
     def rows(self, chosen: np.ndarray, counts_padding: bool) -> list[Row]:
         """Rows without their padding and, unless a balancing loss counts them, their unread ends."""
-        tokens, attended, predicts, _ = self.on_host
+        tokens, (_, attended, predicts, _) = self.letters, self.on_host
         rows = []
         for index in np.flatnonzero(chosen):
             present, reads = np.flatnonzero(attended[index]), np.flatnonzero(predicts[index])
             first, last = int(present[0]), present[-1] if self.aux_loss else reads[-1]
+            last = np.flatnonzero(tokens[index] >= FIRST_LETTER).max(initial=last)  # no picture is cut
             rows.append(Row(tokens[index, first : last + 1], first if counts_padding else 0, reads - first))
         return rows
 

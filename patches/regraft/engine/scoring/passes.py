@@ -15,6 +15,8 @@ from regraft.engine.attention.packed import PackedAttention
 from regraft.engine.head import tiled_head
 from regraft.engine.head.softmax import Request, Values
 from regraft.engine.layers import fusion, lora
+from regraft.engine.media import packed as packed_media
+from regraft.engine.media.spelling import Spelling
 from regraft.engine.mixing import mixers
 from regraft.engine.scoring import last_layer
 from regraft.engine.scoring.plan import Plan
@@ -37,19 +39,29 @@ def quiet_options(language_model: Any, aux_loss: bool = False) -> dict[str, Any]
 
 @contextmanager
 def packed_inputs(
-    language_model: Any, plan: Plan, attention: PackedAttention, device: torch.device, aux_loss: bool = False
+    language_model: Any,
+    plan: Plan,
+    attention: PackedAttention,
+    device: torch.device,
+    aux_loss: bool = False,
+    spelling: Spelling | None = None,
 ) -> Iterator[dict[str, Any]]:
-    """The arguments that make the model run a layout, valid inside the block."""
+    """The arguments that make the model run a layout, valid inside the block.
+
+    With a `spelling`, the layout's tokens are its letters.
+    """
     layout = attention.layout
     mask = routing.carrier(language_model, attention, len(layout.tokens), device)
-    tokens, positions = devices.upload_all(device, layout.tokens, layout.positions)
-    inputs = {
-        "input_ids": tokens[None],
-        "position_ids": positions[None],
-        "attention_mask": mask,
-        **quiet_options(language_model, aux_loss),
-    }
+    inputs = {"attention_mask": mask, **quiet_options(language_model, aux_loss)}
     with ExitStack() as stack:
+        if spelling is None:
+            tokens, positions = devices.upload_all(device, layout.tokens, layout.positions)
+            inputs |= {"input_ids": tokens[None], "position_ids": positions[None]}
+        else:
+            assert plan.media is not None
+            always = plan.sharded or torch.is_grad_enabled()
+            media = packed_media.inputs(language_model, spelling, plan.media, attention, device, always)
+            inputs |= stack.enter_context(media)
         if plan.fusion.kinds:
             stack.enter_context(fusion.fused(language_model, plan.fusion))
         if plan.mixers:

@@ -8,6 +8,7 @@ from regraft.engine.attention.packed import WindowRule
 from regraft.engine.attention.windows import no_window
 from regraft.engine.head.softmax import LogitTransform
 from regraft.engine.layers.fusion import Recipe
+from regraft.engine.media.packed import Treatment
 from regraft.engine.mixing.mixers import Mixer
 from regraft.engine.traits import Traits
 
@@ -21,11 +22,13 @@ class Plan:
     reason: str = ""  # why the tier is no better
     sharded: bool = False
     vocabulary: int = 0
+    tolerance: float = 0.0  # the relative error that rounding alone stays under
     transform: LogitTransform = LogitTransform()  # noqa: RUF009 (frozen)
     window_of: WindowRule = no_window
     positions: Literal["either", "padded", "unpadded"] = "padded"  # whether left padding counts
     mixers: tuple[Mixer, ...] = ()
     lone_rows_see_padding: bool = False  # some mixers ignore the mask of a batch of one
+    media: Treatment | None = None
     trims_last_layer: bool = False
     fusion: Recipe = Recipe()  # noqa: RUF009 (frozen)
     trims_columns: bool = False

@@ -44,6 +44,8 @@ def score(
 
     _, attended, predicts, idle = batch.on_host
     needed = np.asarray((attended if batch.aux_loss else predicts).any(1))
+    if lender and lender.pixels is not _pixels(batch):
+        lender = None
     if not splits:
         layout = _layout(plan, batch, needed, lender)
         store = _store(model, plan, batch, layout) if lend else None
@@ -73,7 +75,20 @@ def obstacle(plan: Plan, batch: Batch) -> str | None:
         return f"its attention changes beyond {limit} tokens"
     if plan.lone_rows_see_padding and batch.stock_size == width and not batch.on_host[1][:, 0].all():
         return "its convolution or state-space layers read the left padding of a batch of one row"
-    return batch.obstacle_to_packing()
+    return batch.obstacle_to_packing() or _obstacle_in_media(plan, batch)
+
+
+def _obstacle_in_media(plan: Plan, batch: Batch) -> str | None:
+    spelling, treatment = batch.spelling, plan.media
+    if spelling is None:
+        return None
+    if treatment is None or treatment.kind != spelling.kind:
+        return "the model has not been tried on such images"
+    if treatment.two_way and spelling.touching:
+        return "two pictures with no token between them see each other"
+    if treatment.has_axes and plan.traits.width_matters(batch.input_ids.shape[1]):
+        return "its rotary frequencies follow the positions in its pictures"
+    return None
 
 
 def _splits(model: nn.Module, plan: Plan, batch: Batch) -> bool:
@@ -120,13 +135,19 @@ def _store(
     sizes, device = costs.of(model), batch.input_ids.device
     most = sizes.most_keys(batch.stock_size, len(layout.tokens), len(layout.reads), torch.is_grad_enabled())
     lengths, tokens = lending.prefixes(layout, borrowers, most)
-    return KeyStore.for_prefixes(layout, lengths, device) if sizes.repays_loan(device, tokens) else None
+    if not sizes.repays_loan(device, tokens):
+        return None
+    return dataclasses.replace(KeyStore.for_prefixes(layout, lengths, device), pixels=_pixels(batch))
+
+
+def _pixels(batch: Batch) -> Tensor | None:
+    return batch.spelling.source if batch.spelling else None
 
 
 def _layout(plan: Plan, batch: Batch, chosen: np.ndarray, lender: KeyStore | None) -> Layout:
     width = batch.input_ids.shape[1]
     rows = batch.rows(chosen, plan.counts_padding(width))
-    any_token = batch.on_host[0][0, -1:]
+    any_token = batch.letters.min(keepdims=True)[0]  # but none of a picture
     if not any(len(row.reads) for row in rows):  # all weights still get a gradient, of zeros
         rows.append(Row(any_token, 0, _FIRST))
     if plan.traits.width_matters(width):
@@ -154,7 +175,7 @@ def _packed_pass(
     places = np.stack([np.zeros_like(layout.reads), layout.reads])
     reads, targets = _reads_and_targets(plan, batch, chosen, places)
     with passes.packed_inputs(
-        models.language_model(model), plan, attention, device, batch.aux_loss
+        models.language_model(model), plan, attention, device, batch.aux_loss, batch.spelling
     ) as inputs:
         return passes.run(model, plan, inputs, reads, targets, request)
 

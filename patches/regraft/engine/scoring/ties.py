@@ -16,7 +16,7 @@ _OF_THE_TARGET = {"log_probs", "is_top1"}
 
 def tied(batch: Batch, slots: np.ndarray, values: Values) -> tuple[Tensor, Values]:
     """The slots on the device, and their values. The lowest slot serves: later ones may lack gradients."""
-    tokens, attended, _, _ = batch.on_host
+    tokens, attended = batch.letters, batch.on_host[1]
     prefixes = _prefixes(np.where(attended, tokens, -1))
     rows, columns = slots.nonzero()
     own, count = slots[rows, columns], len(values["log_probs"])

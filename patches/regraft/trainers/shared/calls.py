@@ -14,6 +14,8 @@ from regraft.core import notices
 from regraft.core.changes import overriding_all
 from regraft.engine import devices, models, ranks, structure, traits
 from regraft.engine.head.softmax import Request
+from regraft.engine.media import spelling
+from regraft.engine.probe import media as media_probe
 from regraft.engine.probe import planner
 from regraft.engine.scoring import scorer
 from regraft.engine.scoring.batch import Batch, Scores
@@ -27,10 +29,6 @@ Score = Callable[[nn.Module, Plan, Batch, Request], Scores]
 
 _HANDLED = {"input_ids", "attention_mask", "use_cache", "logits_to_keep", "output_router_logits"}
 _UNREAD = {"output_hidden_states"}  # asked for by old DPO; the rules verify that nothing reads them
-_MEDIA = {
-    *("pixel_values", "pixel_attention_mask", "pixel_position_ids", "image_grid_thw", "image_sizes"),
-    *("image_position_ids", "spatial_shapes", "token_type_ids", "mm_token_type_ids"),
-}
 _SEEN = "the user's code sees the layers' inputs"
 
 
@@ -84,7 +82,7 @@ class Call:
         is_void, refusal = not self.assumptions.hold(spec.head), self.refusal
         if models.language_model(self.model) is not None:
             refusal = refusal or traits.passing_obstacle(self.model)
-        if unknown := set(inputs) - handled - _UNREAD - _MEDIA:
+        if unknown := set(inputs) - handled - _UNREAD - spelling.NAMES:
             refusal = refusal or f"the model is called with {', '.join(sorted(unknown))}"
         if on_any_rank(self.model, is_void or refusal is not None):
             raise Unsupported("" if is_void else refusal or "another rank's batch needs it")
@@ -104,9 +102,12 @@ class Call:
             return None
         inputs = self.inputs
         aux_loss = bool(inputs.get("output_router_logits"))
-        media = {name: value for name, value in inputs.items() if name in _MEDIA and value is not None}
+        media = {
+            name: value for name, value in inputs.items() if name in spelling.NAMES and value is not None
+        }
         support = inputs.get("support_ids")
         batch = Batch(inputs["input_ids"], inputs["attention_mask"], scored, media, aux_loss, support=support)
+        plan, batch = media_probe.prepared(self.model, plan, batch)
         scores = self.score(self.model, plan, batch, self.request)
         self._report(plan, scores)
         if (log_probs := scores.values["log_probs"]).grad_fn is not None:

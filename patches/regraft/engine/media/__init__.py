@@ -1,0 +1,1 @@
+"""Pictures and token types in a packed pass."""

@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import tiny
+from regraft.engine.media import pictures, spelling
+from regraft.engine.unsupported import Unsupported
+
+IMAGE = 9
+
+
+def test_pictures_are_equal_only_if_every_pixel_is():
+    """Drawings are mostly alike, so the few pixels that are looked at first do not tell them apart."""
+    pixels = torch.ones(6, 3, 64, 64)
+    pixels[[1, 4], 0, 0, 1] = pixels[[2, 5], 0, 0, 2] = 0
+    assert pictures.first_equals(pictures.split({"pixel_values": pixels})) == [0, 1, 2, 0, 1, 2]
+
+
+def test_the_same_patches_in_another_grid_are_another_picture():
+    grids = torch.tensor([[1, 2, 4], [1, 4, 2], [1, 2, 4]])
+    found = pictures.split({"pixel_values": torch.ones(24, 5), "image_grid_thw": grids})
+    assert pictures.first_equals(found) == [0, 1, 0]
+
+
+@pytest.fixture(scope="module")
+def model():
+    made = tiny.model()
+    made.config = transformers.LlavaConfig(text_config=made.config, image_token_index=IMAGE)
+    made.get_decoder = lambda: made.model
+    return made
+
+
+def spelt(model, rows, shades, mask=None, **more):
+    ids = torch.tensor([[int(token) for token in row] for row in rows])
+    pixels = torch.tensor(shades, dtype=torch.float32)[:, None, None, None].expand(-1, 3, 2, 2)
+    return spelling.read(model, ids, ids != 0 if mask is None else mask, {"pixel_values": pixels, **more})
+
+
+def test_touching_pictures_are_told_apart_by_their_sizes(model):
+    found = spelt(model, ["299993", "000233", "029934"], [5, 6, 5])
+    letters = np.where(found.letters >= spelling.FIRST_LETTER, found.letters - spelling.FIRST_LETTER + 10, 0)
+    assert letters.tolist() == [[0, 10, 11, 12, 13, 0], [0] * 6, [0, 0, 10, 11, 0, 0]]
+    assert (len(found.pictures), found.touching) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("rows", "shades", "more", "reason"),
+    [
+        (["29993"], [5, 6], {}, "cannot be told apart"),
+        (["29993", "22293"], [5, 6, 7, 8], {"image_sizes": torch.ones(4, 2)}, "cannot be told apart"),
+        (["29939"], [5, 5], {}, "differ in their number of tokens"),
+        (["2993"], [5], {"image_sizes": torch.ones(2, 2)}, "one entry for each picture"),
+        (["2993"], [5], {"image_sizes": [[2, 2]]}, "not given as tensors"),
+        (["2993"], [5], {"token_type_ids": torch.tensor([[0, 1, 1, 1]])}, "mark other tokens"),
+        (["2993"], [5], {"mask": torch.tensor([[0, 0, 1, 1]])}, "a picture is masked"),
+    ],
+)
+def test_tokens_and_pictures_that_do_not_match_are_refused(model, rows, shades, more, reason):
+    with pytest.raises(Unsupported, match=reason):
+        spelt(model, rows, shades, **more)
