@@ -164,7 +164,7 @@ def test_no_keys_of_kto_last_into_the_backward_pass(refused, options, tmp_path, 
 
     monkeypatch.setattr(KeyStore, "for_prefixes", watched)
     monkeypatch.setattr(
-        kto.calls, "unknown_loss", lambda *_: "of a test" if next(calls) % 2 == refused else None
+        kto.losses, "unknown", lambda *_: "of a test" if next(calls) % 2 == refused else None
     )
     run.trainer.accelerator.backward = checked
     assert measure(run).report["kto"].counts["packed"]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from regraft.rewriting import Patch
-from regraft.upstream import attributes, bodies
+from regraft.upstream import attributes, bodies, releases
 
 
 class UserCode(Enum):
@@ -39,7 +39,7 @@ class Saving:
 @dataclass(frozen=True, kw_only=True)
 class TrainerSpec:
     title: str  # as in TRL's class names
-    patches: tuple[Patch, ...]  # one has the trainer's name, and must have rules for every release
+    patches: tuple[Patch, ...]  # one has the trainer's name, and rules for every release in its window
     head: Saving  # without it, a call of the model is stock's
     packing: Saving
     other_savings: tuple[Saving, ...] = ()
@@ -49,6 +49,11 @@ class TrainerSpec:
     @property
     def name(self) -> str:
         return self.title.lower()
+
+    @property
+    def window(self) -> str:
+        """The releases of TRL that regraft has rules for. On the others the trainer is stock."""
+        return releases.TRAINER_WINDOWS.get(self.title, "")
 
     @property
     def savings(self) -> tuple[Saving, ...]:

@@ -21,10 +21,14 @@ class Args(Protocol):
     get_process_log_level: Callable[[], int]
 
 
-@view("trl.GRPOConfig")
-class GRPOArgs(Args, Protocol):
-    model_init_kwargs: dict[str, Any] | str | None
+@view("trl.GRPOConfig", "trl.RLOOConfig")
+class OnlineArgs(Args, Protocol):
     steps_per_generation: int
+
+
+@view("trl.GRPOConfig")
+class GRPOArgs(OnlineArgs, Protocol):
+    model_init_kwargs: dict[str, Any] | str | None
     num_iterations: int
     temperature: float
     beta: float

@@ -27,3 +27,9 @@ KTO = frozenset({"kto", "apo_zero_unpaired"})
 def grpo() -> frozenset[str]:
     types = frozenset(GRPO_DENOMINATORS)
     return types if releases.has(releases.LUSPO_IGNORES_PADDING) else types - {"luspo"}
+
+
+def unknown(chosen: str | list[str], known: frozenset[str]) -> str | None:
+    """A loss that we have not read could use values at positions that are no longer computed."""
+    others = sorted(set([chosen] if isinstance(chosen, str) else chosen) - known)
+    return f"loss type {others[0]!r} is not known to ignore padding on this release" if others else None

@@ -10,6 +10,9 @@ from typing import Any
 from regraft.core import caps
 from regraft.upstream import views
 
+# The trainers that regraft covers on only some releases. Their views hold only there.
+TRAINER_WINDOWS = dict.fromkeys(("RLOO", "SFT", "Reward"), ">=1.0.0")
+
 # Scoring
 FUSED_HEAD = ">=1.15.0"  # TRL has its own, so its trainers see no logits, and entropy always has a gradient
 SCORES_PADDING = "<1.15.0"  # that head gives zeros there

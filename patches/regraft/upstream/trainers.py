@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Annotated, Any, Protocol
 
-from regraft.upstream.configs import Args, DPOArgs, GRPOArgs, KTOArgs
+from regraft.upstream.configs import Args, DPOArgs, GRPOArgs, KTOArgs, OnlineArgs
 from regraft.upstream.views import Window, view
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class Trainer(Protocol):
     compute_loss_context_manager: Callable[[], Any]
 
 
-@view("trl.GRPOTrainer", "trl.DPOTrainer", "trl.KTOTrainer")
+@view("trl.GRPOTrainer", "trl.RLOOTrainer", "trl.DPOTrainer", "trl.KTOTrainer")
 class TrainerWithReference(Trainer, Protocol):
     ref_model: "PreTrainedModel | None"
 
@@ -56,15 +56,25 @@ class KTOTrainer(TrainerWithReference, Protocol):
     label_pad_token_id: Annotated[int, Window("<0.28.0")]
 
 
+@view("trl.GRPOTrainer", "trl.RLOOTrainer")
+class OnlineTrainer(TrainerWithReference, Protocol):
+    args: OnlineArgs
+    num_generations: int
+    num_iterations: int
+    temperature: float
+    aux_loss_enabled: Annotated[bool, Window(">=1.7.0")]
+    _step: int
+    _buffered_inputs: list[Inputs]  # None before the first generation
+    _metrics: dict[str, dict[str, list[Any]]]
+
+
 @view("trl.GRPOTrainer")
-class GRPOTrainer(TrainerWithReference, Protocol):
+class GRPOTrainer(OnlineTrainer, Protocol):
     args: GRPOArgs
 
     # Sampling
-    num_generations: int
     num_generations_eval: Annotated[int, Window(">=0.26.0")]
     max_completion_length: int
-    temperature: float
     generation_config: Any
     reward_weights: "Tensor"
     pad_to_multiple_of: Annotated[int | None, Window(">=1.0.0")]
@@ -77,18 +87,13 @@ class GRPOTrainer(TrainerWithReference, Protocol):
     # The loss
     loss_type: str
     beta: float
-    num_iterations: int
     top_entropy_quantile: Annotated[float, Window(">=0.20.0")]
-    aux_loss_enabled: Annotated[bool, Window(">=1.7.0")]
     _entropy_bonus_enabled: Annotated[bool, Window(">=1.8.0")]
-    _step: int
-    _buffered_inputs: list[Inputs]  # None before the first generation
     _get_per_token_logps: Annotated[Callable[..., Any], Window("<0.20.0")]
     _get_per_token_logps_and_entropies: Annotated[Callable[..., Any], Window(">=0.20.0")]
     compute_liger_loss: Annotated[Callable[..., Any], Window("<1.14.0")]
 
     # What it logs
-    _metrics: dict[str, dict[str, list[Any]]]
     _textual_logs: Annotated[dict[str, Any], Window("<0.20.0")]
     _logs: Annotated[dict[str, Any], Window(">=0.20.0")]
     _pending_metrics: Annotated[dict[str, Any], Window(">=1.0.0")]

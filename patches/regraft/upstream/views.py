@@ -41,6 +41,6 @@ def attributes() -> Iterator[tuple[str, str]]:
 
 @functools.cache
 def window(protocol: type, name: str) -> str:
-    annotation = inspect.get_annotations(protocol)[name]
+    annotation = next(own[name] for own in map(inspect.get_annotations, protocol.__mro__) if name in own)
     marks = [mark for mark in getattr(annotation, "__metadata__", ()) if isinstance(mark, Window)]
     return marks[0].releases if marks else ""

@@ -18,7 +18,8 @@ from regraft import RegraftError
 from regraft.core import notices
 from regraft.engine.devices import recording
 from regraft.engine.generation import fixed_cache, replaying
-from regraft.trainers.grpo import rollouts
+from regraft.trainers import grpo
+from regraft.trainers.online import rollouts
 
 pytestmark = pytest.mark.usefixtures("as_gpu")
 
@@ -48,7 +49,7 @@ def inputs(**settings):
 def ours(model, arguments):
     notices.clear()
     torch.manual_seed(3)
-    return rollouts.generate(TRAINER, model, **arguments)
+    return rollouts.generate(grpo.SPEC, TRAINER, model, **arguments)
 
 
 def same_as_stock(model, arguments=None, stock_model=None, stock_arguments=None):

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from regraft.core import notices
 from regraft.engine.devices import card
-from regraft.trainers.grpo import hooks
+from regraft.trainers import TRAINERS
+from regraft.trainers.online import hooks
 
 
 class _Tally(threading.local):  # rollouts may be sampled in a thread of their own
@@ -67,4 +68,5 @@ class Meter(transformers.TrainerCallback):
 
 
 def _decoded() -> int:
-    return notices.counts["grpo-rollouts"]["computed tokens"]
+    sampling = (spec for spec in TRAINERS.values() if spec.samples)
+    return sum(notices.counts[f"{spec.name}-rollouts"]["computed tokens"] for spec in sampling)

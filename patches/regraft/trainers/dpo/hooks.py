@@ -57,5 +57,5 @@ def _call(
     extras: frozenset[str] = frozenset(),
     refusal: str | None = None,
 ) -> calls.Call:
-    refusal = refusal or calls.unknown_loss(trainer.args.loss_type, losses.DPO)
+    refusal = refusal or losses.unknown(trainer.args.loss_type, losses.DPO)
     return calls.Call(Assumptions(SPEC, trainer, model), model, inputs, Request(extras=extras), refusal)

@@ -1,12 +1,15 @@
-from regraft.trainers.grpo import rules, savings
-from regraft.trainers.spec import TrainerSpec
+from regraft.trainers.grpo import loss, rules
+from regraft.trainers.online import savings
+from regraft.trainers.online.spec import OnlineSpec
 
-SPEC = TrainerSpec(
+_HEAD, _PACKING, _OTHERS = savings.of("grpo")
+
+SPEC = OnlineSpec(
     title="GRPO",
     patches=rules.PATCHES,
-    head=savings.HEAD,
-    packing=savings.PACKING,
-    other_savings=savings.OTHERS,
+    head=_HEAD,
+    packing=_PACKING,
+    online=_OTHERS,
+    loss_of=loss.loss_of,
     columns=(),
-    samples=True,
 )

@@ -98,7 +98,7 @@ def _call(
     extras: frozenset[str] = frozenset(),
     refusal: str | None = None,
 ) -> calls.Call:
-    refusal = refusal or calls.unknown_loss(trainer.loss_type, losses.KTO)
+    refusal = refusal or losses.unknown(trainer.loss_type, losses.KTO)
     assumptions = Assumptions(SPEC, trainer, model)
     score = _sharing_prompts(trainer, assumptions, model, rows)
     return calls.Call(assumptions, model, inputs, Request(extras=extras), refusal, score)

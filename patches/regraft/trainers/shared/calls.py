@@ -172,12 +172,6 @@ def named(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     return dict(zip(["input_ids"], args, strict=bool(args))) | kwargs
 
 
-def unknown_loss(chosen: str | list[str], known: frozenset[str]) -> str | None:
-    """A loss that we have not read could use values at positions that are no longer computed."""
-    unknown = sorted(set([chosen] if isinstance(chosen, str) else chosen) - known)
-    return f"loss type {unknown[0]!r} is not known to ignore padding on this release" if unknown else None
-
-
 def _with_trls_head(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | None]:
     output = model(
         input_ids=batch.input_ids,

@@ -1,4 +1,4 @@
-"""GRPO's call of `generate`."""
+"""A trainer's call of `generate`."""
 
 from typing import Any
 
@@ -9,12 +9,11 @@ from regraft.engine import devices, models
 from regraft.engine.generation import decoding, eligibility, generating, replaying
 from regraft.engine.scoring.plan import Plan
 from regraft.engine.unsupported import Unsupported
-from regraft.trainers.grpo import SPEC, savings
+from regraft.trainers.online.spec import OnlineSpec
 from regraft.trainers.shared import calls
 from regraft.trainers.shared.assumptions import Assumptions
-from regraft.upstream.trainers import GRPOTrainer
+from regraft.upstream.trainers import OnlineTrainer
 
-_PATCH = "grpo-rollouts"
 _NOT_REPLAYED = "decoding is not replayed, so each token is started from Python, because {}"
 _NO_CONTEXT = (
     "with gradient checkpointing on, these releases of TRL and transformers sample each token without its "
@@ -22,9 +21,10 @@ _NO_CONTEXT = (
 )
 
 
-def generate(trainer: GRPOTrainer, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if calls.on_any_rank(model, not Assumptions(SPEC, trainer, model).hold(savings.ROLLOUTS)):
-        notices.count(_PATCH, "stock")
+def generate(spec: OnlineSpec, trainer: OnlineTrainer, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    patch = spec.online.rollouts.patch
+    if calls.on_any_rank(model, not Assumptions(spec, trainer, model).hold(spec.online.rollouts)):
+        notices.count(patch, "stock")
         return model.generate(*args, **kwargs)
     inputs = calls.named(args, kwargs)
     device = inputs["input_ids"].device
@@ -33,32 +33,32 @@ def generate(trainer: GRPOTrainer, model: Any, /, *args: Any, **kwargs: Any) -> 
     try:
         plan = eligibility.plan_for(model, inputs, in_float32)
     except eligibility.StockLosesContext:
-        notices.count(_PATCH, "stock")
-        notices.warn(_PATCH, _NO_CONTEXT)
+        notices.count(patch, "stock")
+        notices.warn(patch, _NO_CONTEXT)
         return model.generate(*args, **kwargs)
     except Unsupported as reason:
-        calls.stock(_PATCH, str(reason))
+        calls.stock(patch, str(reason))
         return model.generate(*args, **kwargs)
     if devices.acts_as_gpu(device):
-        plan = _with_replay(model, plan, inputs)
+        plan = _with_replay(patch, model, plan, inputs)
     result, counts = generating.generate(model, plan, inputs)
     for event, times in {"packed": 1, **counts}.items():
-        notices.count(_PATCH, event, times)
+        notices.count(patch, event, times)
     history = decoding.history_of(models.language_model(model))
     if counts[replaying.OUT_OF_MEMORY]:
-        notices.warn(_PATCH, _NOT_REPLAYED.format("a recording ran out of memory"))
+        notices.warn(patch, _NOT_REPLAYED.format("a recording ran out of memory"))
     if history.refusal:
-        notices.warn(_PATCH, _NOT_REPLAYED.format(history.refusal))
+        notices.warn(patch, _NOT_REPLAYED.format(history.refusal))
     if history.failure:
-        notices.fallback(_PATCH, _NOT_REPLAYED.format(history.failure))
+        notices.fallback(patch, _NOT_REPLAYED.format(history.failure))
     return result
 
 
-def _with_replay(model: Any, plan: Plan, inputs: dict[str, Any]) -> Plan:
+def _with_replay(patch: str, model: Any, plan: Plan, inputs: dict[str, Any]) -> Plan:
     try:
         if threads.thread.is_background:  # a capture would take over the generator that training draws from
             raise Unsupported("it runs beside training")
         return eligibility.with_replay(model, plan, inputs)
     except Unsupported as reason:
-        notices.warn(_PATCH, _NOT_REPLAYED.format(reason))
+        notices.warn(patch, _NOT_REPLAYED.format(reason))
         return plan

@@ -1,4 +1,4 @@
-"""What regraft keeps about a GRPO trainer from one hook to the next."""
+"""What regraft keeps about a trainer that samples from one hook to the next."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from regraft.core import state
 from regraft.engine.scoring.batch import Batch, Scores
-from regraft.upstream.trainers import GRPOTrainer, Inputs
+from regraft.upstream.trainers import Inputs, OnlineTrainer
 
 Values = Any  # what the log-prob method returns: [rows, width], or a tuple of such and None
 
@@ -41,5 +41,5 @@ class Progress:
     first_step: int = 0  # TRL's count of micro-batches when that call began
 
 
-def of(trainer: GRPOTrainer) -> Progress:
+def of(trainer: OnlineTrainer) -> Progress:
     return state.part(trainer.accelerator, Progress)  # a trainer that is a dataclass has no hash

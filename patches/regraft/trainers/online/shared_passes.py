@@ -20,13 +20,15 @@ from regraft.engine.head.softmax import Request
 from regraft.engine.scoring import scorer
 from regraft.engine.scoring.batch import Batch, Scores
 from regraft.engine.scoring.plan import Plan
-from regraft.trainers.grpo import loss_traits, progress, savings
+from regraft.trainers.online import loss_traits, progress
+from regraft.trainers.online.spec import OnlineSpec
 from regraft.trainers.shared.assumptions import Assumptions
-from regraft.upstream.trainers import GRPOTrainer, Inputs
+from regraft.upstream.trainers import Inputs, OnlineTrainer
 
 
 def score(
-    trainer: GRPOTrainer,
+    spec: OnlineSpec,
+    trainer: OnlineTrainer,
     assumptions: Assumptions,
     inputs: Inputs,
     model: nn.Module,
@@ -44,11 +46,11 @@ def score(
             shared.scores.values["log_probs"].backward(shared.collector.grad)
         shared = None
     if shared is None:
-        parts, joined = _joined(trainer, assumptions, inputs, model, plan, batch, request)
+        parts, joined = _joined(spec, trainer, assumptions, inputs, model, plan, batch, request)
         scores = scorer.score(model, plan, joined, request)
         if joined is batch:
             return scores
-        notices.count("grpo", "passes shared by micro-batches")
+        notices.count(spec.name, "passes shared by micro-batches")
         collector = scores.values["log_probs"].detach().requires_grad_()
         shared = progress.SharedPass(parts, joined, scores, collector, trainer.state, step)
 
@@ -90,7 +92,8 @@ def _closing(model: nn.Module, shared: progress.SharedPass) -> Tensor:
 
 
 def _joined(
-    trainer: GRPOTrainer,
+    spec: OnlineSpec,
+    trainer: OnlineTrainer,
     assumptions: Assumptions,
     inputs: Inputs,
     model: nn.Module,
@@ -110,8 +113,12 @@ def _joined(
         return [inputs], batch
     parts = _rest_of_step(trainer, inputs)
     count = 1
-    if len(parts) > 1 and scorer.obstacle(plan, batch) is None and assumptions.hold(savings.SHARED_PASSES):
-        everything = _concatenated(trainer, parts)
+    if (
+        len(parts) > 1
+        and scorer.obstacle(plan, batch) is None
+        and assumptions.hold(spec.online.shared_passes)
+    ):
+        everything = _concatenated(spec, trainer, parts)
         count = _fitting(everything, inputs["prompt_ids"].shape[1], len(batch.input_ids))
     if plan.sharded:
         count = ranks.smallest(count)
@@ -134,14 +141,14 @@ def _can_defer(model: nn.Module) -> bool:
     return not models.wrappers(model) & {"DeepSpeedEngine", "FullyShardedDataParallel"}
 
 
-def _rest_of_step(trainer: GRPOTrainer, inputs: Inputs) -> list[Inputs]:
+def _rest_of_step(trainer: OnlineTrainer, inputs: Inputs) -> list[Inputs]:
     index, together = loss_traits.place_in_buffer(trainer, inputs), loss_traits.micro_batches_in_step(trainer)
     if index is None:
         return []
     return trainer._buffered_inputs[index : index - index % together + together][: trainer.num_generations]
 
 
-def _concatenated(trainer: GRPOTrainer, parts: list[Inputs]) -> Batch:
+def _concatenated(spec: OnlineSpec, trainer: OnlineTrainer, parts: list[Inputs]) -> Batch:
     width = max(part["completion_ids"].shape[1] for part in parts)
 
     def column(kind: str) -> Tensor:
@@ -152,7 +159,7 @@ def _concatenated(trainer: GRPOTrainer, parts: list[Inputs]) -> Batch:
     mask = column("mask")
     scored = mask.clone()
     scored[:, :-width] = 0
-    idle = [rows for part in parts if (rows := loss_traits.idle_rows(trainer, part)) is not None]
+    idle = [rows for part in parts if (rows := loss_traits.idle_rows(spec, trainer, part)) is not None]
     return Batch(column("ids"), mask, scored, idle=torch.cat(idle) if idle else None)
 
 

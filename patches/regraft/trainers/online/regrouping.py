@@ -1,4 +1,4 @@
-"""Put a group's rows back together after GRPO's shuffle, so that they can share their prompt."""
+"""Put a group's rows back together after TRL's shuffle, so that they can share their prompt."""
 
 from typing import Any
 
@@ -10,40 +10,39 @@ from regraft.core import notices
 from regraft.engine import devices, traits
 from regraft.engine.probe import planner
 from regraft.engine.scoring.batch import equal_rows
-from regraft.trainers.grpo import SPEC, loss_traits, progress, savings
+from regraft.trainers.online import loss_traits, progress
+from regraft.trainers.online.spec import OnlineSpec
 from regraft.trainers.shared.assumptions import Assumptions
-from regraft.upstream.trainers import GRPOTrainer, Inputs
-
-_PATCH = "grpo-regroup"
+from regraft.upstream.trainers import Inputs, OnlineTrainer
 
 
-def regroup(trainer: GRPOTrainer, batch: Inputs) -> Inputs:
+def regroup(spec: OnlineSpec, trainer: OnlineTrainer, batch: Inputs) -> Inputs:
     """Rows move only between micro-batches that always share an optimizer step."""
-    now = progress.of(trainer)
+    now, patch = progress.of(trainer), spec.online.regrouping.patch
     now.regrouped = now.stock_parts = None
     together = loss_traits.micro_batches_in_step(trainer)
     if together == 1:
         return batch
     count = len(batch["prompt_ids"])
     rows = count // trainer.args.steps_per_generation
-    on_all_ranks = loss_traits.why_split_matters(trainer)
-    is_trls_loss = not Assumptions(SPEC, trainer, trainer.model).overrides(savings.REGROUPING)
+    on_all_ranks = loss_traits.why_split_matters(spec, trainer)
+    is_trls_loss = not Assumptions(spec, trainer, trainer.model).overrides(spec.online.regrouping)
     if not on_all_ranks and is_trls_loss and loss_traits.trains_off_policy(trainer):
         now.regrouped = progress.Regrouped()
     if reason := on_all_ranks or _why_batch_stays(trainer, batch):
-        notices.note(_PATCH, f"rows stay where TRL put them, because {reason}")
+        notices.note(patch, f"rows stay where TRL put them, because {reason}")
         return batch
-    if not rows or not _is_unseen(trainer):
+    if not rows or not _is_unseen(spec, trainer):
         return batch
     order = _order(batch["prompt_ids"], batch["completion_mask"].any(1), rows * together)
-    notices.count(_PATCH, "regrouped")
+    notices.count(patch, "regrouped")
     now.stock_parts = [_rows(batch, slice(at, at + rows)) for at in range(0, count - rows + 1, rows)]
     if now.regrouped:
         now.regrouped = progress.Regrouped(now.stock_parts, order)
     return _rows(batch, order)
 
 
-def before_micro_batch(trainer: GRPOTrainer) -> None:
+def before_micro_batch(spec: OnlineSpec, trainer: OnlineTrainer) -> None:
     """Give TRL its own micro-batches back if those still to come would not add up to stock's steps."""
     now = progress.of(trainer)
     if not trainer.model.training:
@@ -55,23 +54,23 @@ def before_micro_batch(trainer: GRPOTrainer) -> None:
     if (
         now.stock_parts
         and starts_step
-        and (loss_traits.why_split_matters(trainer) or not _is_unseen(trainer))
+        and (loss_traits.why_split_matters(spec, trainer) or not _is_unseen(spec, trainer))
     ):
         _ungroup(trainer)
 
 
-def _ungroup(trainer: GRPOTrainer) -> None:
+def _ungroup(trainer: OnlineTrainer) -> None:
     now = progress.of(trainer)
     if now.stock_parts and trainer._buffered_inputs:
         trainer._buffered_inputs = now.stock_parts
     now.stock_parts, now.regrouped = None, now.regrouped and progress.Regrouped()
 
 
-def _is_unseen(trainer: GRPOTrainer) -> bool:
-    return Assumptions(SPEC, trainer, trainer.model).hold(savings.REGROUPING)
+def _is_unseen(spec: OnlineSpec, trainer: OnlineTrainer) -> bool:
+    return Assumptions(spec, trainer, trainer.model).hold(spec.online.regrouping)
 
 
-def _why_batch_stays(trainer: GRPOTrainer, batch: Inputs) -> str | None:
+def _why_batch_stays(trainer: OnlineTrainer, batch: Inputs) -> str | None:
     if "pixel_values" in batch:
         return "the batch has images"
     known = traits.of(trainer.model)

@@ -1,4 +1,4 @@
-"""Log GRPO's metrics for the micro-batches that TRL made, not for the regrouped ones.
+"""Log the metrics for the micro-batches that TRL made, not for the regrouped ones.
 
 They are means of micro-batch means. Off policy, a few clipped tokens in a short micro-batch can triple one.
 So the regrouped calls log nothing, and TRL's loss then sees its own micro-batches with the known log-probs.
@@ -14,12 +14,12 @@ from torch import Tensor
 
 from regraft.core.changes import overriding
 from regraft.engine import devices
-from regraft.trainers.grpo import loss_traits, progress
-from regraft.trainers.grpo.progress import Regrouped, Values
-from regraft.upstream.trainers import GRPOTrainer, Inputs
+from regraft.trainers.online import loss_traits, progress
+from regraft.trainers.online.progress import Regrouped, Values
+from regraft.upstream.trainers import Inputs, OnlineTrainer
 
 
-def logged_as_stock(trainer: GRPOTrainer, inputs: Inputs, compute: Callable[[Inputs], Tensor]) -> Tensor:
+def logged_as_stock(trainer: OnlineTrainer, inputs: Inputs, compute: Callable[[Inputs], Tensor]) -> Tensor:
     now = progress.of(trainer)
     if not now.regrouped or (index := loss_traits.place_in_buffer(trainer, inputs)) is None:
         return compute(inputs)

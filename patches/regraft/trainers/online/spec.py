@@ -1,0 +1,30 @@
+"""What the shared code needs to know of a trainer that samples."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from regraft.trainers.online.savings import Savings
+from regraft.trainers.spec import Saving, TrainerSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loss:
+    """How one trainer's loss is set up at this moment."""
+
+    refusal: str | None = None  # why it needs stock's log-probs
+    split_matters: str | None = None  # why the update depends on which rows share a micro-batch
+    follows_advantages: bool = True  # every term that has a gradient is times the row's advantage
+    rewards_entropy: bool = False
+    float32_head: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnlineSpec(TrainerSpec):
+    online: Savings
+    loss_of: Callable[[Any], Loss]  # takes the trainer
+    samples: bool = True
+
+    @property
+    def savings(self) -> tuple[Saving, ...]:
+        return *super().savings, *self.online
