@@ -7,7 +7,7 @@ from typing import Literal
 from regraft.patching import PATCHES
 from regraft.rewriting import Patch
 from regraft.trainers import TRAINERS
-from regraft.upstream import views
+from regraft.upstream import releases, views
 from regraft_compat.claims.bodies import Trained, knowledge
 from regraft_compat.claims.companions import Companion
 from regraft_compat.claims.evaluation import FAULT, Claim, Verdict
@@ -88,7 +88,8 @@ def patch_pins() -> list[Pin]:
             claim = Fits(
                 package, patch=patch, earlier=PATCHES[:place], required=required and package == "trl"
             )
-            pins.append(Pin(f"patch:{patch.name}", (claim,), patch.name, patch.why))
+            only = TRAINERS[patch.name].window if claim.required else ""
+            pins.append(Pin(f"patch:{patch.name}", (claim,), patch.name, patch.why, only=only))
     for name in sorted(set(TRAINERS) - {patch.name for patch in PATCHES}):
         absent = Patch(name=name, why="", trainers=(), rules=())
         pins.append(Pin(f"patch:{name}", (Fits("trl", patch=absent, earlier=(), required=True),), name))
@@ -111,8 +112,14 @@ def saving_pins() -> list[Pin]:
 def view_pins() -> list[Pin]:
     pins = []
     for symbol, window in views.attributes():
-        pin = Pin(symbol, (Exists(symbol, own=True),), why="regraft reads or sets it.")
+        pin = Pin(symbol, (Exists(symbol, own=True),), why="regraft reads or sets it.", only=_needed(symbol))
         # A PeftModel hands unknown names on to its base, so no release can be shown to lack one.
         is_forwarded = symbol.startswith("peft.PeftModel.")
         pins.append(replace(pin, only=window) if is_forwarded else replace(pin, window=window))
     return pins
+
+
+def _needed(symbol: str) -> str:
+    """The releases on which regraft patches the trainer that this attribute belongs to."""
+    owner = symbol.split(".")[1].removesuffix("Trainer").removesuffix("Config")
+    return releases.TRAINER_WINDOWS.get(owner, "")

@@ -1,7 +1,7 @@
 """What the shared code needs to know of a trainer that samples."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from regraft.trainers.online.savings import Savings
@@ -22,7 +22,7 @@ class Loss:
 @dataclass(frozen=True, kw_only=True)
 class OnlineSpec(TrainerSpec):
     online: Savings
-    loss_of: Callable[[Any], Loss]  # takes the trainer
+    loss_of: Callable[[Any], Loss] = field(repr=False)  # takes the trainer
     samples: bool = True
 
     @property
