@@ -83,6 +83,17 @@ LAUNCHES = {
         EOF
         sbatch --wrap="python app/sft.py --old_dtype c"
     """,
+    "documents.sh": """
+        read -r -d '' FIRST <<EOF
+        --old_dtype a
+        EOF
+        command="python app/sft.py $FIRST `# why`"
+        if [ "$1" ]; then command+=" --seed 1"; else command+=" --old_dtype b"; fi
+        eval $command $(cat <<EOF
+        --old_dtype c
+        EOF
+        )
+    """,
     "command.sh": """
         trl sft --num_processes 2 --steps 1 \\
           --old_dtype x
@@ -118,6 +129,8 @@ def test_flags_of_other_programs_are_left_alone(project):
         python other.py app/sft.py --check
         echo python app/sft.py --shown
         # python app/sft.py --commented
+        conda run -n trl python other.py --check; mv trl old --force
+        if [ "$1" ]; then A="--beta 1"; python dpo.py $A; else A="--own 1"; python app/sft.py $A; fi
         pip install trl peft --upgrade
         python app/sft.py --steps 1 && ls --all
     """

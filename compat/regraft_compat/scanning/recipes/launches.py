@@ -10,8 +10,9 @@ from packaging.utils import canonicalize_name
 from regraft_compat.scanning.recipes.shell import UNKNOWN, Command, Flag, as_flag, unmarked
 
 # A script that follows one of these is run; one that follows `cp` or `ruff` is not.
-_LAUNCHER = re.compile(rf"(.*/)?(i?python[\d.]*|accelerate|torchrun|deepspeed)|{UNKNOWN}")
-_RUNS_NEXT_WORD = ("run", "srun", "nohup", "exec", "time")
+_LAUNCHER = re.compile(rf"(.*/)?(i?python[\d.]*|accelerate|torchrun|deepspeed|srun)|{UNKNOWN}")
+_RUNS_NEXT_WORD = ("run", "srun", "nohup", "exec", "time", "env", "-m")
+_TRL_COMMANDS = ("sft", "dpo", "grpo", "kto", "reward", "rloo", "distillation", "vllm-serve")
 _LAUNCHER_MODULES = (
     "torch.distributed.",
     "accelerate.",
@@ -47,7 +48,8 @@ def launch_in(command: Command) -> Launch | None:
         before, after = words[place - 1] if place else "run", "".join(words[place + 1 : place + 2])
         if word in _ONLY_TEXT and not launching:
             return None
-        if re.fullmatch("(.*/)?trl", word) and re.fullmatch(rf"[a-z{UNKNOWN}][\w-]*", after):
+        is_command = before in _RUNS_NEXT_WORD and re.fullmatch(rf"[a-z{UNKNOWN}][\w-]*", after)
+        if re.fullmatch(r"(.*/)?trl(\.cli)?", word) and (is_command or after in _TRL_COMMANDS):
             return _launch(f"trl/scripts/{after.replace('-', '_')}.py", command, place + 2)
         if launching and unmarked(before) in ("-m", "--module") and not word.startswith(_LAUNCHER_MODULES):
             return _launch(word.replace(".", "/") + ".py", command, place + 1)
@@ -56,7 +58,7 @@ def launch_in(command: Command) -> Launch | None:
         launching |= bool(_LAUNCHER.fullmatch(word)) and (word != UNKNOWN or before in _RUNS_NEXT_WORD)
     if launching and any(_LAUNCHER.fullmatch(word) and word != UNKNOWN for word in words):
         unknown = [place for place, word in enumerate(words) if place and word.endswith(UNKNOWN)]
-        if scripts := [place for place in unknown if not words[place - 1].startswith("-")]:
+        if scripts := [place for place in unknown if not words[place - 1].startswith("-")] or unknown:
             return _launch(UNKNOWN, command, scripts[0] + 1)
     return None
 

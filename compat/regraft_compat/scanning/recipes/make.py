@@ -7,7 +7,7 @@ from regraft_compat.scanning.recipes.reading import Refused
 from regraft_compat.scanning.recipes.shell import DEEPEST, UNKNOWN, Budget, one_of
 
 _ASSIGNMENT = re.compile(r"\s*(?:(?:export|override)\s+)*([\w.-]+)\s*(:{0,3}|[?+!])=(.*)", re.DOTALL)
-_REFERENCE = re.compile(r"\$(?:\(((?:[^()]|\([^()]*\))*)\)|\{([^{}]*)\}|(.))")
+_REFERENCE = re.compile(r"\$(?:\(((?:[^()]|\([^()]*+\))*+)\)|\{([^{}]*+)\}|(.))")
 
 
 def shell_lines(marked: str) -> Iterator[tuple[int, str]]:

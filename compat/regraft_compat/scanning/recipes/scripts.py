@@ -11,7 +11,7 @@ from regraft_compat.scanning.recipes.reading import Refused, read_text
 from regraft_compat.scanning.recipes.shell import Command, Shell, with_marks
 
 _EXAMPLE = re.compile(
-    r"^[ \t#$>]*((?:\w+=\S* +)*(?:python[\d.]*|accelerate|torchrun|deepspeed|trl|uv) (?:.*\\\n)*.*)",
+    r"^[ \t#$>]*+((?:\w+=\S* +)*+(?:python[\d.]*|accelerate|torchrun|deepspeed|trl|uv) (?:.*\\\n)*.*)",
     re.MULTILINE,
 )
 

@@ -5,9 +5,11 @@ variables, arrays and quoted commands.
 """
 
 import re
-from collections.abc import Iterator
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
+from itertools import takewhile
 
 import tree_sitter
 import tree_sitter_bash
@@ -20,7 +22,7 @@ MOST_TEXT = 4 << 20  # characters that variables may expand to, in all
 DEEPEST = 100
 _FLAG = re.compile("--\ue000(\\d+)\ue001([\\w-]+)(?:=(.*))?", re.DOTALL)
 _MARK = re.compile("\ue000\\d+\ue001")
-_BRANCHES = ("if_statement", "case_statement", "list")
+_ALTERNATIVES = ("elif_clause", "else_clause", "case_item")
 _EXPANSIONS = ("simple_expansion", "expansion")
 _COMPUTED = ("command_substitution", "process_substitution", "arithmetic_expansion")
 _RUNS_ITS_ARGUMENT = {"sh", "bash", "zsh", "eval", "ssh", "sbatch", "tmux", "screen", "su"}
@@ -49,15 +51,21 @@ def unmarked(word: str) -> str:
 
 
 def with_marks(text: str) -> str:
-    lines = enumerate(text.split("\n"), 1)
+    lines = enumerate(re.sub(r"`#[^`\n]*`", "", text).split("\n"), 1)  # comments among arguments
     return "\n".join(re.sub(r"(?<![\w-])--(?=\w)", f"--\ue000{n}\ue001", line.rstrip()) for n, line in lines)
 
 
 def one_of(old: str, new: str) -> str:
     """The value of a variable that a branch may have changed. The flags of both are checked."""
-    if old in new or not old:
+    if not old or old == new:
         return new
-    return f"{old} {new}" if all(not v or v.lstrip().startswith("--") for v in (old, new)) else UNKNOWN
+    pairs = zip(old.split(), new.split(), strict=False)
+    shared = [word for word, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
+    rests = [" ".join(value.split()[len(shared) :]) for value in (old, new)]
+    are_arguments = any(word.endswith(".py") for word in shared) or old.lstrip().startswith("--")
+    if are_arguments or all(not rest or rest.startswith("--") for rest in rests):
+        return f"{old} {rests[1]}"
+    return " ".join([*shared, UNKNOWN])
 
 
 class Budget:
@@ -81,40 +89,68 @@ def _parser() -> tree_sitter.Parser:
 class Shell:
     def __init__(self) -> None:
         self.unparsed: list[int] = []  # lines with flags on which the grammar gave up
-        self._variables: dict[str, str] = {}
+        self._variables: ChainMap[str, str] = ChainMap()
         self._budget = Budget()
         self._depth = 0
 
     def commands(self, marked: str, first_line: int = 1) -> list[Command]:
         root = _parser().parse(marked.encode(errors="replace") + b"\n").root_node
-        return list(self._walk(root, first_line, in_branch=False))
+        return list(self._walk(root, first_line))
 
-    def _walk(self, node: Node, first_line: int, in_branch: bool) -> Iterator[Command]:
-        line = first_line + node.start_point.row
+    def _walk(self, node: Node, first_line: int, trailing: Sequence[Node] = ()) -> Iterator[Command]:
+        """`trailing` are the words after a redirection, which belong to the last command before it."""
         if self._depth > DEEPEST:
             raise Refused(f"is nested deeper than the limit of {DEEPEST} levels")
         self._depth += 1
+        line, parts = first_line + node.start_point.row, _parts(node)
         if node.is_error and _MARK.search(_source(node)):
             self.unparsed.append(line)
         if node.type == "variable_assignment":
-            self._assign(node, in_branch)
+            self._assign(node)
         elif node.type == "for_statement":
-            self._variables.pop(_source(node.child_by_field_name("variable")), None)
+            self._variables[_source(node.child_by_field_name("variable"))] = UNKNOWN
         elif node.type == "command":
-            yield from self._command(node, line)
-        elif node.type == "heredoc_redirect" and _holds_commands(node):
-            body = next((child for child in node.children if child.type == "heredoc_body"), None)
-            yield from self._quoted(self._text(body), first_line + body.start_point.row) if body else ()
-        for child in _parts(node):
-            if (node.type, child.type) != ("command", "variable_assignment"):  # as in `A=1 python`
-                yield from self._walk(child, first_line, in_branch or node.type in _BRANCHES)
+            yield from self._command(node, line, trailing)
+            parts = [part for part in parts if part.type != "variable_assignment"]  # as in `A=1 python`
+        if node.type == "redirected_statement":
+            yield from self._redirected(node, first_line)
+        elif node.type in ("if_statement", "case_statement", "list"):
+            yield from self._branches(parts, first_line, trailing)
+        else:
+            for part in parts:
+                yield from self._walk(part, first_line, trailing if part == parts[-1] else ())
         self._depth -= 1
 
-    def _command(self, node: Node, line: int) -> Iterator[Command]:
-        parts = [*node.children_by_field_name("name"), *node.children_by_field_name("argument")]
-        if node.parent and node.parent.type == "redirected_statement":
-            for redirect in node.parent.children_by_field_name("redirect"):
-                parts += redirect.children_by_field_name("destination")[1:]  # words after `> log`
+    def _branches(self, parts: list[Node], first_line: int, trailing: Sequence[Node]) -> Iterator[Command]:
+        branches = [[part for part in parts if part.type not in _ALTERNATIVES]]
+        branches += [[part] for part in parts if part.type in _ALTERNATIVES]
+        before, options = self._variables, dict[str, list[str]]()
+        for branch in branches:
+            self._variables = before.new_child()
+            for part in branch:
+                yield from self._walk(part, first_line, trailing if part == parts[-1] else ())
+            for name, value in self._variables.maps[0].items():
+                options.setdefault(name, []).append(value)
+        self._variables = before
+        for name, values in options.items():
+            is_replaced = len(values) == len(branches) and parts[-1].type == "else_clause"
+            merged = "" if is_replaced else before.get(name, "")
+            before[name] = reduce(lambda old, new: self._budget.spend(one_of(old, new)), values, merged)
+
+    def _redirected(self, node: Node, first_line: int) -> Iterator[Command]:
+        redirects = node.children_by_field_name("redirect")
+        trailing = [word for each in redirects for word in each.children_by_field_name("destination")[1:]]
+        for part in node.named_children:
+            yield from self._walk(part, first_line, () if part in redirects else trailing)
+        if body := _here_document(node):
+            head = _source(node).partition("\n")[0]
+            if variable := re.match(r"read .*?(\w+) *<<", head):
+                self._variables[variable[1]] = self._text(body)
+            elif re.search(r"\b(sh|bash|sbatch|slurm|ssh|srun)\b", head):  # run, or written as a script
+                yield from self._quoted(self._text(body), first_line + body.start_point.row)
+
+    def _command(self, node: Node, line: int, trailing: Sequence[Node]) -> Iterator[Command]:
+        parts = [*node.children_by_field_name("name"), *node.children_by_field_name("argument"), *trailing]
         words = [word for part in parts for word in self._words(part)]
         if words[:1] == ["eval"]:
             words = ["eval", " ".join(words[1:])]
@@ -129,12 +165,12 @@ class Shell:
     def _quoted(self, text: str, line: int) -> list[Command]:
         return self.commands(self._budget.spend(text), line)
 
-    def _assign(self, node: Node, in_branch: bool) -> None:
+    def _assign(self, node: Node) -> None:
         name, value = _source(node.child_by_field_name("name")), node.child_by_field_name("value")
         old, new = self._variables.get(name, ""), self._text(value) if value else ""
         if any(child.type == "+=" for child in node.children):
             new = self._budget.spend(old + new)
-        self._variables[name] = self._budget.spend(one_of(old, new)) if in_branch else new
+        self._variables[name] = new
 
     def _words(self, node: Node) -> list[str]:
         if node.type == "command_name":
@@ -149,7 +185,9 @@ class Shell:
         if node.type in _EXPANSIONS:
             return self._budget.spend(self._expand(node))
         if node.type in _COMPUTED:
-            return UNKNOWN
+            is_cat = re.match(rb"\$\(\s*cat *<<", node.text or b"")
+            body = _here_document(node.named_children[0]) if is_cat else None
+            return self._text(body) if body else UNKNOWN
         if node.type == "array":
             words = (self._text(child) for child in node.named_children if child.type != "comment")
             return f" {' '.join(words)} "
@@ -174,16 +212,16 @@ class Shell:
 
 def _parts(node: Node) -> list[Node]:
     """A long `a && b && c` is a deep tree, and no nesting."""
-    parts = node.named_children
-    while node.type == "list" and parts and parts[0].type == "list":
-        parts[:1] = parts[0].named_children
-    return parts
+    later: list[Node] = []
+    while node.type == "list" and node.named_children[0].type == "list":
+        node, *rest = node.named_children
+        later += reversed(rest)
+    return [*node.named_children, *reversed(later)]
 
 
-def _holds_commands(heredoc: Node) -> bool:
-    """It is given to a shell or to Slurm, or written out as a script."""
-    head = _source(heredoc.parent).partition("\n")[0]
-    return bool(re.search(r"\b(sh|bash|sbatch|slurm|ssh|srun)\b", head))
+def _here_document(statement: Node) -> Node | None:
+    parts = (part for redirect in statement.named_children for part in redirect.named_children)
+    return next((part for part in parts if part.type == "heredoc_body"), None)
 
 
 def _source(node: Node | None) -> str:
