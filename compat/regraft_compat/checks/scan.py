@@ -13,7 +13,7 @@ from regraft_compat.checks.findings import Finding
 from regraft_compat.checks.recipes import with_recipes
 from regraft_compat.checks.suppressions.applying import Coverage, Suppressor
 from regraft_compat.checks.suppressions.baseline import Baseline, Entry
-from regraft_compat.checks.suppressions.known import pin_names
+from regraft_compat.checks.suppressions.known import pin_namer
 from regraft_compat.checks.usage import Judged
 from regraft_compat.claims import moves
 from regraft_compat.claims.companions import Companion
@@ -255,10 +255,10 @@ def _collect(report: ScanReport, config: Config, evaluator: Evaluator) -> None:
         for (_, symbol, kind), broken in drifts.items()
         if kind == "removed"
     }
-    homes = moves.locate(evaluator, lost)
+    homes, pin_names = moves.locate(evaluator, lost), pin_namer(config)
     for (place, symbol, kind), broken in sorted(drifts.items()):
         releases = sorted(broken, key=order.__getitem__)
-        pins = tuple(pin_names(config, claims[place, symbol, kind]))
+        pins = tuple(pin_names(claims[place, symbol, kind]))
         message, last = broken[releases[0]], releases[-1]
         if kind == "removed" and homes[last, symbol]:
             kind, message = "moved", message + moves.moved_to(homes[last, symbol], last)

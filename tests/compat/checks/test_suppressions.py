@@ -116,6 +116,8 @@ def test_one_known_break_serves_scan_and_check(project):
     [finding] = project.run("scan", ".").json["findings"]
     project.write({"regraft.toml": known(finding["pin"], ">=2")})
     assert [project.run(*command).status for command in (("scan", "."), ("check",))] == [0, 0]
+    project.run("scan", ".", "--write-pins")
+    assert project.run("check").with_status("broken") == []
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ LAUNCHES = {
         export CMD=" $ROOT/app/sft.py \\
           --old_dtype x"
         LAUNCHER="A=1 accelerate launch --num_processes $(nproc)"
-        srun --wait=60 bash -c "$LAUNCHER $CMD"
+        srun $MORE --wait=60 bash -c "$LAUNCHER $CMD"
         ${PYTHON:-python3} -m app.sft "${ARGS[@]}" "$@"
     """,
     "branches.sh": """

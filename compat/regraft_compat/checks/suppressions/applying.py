@@ -10,7 +10,7 @@ from regraft_compat import versions
 from regraft_compat.checks.findings import IDLE_BASELINE, IDLE_IGNORE, IDLE_KNOWN, Finding
 from regraft_compat.checks.suppressions.baseline import Baseline, Entry
 from regraft_compat.checks.suppressions.inline import Ignore, ignores_in
-from regraft_compat.checks.suppressions.known import pin_names, reason_for
+from regraft_compat.checks.suppressions.known import pin_namer, reason_for
 from regraft_compat.checks.usage import Judged
 from regraft_compat.errors import nearest_hint
 from regraft_compat.project.config import MATRIX_FILE, Config
@@ -77,8 +77,9 @@ class Suppressor:
 
     def _idle_known(self, config: Config, judged: Sequence[Judged]) -> Iterator[tuple[str, str]]:
         holds: dict[str, dict[str, bool]] = {}
+        pin_names = pin_namer(config)
         for each in judged:
-            for pin in pin_names(config, each.claim):
+            for pin in pin_names(each.claim):
                 by_version = holds.setdefault(pin, {})
                 for release, verdict in each.verdicts.items():
                     by_version[release.version] = by_version.get(release.version, True) and bool(

@@ -1,7 +1,7 @@
 """[[known]] for a scan, and what a scan accepts as known breaks for a check."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from regraft.core.caps import within
 from regraft_compat.checks.suppressions.inline import ignores_in
@@ -14,9 +14,12 @@ from regraft_compat.scanning.values import Location
 from regraft_compat.sources.files import Release
 
 
-def pin_names(config: Config, claim: Claim) -> list[str]:
-    """The pin that is derived from a use, then those that are written for it."""
-    return [f"uses:{label(claim)}", *(pin.name for pin in config.pins if pin.forms == (claim,))]
+def pin_namer(config: Config) -> Callable[[Claim], list[str]]:
+    """For a claim: the pin that is derived from its use, then those that are written for it."""
+    written: dict[tuple[Claim, ...], list[str]] = defaultdict(list)
+    for pin in config.pins:
+        written[pin.forms].append(pin.name)
+    return lambda claim: [f"uses:{label(claim)}", *written.get((claim,), ())]
 
 
 def reason_for(known: Sequence[KnownBreak], pins: Sequence[str], version: str) -> str | None:
@@ -33,6 +36,7 @@ def implied_known(config: Config, judged: Sequence[Judged]) -> Iterator[KnownBre
     ignores = ignores_in(
         {place.file for uses in failing.values() for each, _ in uses for place in each.places}
     )
+    pin_names = pin_namer(config)
 
     def reason(each: Judged, verdict: Verdict, release: Release, place: Location) -> str | None:
         kind = "monkeypatch" if each.role == "monkeypatch" else verdict.kind
@@ -41,7 +45,9 @@ def implied_known(config: Config, judged: Sequence[Judged]) -> Iterator[KnownBre
             for named in (kind, "moved") if kind == "removed" else (kind,):
                 if ignore.covers(place.line, named, symbol, release.package, release.version):
                     return ignore.reason
-        return reason_for(config.known, pin_names(config, each.claim), release.version)
+        # A project that asks for both its pins and a scan has always listed the breaks of each.
+        pins = pin_names(each.claim)[: 1 if config.chooses_scan else None]
+        return reason_for(config.known, pins, release.version)
 
     def is_echo(each: Judged, verdict: Verdict) -> bool:
         return isinstance(each.claim, Call) and verdict.kind == "keyword"
@@ -57,7 +63,10 @@ def implied_known(config: Config, judged: Sequence[Judged]) -> Iterator[KnownBre
             lost = [(name, release) for name in _keyword_pins(uses[0][0].claim) if (name, release) in failing]
             if lost and all(key in accepted for key in lost):
                 accepted[pin, release] = accepted[lost[0]]
-    return (KnownBreak(pin, f"=={release.version}", why) for (pin, release), why in accepted.items())
+    written = {pin.forms: pin.name for pin in config.pins if pin.why.startswith("used at ")}  # by a scan
+    for (pin, release), why in accepted.items():
+        twins = {written.get((each.claim,)) for each, _ in failing[pin, release]}
+        yield from (KnownBreak(name, f"=={release.version}", why) for name in {pin, *twins} if name)
 
 
 def _keyword_pins(call: Claim) -> Iterable[str]:

@@ -56,11 +56,17 @@ def launch_in(command: Command) -> Launch | None:
         if word.endswith(".py") and "=" not in word and (launching or before in _RUNS_NEXT_WORD):
             return _launch(word, command, place + 1)
         launching |= bool(_LAUNCHER.fullmatch(word)) and (word != UNKNOWN or before in _RUNS_NEXT_WORD)
-    if launching and any(_LAUNCHER.fullmatch(word) and word != UNKNOWN for word in words):
-        unknown = [place for place, word in enumerate(words) if place and word.endswith(UNKNOWN)]
-        if scripts := [place for place in unknown if not words[place - 1].startswith("-")] or unknown:
-            return _launch(UNKNOWN, command, scripts[0] + 1)
-    return None
+    return _launch_of_unknown(command) if launching else None
+
+
+def _launch_of_unknown(command: Command) -> Launch | None:
+    words = command.words
+    launchers = [
+        n for n, word in enumerate(words) if word not in (UNKNOWN, "srun") and _LAUNCHER.fullmatch(word)
+    ]
+    unknown = [n for n, word in enumerate(words) if launchers and n > launchers[0] and word.endswith(UNKNOWN)]
+    scripts = [n for n in unknown if not words[n - 1].startswith("-")] or unknown  # else an option's value
+    return _launch(UNKNOWN, command, scripts[0] + 1) if scripts else None
 
 
 def _launch(script: str, command: Command, first: int) -> Launch:
