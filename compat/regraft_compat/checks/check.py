@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from regraft.core.caps import within
-from regraft_compat.checks import own_usage, upcoming, usage
+from regraft_compat.checks import across, own_usage, upcoming, usage
 from regraft_compat.checks.recipes import with_recipes
 from regraft_compat.checks.suppressions.known import implied_known
 from regraft_compat.claims import moves
@@ -147,7 +147,8 @@ def _judge_releases(
     for pin in config.pins:
         pins[evaluator.package_of(pin.forms[0])].append(pin)
     source = with_recipes(evaluator, source)
-    uses = usage.without_own_methods(evaluator, source.uses, releases)
+    uses = across.with_companions(evaluator, source.uses, config.declared, {r.package for r in releases})
+    uses = usage.without_own_methods(evaluator, uses, releases)
     claims = {
         name: [
             *(form for pin in pins[name] for form in pin.forms),

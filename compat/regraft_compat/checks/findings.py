@@ -7,7 +7,7 @@ from regraft_compat.scanning.values import Location
 
 # The kinds of finding on a suppression that is faulty or suppresses nothing.
 IDLE_IGNORE, IDLE_BASELINE, IDLE_KNOWN = "ignore", "baseline", "known"
-_WARNINGS = ("deprecated", "default", usage.NEWER_MODEL, IDLE_IGNORE, IDLE_BASELINE)  # the code still runs
+_WARNINGS = ("deprecated", "default", *usage.WARNINGS, IDLE_IGNORE, IDLE_BASELINE)  # the code still runs
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import tomlkit
 
+from regraft_compat.checks.judged import GUARDED, WARNINGS, Judged
 from regraft_compat.checks.scan import ScanReport
-from regraft_compat.checks.usage import GUARDED, NEWER_MODEL, Judged
 from regraft_compat.claims.evaluation import Claim, Verdict
 from regraft_compat.claims.names import NotDeprecated
 from regraft_compat.claims.pins import Pin, label
@@ -30,7 +30,7 @@ def write_pins(config: Config, report: ScanReport) -> tuple[Path, int]:
             release: verdict
             for each in uses
             for release, verdict in each.verdicts.items()
-            if verdict.kind not in (GUARDED, NEWER_MODEL)
+            if verdict.kind not in (GUARDED, *WARNINGS)
         }
         if claim in pinned or not verdicts or not _worth_pinning(claim, verdicts):
             continue

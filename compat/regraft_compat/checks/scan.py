@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from regraft.core.caps import within
-from regraft_compat.checks import usage
+from regraft_compat.checks import across, usage
 from regraft_compat.checks.check import supported_and_newer
 from regraft_compat.checks.findings import Finding
 from regraft_compat.checks.recipes import with_recipes
@@ -28,8 +28,6 @@ from regraft_compat.sources.catalog import Catalog
 from regraft_compat.sources.files import Release
 
 _Ranges = tuple[tuple[str, str], ...]  # each package with its window
-# Following every import of a large package would mean reading most of it, in each release.
-_COMPANIONS = {"trl": ("transformers", "peft", "accelerate"), "peft": ("transformers", "accelerate")}
 
 
 @dataclass
@@ -135,6 +133,7 @@ def _judge(
     newer: bool = False,
 ) -> ScanReport:
     catalog, report = evaluator.catalog, ScanReport(strict=False)
+    found_uses = across.with_companions(evaluator, found_uses, config.declared, dict(against))
     used = {evaluator.package_of(use.claim) for use in found_uses}
     targets = [*against] or [(name, "") for name in catalog.packages if name in used]
     report.other_packages = sorted(used - {name for name, _ in targets})
@@ -191,7 +190,7 @@ def _implied(uses: Sequence[Use], evaluator: Evaluator, involved: set[str]) -> I
             # All of peft loads with any of it; TRL loads only what a name needs.
             first_imports.setdefault("peft" if use.claim.module == "peft" else use.claim.symbol, use)
     for symbol, use in first_imports.items():
-        for companion in involved.intersection(_COMPANIONS.get(evaluator.package_of(use.claim), ())):
+        for companion in involved.intersection(across.COMPANIONS.get(evaluator.package_of(use.claim), ())):
             yield replace(use, claim=Companion(symbol, companion=companion))
 
 

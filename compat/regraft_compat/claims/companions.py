@@ -11,6 +11,7 @@ from regraft.core.caps import within
 from regraft_compat.claims.evaluation import FAULT, Claim, Context, Verdict
 from regraft_compat.claims.names import Exists, Importable, not_found
 from regraft_compat.errors import Unavailable
+from regraft_compat.sources.catalog import requirement_on
 from regraft_compat.sources.files import Release
 from regraft_compat.symbols.answers import Found, Module
 from regraft_compat.symbols.resolver import Resolver
@@ -27,11 +28,7 @@ class Companion(Claim):
         if not isinstance(start, Found) or start.module is None:
             return not_found(self.symbol, start)
         package = context.catalog.packages[self.companion]
-        needs: dict[Claim, str] = {}
-        for module, reference in _eager_imports(context.own_resolver, start.module):
-            source, _, name = reference.partition(":")
-            if source.partition(".")[0] == package.module:
-                needs[Exists(f"{source}.{name}") if name else Importable(source)] = module
+        needs = _as_claims(_imports_from(context.own_resolver, start.module, package.module))
         context.consult(package.name)
         allowed = context.catalog.allowed(context.release, package.name)
         allowed = [r for r in allowed if within(r.version, f">={package.since},{package.supported}")]
@@ -59,8 +56,68 @@ class Companion(Claim):
         return Verdict(True, f"checked with {package.name} " + ", ".join(probe.version for probe in probes))
 
 
-def _eager_imports(resolver: Resolver, start: Module) -> Iterator[tuple[str, str]]:
-    """Every unconditional import that loading a module leads to within its package, with its importer."""
+@dataclass(frozen=True, kw_only=True)
+class Imports(Claim):
+    """Not a pin: its value maps what loading the symbol imports from a package to the module that does."""
+
+    source: str
+
+    def evaluate(self, context: Context) -> Verdict:
+        start = context.own_resolver.resolve(self.symbol)
+        if not isinstance(start, Found) or start.module is None:
+            return not_found(self.symbol, start)
+        return Verdict(True, value=_imports_from(context.own_resolver, start.module, self.source))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportedBy(Claim):
+    """`Companion` from the other side: the symbol is a package, and has what loading `importer` needs.
+
+    That is the importer's newest release that the project allows and that allows this release.
+    """
+
+    importer: str
+
+    def evaluate(self, context: Context) -> Verdict:
+        catalog, release = context.catalog, context.release
+        package = catalog.by_module.get(self.importer.partition(".")[0])
+        if package is None:
+            return Verdict(None, f"{self.importer} is not in a tracked package")
+        context.consult(package.name)
+        supported = [r for r in catalog.stable(package.name) if within(r.version, package.supported)]
+        windows = ((r, requirement_on(r.open().requires, release.package, True)) for r in supported[::-1])
+        importer = next((r for r, window in windows if within(release.version, window or "")), None)
+        if importer is None:
+            return Verdict(True, f"no supported release of {package.name} allows it")
+        question = Imports(self.importer, source=self.symbol)
+        imports = context.evaluator.ask(importer, [question])[question]
+        if imports.kind == FAULT:
+            raise Unavailable(imports.message)
+        needs = _as_claims(imports.value or {})
+        verdicts = {claim: claim.evaluate(context) for claim in needs}
+        if fault := next((verdict for verdict in verdicts.values() if verdict.kind == FAULT), None):
+            return fault
+        missing = [f"{c.symbol} (in {needs[c]})" for c, verdict in verdicts.items() if verdict.holds is False]
+        if not missing:
+            return Verdict(True, f"checked with {importer}")
+        message = f"{importer} allows it, but imports what it lacks: {', '.join(missing)}"
+        return Verdict(False, message, "companion", self.importer)
+
+
+def _imports_from(resolver: Resolver, start: Module, package: str) -> dict[str, str]:
+    imports = _eager_imports(resolver, start, package)
+    return {name: module for module, name in imports if name.partition(":")[0].partition(".")[0] == package}
+
+
+def _as_claims(imports: dict[str, str]) -> dict[Claim, str]:
+    return {
+        Importable(name[:-1]) if name.endswith(":") else Exists(name.replace(":", ".")): module
+        for name, module in imports.items()
+    }
+
+
+def _eager_imports(resolver: Resolver, start: Module, installed: str) -> Iterator[tuple[str, str]]:
+    """Every import that loading a module is sure to lead to within its package, with its importer."""
     pending, seen = [start.name], set()
     while pending:
         name = pending.pop()
@@ -69,7 +126,8 @@ def _eager_imports(resolver: Resolver, start: Module) -> Iterator[tuple[str, str
         if not isinstance(found, Found) or found.module is None:
             continue
         pending += filter(None, [name.rpartition(".")[0]])
-        for reference in resolver.facts(found.module).get("imports", ()):
+        facts = resolver.facts(found.module)
+        for reference in (*facts.get("imports", ()), *facts.get("imports_with", {}).get(installed, ())):
             source, _, attribute = reference.partition(":")
             source = found.module.absolute(source)
             yield name, f"{source}:{attribute}"

@@ -1,6 +1,5 @@
 """The claims about one name. Each is a kind of pin, and each has a kind of drift that breaks it."""
 
-import ast
 import re
 import textwrap
 from abc import abstractmethod
@@ -8,11 +7,16 @@ from dataclasses import dataclass
 
 from regraft.rewriting.matching import find
 from regraft_compat.claims.evaluation import FAULT, HOLDS, Claim, Context, Verdict
+from regraft_compat.claims.open_keywords import is_looked_for
 from regraft_compat.errors import nearest_hint
 from regraft_compat.symbols import syntax
 from regraft_compat.symbols.answers import Absent, Answer, Found, Unknown, explain, presence
+from regraft_compat.symbols.defaults import same_value as same_value
+from regraft_compat.symbols.defaults import value_of
 from regraft_compat.symbols.resolver import Resolver
 from regraft_compat.symbols.signatures import Signature, return_lengths, signature_of
+
+UNREAD = "unread"  # the value of a verdict on a keyword that only **kwargs takes
 
 
 def not_found(symbol: str, answer: Answer) -> Verdict:
@@ -97,23 +101,30 @@ class AboutSignature(AboutName):
         signature = signature_of(resolver, found, self.on_instance)
         if isinstance(signature, Unknown):
             return Verdict(None, signature.reason, "opaque")
-        return self._judge_signature(signature)
+        return self._judge_signature(resolver, found, signature)
 
     @abstractmethod
-    def _judge_signature(self, signature: Signature) -> Verdict: ...
+    def _judge_signature(self, resolver: Resolver, found: Found, signature: Signature) -> Verdict: ...
 
 
 @dataclass(frozen=True, kw_only=True)
 class Keyword(AboutSignature):
     keyword: str
+    named: bool = False  # it is not enough that **kwargs takes anything
 
-    def _judge_signature(self, signature: Signature) -> Verdict:
+    def _judge_signature(self, resolver: Resolver, found: Found, signature: Signature) -> Verdict:
+        subject = f"{self.symbol}.{self.keyword}"
         for kind, _, problem in signature.mismatches(0, [self.keyword], spread=True):
-            return Verdict(False, f"{self.symbol} {problem}", kind, f"{self.symbol}.{self.keyword}")
+            return Verdict(False, f"{self.symbol} {problem}", kind, subject)
         if warning := signature.deprecated.get(self.keyword):
-            subject = f"{self.symbol}.{self.keyword}"
             return Verdict(True, f"{subject} is deprecated: {warning}", "deprecated", subject)
-        return HOLDS
+        if signature.names(self.keyword) or is_looked_for(resolver, found, self.keyword):
+            return HOLDS
+        return self.unread() if self.named else Verdict(True, value=UNREAD)
+
+    def unread(self) -> Verdict:
+        message = f"{self.symbol} takes {self.keyword} only as one of its **kwargs, and nothing reads it"
+        return Verdict(False, message, "keyword", f"{self.symbol}.{self.keyword}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,7 +133,7 @@ class Call(AboutSignature):
     keywords: tuple[str, ...] = ()
     spread: bool = False  # the call passes * or ** as well
 
-    def _judge_signature(self, signature: Signature) -> Verdict:
+    def _judge_signature(self, resolver: Resolver, found: Found, signature: Signature) -> Verdict:
         problems = signature.mismatches(self.positional, self.keywords, self.spread)
         if not problems:
             return HOLDS
@@ -135,11 +146,15 @@ class Default(AboutSignature):
     keyword: str
     value: str  # as Python source
 
-    def _judge_signature(self, signature: Signature) -> Verdict:
+    def _judge_signature(self, resolver: Resolver, found: Found, signature: Signature) -> Verdict:
         subject = f"{self.symbol}.{self.keyword}"
-        for name, _, default in signature.parameters:
-            if name == self.keyword:
-                if default is not None and same_value(default, self.value):
+        for name, _, spelled in signature.parameters:
+            if name == self.keyword and spelled != "...":
+                home = signature.homes.get(name)
+                default = spelled and value_of(resolver, spelled, home)
+                if default and (
+                    spelled == self.value or same_value(default, value_of(resolver, self.value, home))
+                ):
                     return HOLDS
                 return Verdict(
                     False,
@@ -156,23 +171,16 @@ class Default(AboutSignature):
 class Defaults(AboutSignature):
     """Not a pin: its value maps each optional parameter to its position and its default."""
 
-    def _judge_signature(self, signature: Signature) -> Verdict:
+    def _judge_signature(self, resolver: Resolver, found: Found, signature: Signature) -> Verdict:
         own = {
-            p.name: [place if p.kind != "keyword" else None, p.default]
+            p.name: [
+                place if p.kind != "keyword" else None,
+                value_of(resolver, p.default, signature.homes.get(p.name)),
+            ]
             for place, p in enumerate(signature.parameters)
             if p.default is not None and p.name not in signature.inherited
         }
         return Verdict(True, value=own)
-
-
-def same_value(one: str, other: str) -> bool:
-    if one == other:
-        return True
-    with syntax.PARSER:
-        try:
-            return bool(ast.literal_eval(one) == ast.literal_eval(other))
-        except (*syntax.UNPARSABLE, TypeError):
-            return False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,5 @@
 """A pin: what must hold, in which releases, and who needs it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -9,8 +8,12 @@ from regraft.rewriting import Patch
 from regraft.trainers import TRAINERS
 from regraft.upstream import releases, views
 from regraft_compat.claims.bodies import Trained, knowledge
-from regraft_compat.claims.companions import Companion
-from regraft_compat.claims.evaluation import FAULT, Claim, Verdict
+from regraft_compat.claims.companions import Companion, ImportedBy
+from regraft_compat.claims.evaluation import Claim
+from regraft_compat.claims.instances import Attribute
+from regraft_compat.claims.logic import AllOf, AnyOf, Implies
+from regraft_compat.claims.logic import any_of as any_of
+from regraft_compat.claims.loose_anchors import LooseAnchor
 from regraft_compat.claims.names import (
     Anchor,
     Call,
@@ -25,21 +28,27 @@ from regraft_compat.claims.options import Option
 from regraft_compat.claims.overrides import Override
 from regraft_compat.claims.renames import NotRenamed
 from regraft_compat.claims.rewrites import Fits
+from regraft_compat.claims.strings import Accepts, HasKey
 
 Status = Literal["ok", "broken", "expected", "unknown"]
 
 KINDS: dict[str, type[Claim]] = {
     "exists": Exists,
+    "attribute": Attribute,
     "module": Importable,
     "not-deprecated": NotDeprecated,
     "keyword": Keyword,
     "option": Option,
     "call": Call,
     "default": Default,
+    "value": Accepts,
+    "key": HasKey,
     "returns": Returns,
     "override": Override,
     "anchor": Anchor,
+    "loose-anchor": LooseAnchor,
     "companion": Companion,
+    "imported-by": ImportedBy,
 }
 
 
@@ -61,22 +70,27 @@ class KnownBreak:
 
 
 def label(claim: Claim) -> str:
+    if isinstance(claim, AllOf | AnyOf):
+        return f"{'all' if isinstance(claim, AllOf) else 'any'}-of:{'+'.join(map(label, claim.parts))}"
+    if isinstance(claim, Implies):
+        return f"if:{label(claim.condition)}:{label(claim.then)}"
     kind = next(name for name, cls in KINDS.items() if type(claim) is cls)
     if isinstance(claim, Keyword | Default):
         return f"{kind}:{claim.symbol}({claim.keyword})"
+    if isinstance(claim, Accepts):
+        return f"{kind}:{claim.symbol}({claim.keyword or claim.position}={claim.value})"
+    if isinstance(claim, HasKey):
+        return f"{kind}:{claim.symbol}[{claim.entry}]"
+    if isinstance(claim, LooseAnchor):
+        return f"{kind}:" + ".".join([claim.symbol, claim.place, *claim.functions[:1]])
+    if isinstance(claim, ImportedBy):
+        return f"{kind}:{claim.importer}:{claim.symbol}"
     if isinstance(claim, Call):
         arguments = (
             ["_"] * claim.positional + [f"{name}=" for name in claim.keywords] + ["..."] * claim.spread
         )
         return f"{kind}:{claim.symbol}({', '.join(arguments)})"
     return claim.symbol if kind == "exists" else f"{kind}:{claim.symbol}"
-
-
-def any_of(verdicts: Sequence[Verdict]) -> Verdict:
-    for wanted in (True, None):
-        if matching := [verdict for verdict in verdicts if verdict.holds is wanted]:
-            return next((verdict for verdict in matching if verdict.kind == FAULT), matching[0])
-    return verdicts[0]._replace(message="; ".join(verdict.message for verdict in verdicts))
 
 
 def patch_pins() -> list[Pin]:

@@ -14,8 +14,17 @@ from regraft_compat.claims.names import Anchor, Default
 from regraft_compat.claims.overrides import Override, parse_parameters
 from regraft_compat.claims.pins import KINDS, Pin, label
 from regraft_compat.errors import BadUsage, nearest_hint
+from regraft_compat.project.pin_forms import COMBINING_KEYS, read_forms
 
-_PIN_KEYS = {"name": str, "kind": str, "why": str, "window": str, "only": str, "any_of": list}
+_PIN_KEYS: dict[str, type] = {
+    "name": str,
+    "kind": str,
+    "why": str,
+    "window": str,
+    "only": str,
+    "any_of": list,
+}
+_PIN_KEYS |= {"all_of": list, "if": object, "then": object}
 _TYPE_NAMES = {str: "a string", int: "a whole number", bool: "true or false", list: "a list", dict: "a table"}
 
 
@@ -63,12 +72,8 @@ def read_pin(table: object, place: Place) -> Pin:
         place.fail("expected a table")
     shared = {key: value for key, value in table.items() if key not in _PIN_KEYS or key == "kind"}
     place.check({key: value for key, value in table.items() if key not in shared}, _PIN_KEYS)
-    alternatives = [
-        form if isinstance(form, dict) else {"symbol": form} for form in table.get("any_of") or [{}]
-    ]
-    forms = tuple(_read_claim(shared | form, place) for form in alternatives)
-    if len({form.module for form in forms}) > 1:
-        place.fail("all forms in any_of must be in one package")
+    combined = {key: table[key] for key in COMBINING_KEYS if key in table}
+    forms = read_forms(shared | combined, lambda keys: _read_claim(keys, place), place.fail)
     name = table.get("name", label(forms[0]))
     return Pin(
         name, forms, "pins", table.get("why", ""), place.window(table, "window"), place.window(table, "only")

@@ -4,18 +4,24 @@ import ast
 import re
 
 from regraft_compat.claims.names import Exists, Importable
+from regraft_compat.scanning import containers, rewriters
 from regraft_compat.scanning.expressions import Expressions
+from regraft_compat.scanning.guards import assuming
+from regraft_compat.scanning.reach import module_unit
 from regraft_compat.scanning.values import (
     Imported,
-    Keywords,
+    LocalFunction,
     LocalInstance,
     Role,
+    Table,
     Upstream,
     Value,
     VersionOf,
-    is_about_release,
+    is_worth_keeping,
     just,
     only,
+    text_of,
+    things,
 )
 from regraft_compat.symbols import syntax
 
@@ -33,6 +39,8 @@ class Bindings:
             top = alias.name.partition(".")[0]
             if top in self._state.modules:
                 self._record_import(Importable(alias.name), alias)
+            else:
+                self._state.mention(module_unit(alias.name).name, runs=True)
             self._state.scope[alias.asname or top] = self._imported(alias.name if alias.asname else top)
 
     def import_names(self, node: ast.ImportFrom) -> None:
@@ -44,18 +52,30 @@ class Bindings:
             dotted = f"{module}.{alias.name}".lstrip(".")
             if tracked:
                 self._record_import(Importable(module) if alias.name == "*" else Exists(dotted), alias)
+            else:
+                self._mention_import(module, alias)
             if alias.name != "*":
                 self._state.scope[alias.asname or alias.name] = self._imported(dotted, bool(node.level))
             elif tracked:
                 self._state.scope["*"] = just(Upstream(module))
 
+    def _mention_import(self, module: str, alias: ast.alias) -> None:
+        state = self._state
+        for dotted in (module, f"{module}.{alias.name}".lstrip(".")):
+            state.mention(module_unit(dotted).name, runs=True)
+        if state.file.endswith("__init__.py") and not state.function:
+            state.program.mentions.public.add(alias.name)
+        elif alias.asname:
+            state.mention(alias.name)
+
     def _record_import(self, claim: Exists | Importable, alias: ast.alias) -> None:
         state = self._state
-        if not state.in_function or state.attempts:
+        if not state.function or state.attempts:
             state.record(claim, "import", alias)
         elif folder := _MODEL_FOLDER.match(claim.symbol):
             state.record(Importable(folder[0]), "model", alias)
-            state.record(claim, "import", alias, Importable(folder[0]))
+            state.guard = assuming(state.guard, Importable(folder[0]))  # for what this function goes on to do
+            state.record(claim, "import", alias)
         else:
             state.record(claim, "model" if _MODEL_CLASS.fullmatch(claim.symbol) else "import", alias)
 
@@ -69,29 +89,48 @@ class Bindings:
         scope = self._state.scope
         if isinstance(target, ast.Name):
             scope[target.id] = value
+            if target.id == "__all__":
+                self._state.program.mentions.public.update(
+                    filter(None, map(text_of, containers.items_of(value) or ()))
+                )
         elif isinstance(target, ast.Attribute):
             self._set_attribute(target, value)
         elif isinstance(target, ast.Tuple | ast.List):
-            version = only(value)
-            for place, element in enumerate(syntax.flatten([target])):
-                self.bind(
-                    element, just(version.numbers(place, place + 1)) if isinstance(version, VersionOf) else ()
-                )
-        elif isinstance(target, ast.Subscript) and (key := syntax.string(target.slice)):
-            held = scope.get(name := syntax.dotted(target.value), ())
-            if held and all(isinstance(thing, Keywords) for _, thing in held):
-                scope[name] = tuple(
-                    (g, Keywords((*t.names, key))) for g, t in held if isinstance(t, Keywords)
-                )
-            else:
-                self._expressions.value(target)
+            self._unpack(target.elts, value)
+        elif isinstance(target, ast.Starred):
+            self.bind(target.value, ())
+        elif isinstance(target, ast.Subscript):
+            self._set_entry(target, value)
         else:
             self._expressions.value(target)
 
+    def _unpack(self, targets: list[ast.expr], value: Value) -> None:
+        items = self._same_in_all_branches(value)
+        if isinstance(version := only(value), VersionOf):
+            items = [just(version.numbers(place, place + 1)) for place in range(len(targets))]
+        for place, target in enumerate(targets):
+            items = [] if isinstance(target, ast.Starred) else items
+            self.bind(target, items[place] if place < len(items) else ())
+
+    def _same_in_all_branches(self, value: Value) -> list[Value]:
+        options = [containers.items_of(just(thing)) or [] for _, thing in value]
+        return options[0] if options and all(option == options[0] for option in options) else []
+
+    def _set_entry(self, target: ast.Subscript, value: Value) -> None:
+        state, name = self._state, syntax.dotted(target.value)
+        rewriters.register(state, [syntax.string(target.slice)], value)
+        held = state.resolved(state.scope.get(name, ()))
+        if not things(held, Table):
+            self._expressions.value(target)
+        elif containers.functions_in(value):  # a registry, which others hold too
+            things(held, Table)[0].entries.append((self._expressions.value(target.slice), value))
+        elif key := self._expressions.value(target.slice):
+            state.scope[name] = containers.changed(held, [(key, value)])
+
     def _set_attribute(self, target: ast.Attribute, value: Value) -> None:
         owner, name = self._expressions.value(target.value), target.attr
-        if isinstance(instance := only(owner), LocalInstance) and is_about_release(value):
-            instance.cls.flags[name] = value
+        if isinstance(instance := only(owner), LocalInstance) and is_worth_keeping(value):
+            instance.cls.known[name] = tuple((g, t) for g, t in value if not isinstance(t, LocalFunction))
         elif not owner:
             self._state.stored.add(name)
         given = only(value)

@@ -8,6 +8,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from regraft_compat.claims.names import Exists, Keyword
+from regraft_compat.claims.strings import HasKey
 from regraft_compat.scanning.guards import Guard, Unreadable, VersionTest, both, either, negate
 from regraft_compat.scanning.values import (
     Constant,
@@ -59,8 +60,16 @@ def comparison(left: Value, operator: ast.cmpop, right: Value) -> Guard:
         contained: Guard = None
         if isinstance(other, NamesOf) and (name := text_of(left)) and name.isidentifier():
             contained = (
-                Keyword(other.symbol, keyword=name) if other.parameters else Exists(f"{other.symbol}.{name}")
+                Keyword(other.symbol, keyword=name, named=True)
+                if other.parameters
+                else Exists(f"{other.symbol}.{name}")
             )
+        elif (
+            isinstance(other, Upstream)
+            and not (other.instance or other.via_instance)
+            and (key := text_of(left))
+        ):
+            contained = HasKey(other.symbol, entry=key)
         elif isinstance(one, VersionOf):
             contained = version_in(one, other)
         elif isinstance(other, VersionOf):

@@ -1,7 +1,7 @@
 """The conditions under which a line of a project runs, as far as they depend on an upstream release."""
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from packaging.version import Version
@@ -37,6 +37,14 @@ class Unreadable:
 
 
 @dataclass(frozen=True)
+class Named:
+    """In a rewriter: it has been given the function of this name."""
+
+    function: str
+    module: str = ""
+
+
+@dataclass(frozen=True)
 class Not:
     inner: "Guard"
 
@@ -47,7 +55,8 @@ class All:
 
 
 # None is a test that has nothing to do with upstream, and may go either way.
-Guard = bool | None | Claim | VersionTest | Unreadable | Not | All
+Atom = Claim | VersionTest | Unreadable | Named
+Guard = bool | None | Atom | Not | All
 _MOST_PARTS = 24
 
 
@@ -81,7 +90,7 @@ def assuming(guard: Guard, test: Guard) -> Guard:
     return guard if test is None or test is True else both(guard, test)
 
 
-def atoms(guard: Guard) -> Iterator[Claim | VersionTest | Unreadable]:
+def atoms(guard: Guard) -> Iterator[Atom]:
     if isinstance(guard, All):
         for part in guard.parts:
             yield from atoms(part)
@@ -89,6 +98,21 @@ def atoms(guard: Guard) -> Iterator[Claim | VersionTest | Unreadable]:
         yield from atoms(guard.inner)
     elif guard is not None and not isinstance(guard, bool):
         yield guard
+
+
+def substitute(guard: Guard, change: Callable[[Atom], Guard]) -> Guard:
+    if isinstance(guard, All):
+        return both(*(substitute(part, change) for part in guard.parts))
+    if isinstance(guard, Not):
+        return negate(substitute(guard.inner, change))
+    return guard if guard is None or isinstance(guard, bool) else change(guard)
+
+
+def is_open(guard: Guard) -> bool:
+    """Whether it depends on something other than the releases."""
+    if isinstance(guard, All):
+        return any(map(is_open, guard.parts))
+    return is_open(guard.inner) if isinstance(guard, Not) else guard is None
 
 
 def reachable(guard: Guard, module: str, version: str, verdicts: Mapping[Claim, Verdict]) -> bool | None:
@@ -104,7 +128,7 @@ def reachable(guard: Guard, module: str, version: str, verdicts: Mapping[Claim, 
         if isinstance(guard, All):
             parts = [outcomes(part, in_doubt) for part in guard.parts]
             return all(true for true, _ in parts), any(false for _, false in parts)
-        if guard is None or guard.module != module:
+        if guard is None or isinstance(guard, Named) or guard.module != module:
             return True, True
         if isinstance(guard, VersionTest):
             return outcomes(guard.holds(version), in_doubt)

@@ -5,14 +5,12 @@ from collections.abc import Collection
 
 from regraft_compat.scanning import conditions
 from regraft_compat.scanning.guards import Guard, Unreadable, atoms, both, either
-from regraft_compat.scanning.values import Constant, Flag, Value, VersionOf, just, only
+from regraft_compat.scanning.values import Constant, Flag, Returned, Value, VersionOf, just, only
 from regraft_compat.symbols import syntax
 from regraft_compat.symbols.syntax import Function
 
 _MOST_STATEMENTS = 12
 _TESTS = ("is_", "has_", "support", "available")
-
-Returned = tuple[Guard, Value]  # when a `return` is reached, and its value
 
 
 def is_worth_following(node: Function, modules: Collection[str]) -> bool:
@@ -22,7 +20,9 @@ def is_worth_following(node: Function, modules: Collection[str]) -> bool:
     if not any(isinstance(each, ast.Return) and each.value for each in body):
         return False
     words = " ".join(conditions.words_in(node) | {node.name}).lower()
-    return len(body) == 1 or any(word in words for word in ("version", "hasattr", *_TESTS, *modules))
+    return len(body) == 1 or any(
+        word in words for word in ("version", "hasattr", "signature", *_TESTS, *modules)
+    )
 
 
 def outcome(node: Function, returned: list[Returned], modules: Collection[str]) -> Value:

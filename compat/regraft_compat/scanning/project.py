@@ -11,6 +11,7 @@ from regraft_compat.scanning.expressions import Expressions
 from regraft_compat.scanning.files import Kind, Tell, find_documents, module_name, parse_document
 from regraft_compat.scanning.guards import Unreadable, VersionTest, both
 from regraft_compat.scanning.inventory import Usage as Usage
+from regraft_compat.scanning.program import Program
 from regraft_compat.scanning.recipes.linking import Linker
 from regraft_compat.scanning.recipes.parsers import Parser, parser_in
 from regraft_compat.scanning.state import State
@@ -71,7 +72,7 @@ def _read_code(usage: Usage, documents: list[Path], modules: Collection[str], na
         usage.uses += state.uses
         fields |= state.fields
         stored |= state.stored
-    usage.uses = list(_unless_supplied(usage.uses, fields, stored))
+    usage.uses = list(_unless_supplied(project.program.finished(usage.uses), fields, stored))
 
 
 def _unless_supplied(uses: list[Use], fields: set[str], stored: set[str]) -> Iterator[Use]:
@@ -94,10 +95,11 @@ class _Project:
         self._modules = frozenset(modules)
         self._states: dict[str, State | None] = {}
         self._depth = 0
+        self.program = Program()
 
     def read(self, path: Path, fail: Tell, whole: bool, skip: Tell | None = None) -> State:
         name = self._names[path]
-        state = State(self._modules, self._lookup, str(path), ChainMap())
+        state = State(self._modules, self._lookup, str(path), ChainMap(), self.program)
         statements = Statements(state, name if path.stem == "__init__" else name.rpartition(".")[0])
         try:
             for state.cell, tree in parse_document(path, fail, skip):

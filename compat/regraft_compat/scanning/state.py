@@ -7,8 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from regraft_compat.claims.evaluation import Claim
+from regraft_compat.claims.instances import Attribute
 from regraft_compat.claims.names import Exists
-from regraft_compat.scanning.guards import Guard, both
+from regraft_compat.scanning.guards import Guard, Unreadable, both, conjuncts, either, negate
+from regraft_compat.scanning.program import Program
+from regraft_compat.scanning.reach import ANY_ERROR, IMPORT_ERRORS, Mention, Unit
 from regraft_compat.scanning.values import (
     Imported,
     LocalClass,
@@ -21,15 +24,21 @@ from regraft_compat.scanning.values import (
     Value,
     union,
 )
+from regraft_compat.symbols.loaders import takes_attributes_from_files
 
+_ANYWHERE = Unit("")
+_MOST_NEEDS = 6
 # What an unguarded use raises when it breaks. The others break silently, so no handler excuses them.
+_NO_ATTRIBUTE = frozenset({"AttributeError"})
 _RAISES = {
-    "import": {"ImportError", "ModuleNotFoundError"},
-    "read": {"AttributeError"},
-    "model": {"ImportError", "ModuleNotFoundError"},
-    "member": {"AttributeError"},
-    "setting": {"AttributeError"},
-    "call": {"TypeError"},
+    "import": IMPORT_ERRORS,
+    "read": _NO_ATTRIBUTE,
+    "model": IMPORT_ERRORS,
+    "member": _NO_ATTRIBUTE,
+    "setting": _NO_ATTRIBUTE,
+    "monkeypatch": _NO_ATTRIBUTE,  # it need not raise, but a handler shows that the author allows for a miss
+    "result": _NO_ATTRIBUTE,
+    "call": frozenset({"TypeError"}),
 }
 
 
@@ -47,6 +56,7 @@ class State:
     lookup: Callable[[str], Value | None]  # a name in another of the project's files
     file: str
     scope: Scope
+    program: Program = field(default_factory=Program)
     uses: list[Use] = field(default_factory=list)
     fields: set[str] = field(default_factory=set)  # that its classes declare
     stored: set[str] = field(default_factory=set)  # attributes that it sets on objects of unknown type
@@ -54,8 +64,14 @@ class State:
     guard: Guard = True
     attempts: tuple[Attempt, ...] = ()
     cls: LocalClass | None = None
-    in_function: bool = False
-    inlining: int = 0
+    function: str = ""  # the name of the one that it is in
+    inside: Unit = _ANYWHERE
+    optional: bool = False
+    probed: set[str] = field(default_factory=set)  # names that this function has tested for
+    has_source: bool = False  # this function holds upstream's source text
+    written: dict[Claim, Location] = field(default_factory=dict)  # where the text of each anchor is
+    depth: int = 0  # of the calls that are being followed
+    unrolling: bool = False
 
     @contextmanager
     def changed(self, **changes: Any) -> Iterator[None]:
@@ -69,17 +85,51 @@ class State:
     def locate(self, node: ast.AST) -> Location:
         return Location(self.file, self.cell, getattr(node, "lineno", 0))
 
+    @property
+    def reached(self) -> Guard:
+        """The guard, and that nothing earlier in a `try` has failed."""
+        needs = [need for attempt in self.attempts for need in attempt.needs[:_MOST_NEEDS]]
+        return both(self.guard, *needs) if needs else self.guard
+
+    @property
+    def is_indirect(self) -> bool:
+        """This pass is for one call of a function, or one turn of a loop."""
+        return bool(self.depth or self.unrolling)
+
     def record(
-        self, claim: Claim, role: Role, at: ast.AST | Location, guard: Guard = True, raises: str = ""
+        self,
+        claim: Claim,
+        role: Role,
+        at: ast.AST | Location,
+        guard: Guard = True,
+        raises: Collection[str] = (),
+        optional: bool = False,
     ) -> None:
-        errors = {raises} if raises else _RAISES.get(role, set())
-        for attempt in reversed(self.attempts):
-            if errors and attempt.catches & {*errors, "Exception", "BaseException"}:
-                attempt.needs.append(claim if guard is True else None)
-                guard = both(guard, claim)  # it stays a use wherever it works
-                break
-        if (guard := both(self.guard, guard)) is not False and not self.inlining:
-            self.uses.append(Use(claim, role, guard, at if isinstance(at, Location) else self.locate(at)))
+        errors = frozenset(raises or _RAISES.get(role, ()))
+        catching = (a for a in reversed(self.attempts) if errors and a.catches & (errors | ANY_ERROR))
+        if attempt := next(catching, None):
+            if role != "monkeypatch":
+                # If its owner is missing, the attempt has failed as well.
+                owners = (Exists(claim.symbol), Exists(claim.symbol.rpartition(".")[0]))
+                when = both(*(part for part in conjuncts(guard) if part not in owners))
+                attempt.needs.append(either(negate(when), claim))
+            guard = both(self.guard, guard, claim)  # it stays a use wherever it works
+        else:
+            guard = both(self.reached, guard)
+        if guard is not False:
+            where = at if isinstance(at, Location) else self.locate(at)
+            self.uses.append(Use(claim, role, guard, where, optional or self.optional, errors, self.inside))
+
+    def mention(self, name: str, runs: bool = False) -> None:
+        """`runs` is for a call or an import, whose errors the handlers here would catch."""
+        if not self.is_indirect:
+            catches = frozenset(name for attempt in self.attempts if runs for name in attempt.catches)
+            self.program.mentions.add(name, Mention(self.inside, self.reached, self.optional, catches))
+
+    @contextmanager
+    def silently(self) -> Iterator[None]:
+        with self.changed(uses=[], attempts=(), depth=self.depth + 1):
+            yield
 
     def resolved(self, value: Value) -> Value:
         """With the project's own imports replaced by what they stand for."""
@@ -95,6 +145,16 @@ class State:
 def present(symbol: str) -> Guard:
     """What follows from a name matters only where the name exists, so that a loss is reported once."""
     return Exists(symbol) if "." in symbol else True
+
+
+def has_attribute(attribute: Upstream) -> Exists:
+    owner = attribute.symbol.rpartition(".")[0]
+    is_open = attribute.via_instance and takes_attributes_from_files(owner)
+    return Attribute(attribute.symbol) if is_open else Exists(attribute.symbol)
+
+
+def _unless_decided(guard: Guard, base: Upstream) -> Guard:
+    return both(guard, Unreadable(base.symbol.partition(".")[0])) if None in conjuncts(guard) else guard
 
 
 def upstream_bases(cls: LocalClass) -> tuple[list[LocalClass], list[tuple[Guard, Upstream]], bool]:
@@ -115,5 +175,8 @@ def upstream_bases(cls: LocalClass) -> tuple[list[LocalClass], list[tuple[Guard,
     foreign = list(dict.fromkeys(foreign))
     for base in foreign:
         if options := [(guard, thing) for guard, thing in base if isinstance(thing, Upstream)]:
+            if any(isinstance(thing, Imported) for _, thing in base):
+                # Whether it stands in for another package's class depends on what is installed.
+                options = [(_unless_decided(guard, thing), thing) for guard, thing in options]
             return local, options, len(foreign) == 1
     return local, [], False

@@ -4,45 +4,68 @@ import ast
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
-from regraft_compat.scanning import anchors, predicates, subclasses
+from regraft_compat.scanning import (
+    anchors,
+    calls,
+    conditions,
+    containers,
+    following,
+    rewriters,
+    subclasses,
+    upstream_calls,
+)
 from regraft_compat.scanning.bindings import Bindings
 from regraft_compat.scanning.expressions import Expressions
-from regraft_compat.scanning.guards import Guard, VersionTest, assuming, atoms, both, either, negate
+from regraft_compat.scanning.guards import Guard, VersionTest, assuming, atoms, both, either, is_open, negate
+from regraft_compat.scanning.reach import IMPORT_ERRORS, Unit, module_unit
+from regraft_compat.scanning.sites import CallSite
 from regraft_compat.scanning.state import Attempt, State
 from regraft_compat.scanning.values import (
-    Helper,
-    LocalClass,
+    Flag,
+    Items,
+    LocalFunction,
     LocalInstance,
+    Returned,
     Scope,
+    SourceOf,
     Upstream,
+    Use,
     Value,
-    is_about_release,
+    is_worth_keeping,
     just,
     only,
+    things,
     union,
 )
 from regraft_compat.symbols import syntax
 from regraft_compat.symbols.syntax import Function
+
+_EXITS = ("sys.exit", "exit", "pytest.skip", "self.skipTest")
 
 Outcome = tuple[Guard, dict[str, Value]]  # when a branch is left normally, and what it has bound
 
 
 class Statements:
     def __init__(self, state: State, package: str) -> None:
-        self._state, self._expressions = state, Expressions(state)
+        self._state, self._expressions = state, Expressions(state, self.run)
+        # A package is loaded along with any of its modules, so its own imports say nothing of it.
+        if (stem := Path(state.file).stem) != "__init__":
+            state.inside = module_unit(f"{package}.{stem}".lstrip("."))
         self._bindings = Bindings(self._expressions, package)
         self._bind = self._bindings.bind
-        self._returned: list[predicates.Returned] = []
+        self._returned: list[Returned] = []
         self._lazy_annotations = False
         self._bodies: deque[Callable[[], None]] = deque()
         self._around_class: Scope | None = None
+        self._class_unit: Unit | None = None
 
     def run(self, body: list[ast.stmt]) -> bool:
         """Whether control can reach the end."""
         for node in body:
             getattr(self, f"_on_{type(node).__name__.lower()}", self._other)(node)
-            if isinstance(node, ast.Return | ast.Raise | ast.Continue | ast.Break) or _exits(node):
+            if isinstance(node, ast.Return | ast.Continue | ast.Break) or _gives_up(node):
                 return False
         return True
 
@@ -56,8 +79,15 @@ class Statements:
             if isinstance(child, ast.expr):
                 self._expressions.value(child)
 
-    def _branch(self, taken: Guard, body: list[ast.stmt], **changes: object) -> Outcome:
+    def _on_expr(self, node: ast.Expr) -> None:
+        for flag in things(self._expressions.value(node.value), Flag):
+            anchors.require(self._state, flag.guard, node)
+
+    def _branch(
+        self, taken: Guard, body: list[ast.stmt], optional: bool = False, **changes: object
+    ) -> Outcome:
         state, entered = self._state, assuming(self._state.guard, taken)
+        changes["optional"] = optional or state.optional
         with state.changed(guard=entered, scope=state.scope.new_child(), **changes):
             if not self.run(body):
                 return False, {}
@@ -76,7 +106,11 @@ class Statements:
     def _on_if(self, node: ast.If) -> None:
         test, before = self._expressions.test(node.test), self._state.guard
         is_reported = anchors.record_test(self._state, test, node)
-        self._join([self._branch(test, node.body), self._branch(negate(test), node.orelse)])
+        is_choice = is_open(test) and syntax.dotted(getattr(node.test, "left", None)) != "__name__"
+        self._join(
+            [self._branch(test, node.body, is_choice), self._branch(negate(test), node.orelse, is_choice)]
+        )
+        self._state.optional |= is_choice and isinstance(node.body[-1], ast.Return | ast.Continue)
         if is_reported:  # a break must not hide those that follow it
             self._state.guard = before
 
@@ -87,22 +121,26 @@ class Statements:
 
     def _on_return(self, node: ast.Return) -> None:
         state, value = self._state, self._expressions.value(node.value)
-        if state.inlining:
+        if state.depth:
             needs = (need for attempt in state.attempts for need in attempt.needs)
             self._returned.append((both(state.guard, *needs), value))
 
     def _on_try(self, node: ast.Try) -> None:
-        carry_on = [handler for handler in node.handlers if not isinstance(handler.body[-1], ast.Raise)]
+        carry_on = [handler for handler in node.handlers if _can_carry_on(handler)]
         attempt = Attempt({name for handler in carry_on for name in syntax.caught(handler)})
-        finishes, bound = self._branch(True, node.body, attempts=(*self._state.attempts, attempt))
+        is_explained = any(syntax.caught(handler) & IMPORT_ERRORS for handler in node.handlers)
+        finishes, bound = self._branch(
+            True, node.body, is_explained, attempts=(*self._state.attempts, attempt)
+        )
         worked = both(*attempt.needs) if attempt.needs else None
         with self._state.changed(scope=self._state.scope.new_child(bound)):
-            finishes, later = self._branch(worked, node.orelse) if finishes is not False else (False, {})
-        handled = [self._branch(negate(worked), handler.body) for handler in node.handlers]
+            taken = both(finishes, worked if carry_on else True)
+            finishes, later = self._branch(taken, node.orelse) if finishes is not False else (False, {})
+        handled = [self._branch(negate(worked), handler.body, worked is None) for handler in node.handlers]
         handled = [
             outcome for handler, outcome in zip(node.handlers, handled, strict=True) if handler in carry_on
         ]
-        self._join([(finishes if carry_on or finishes is False else True, bound | later), *handled])
+        self._join([(finishes, bound | later), *handled])
         self.run(node.finalbody)
 
     _on_trystar = _on_try
@@ -120,15 +158,31 @@ class Statements:
     _on_asyncwith = _on_with
 
     def _on_for(self, node: ast.For | ast.While) -> None:
-        self._expressions.value(node.test if isinstance(node, ast.While) else node.iter)
+        source = self._expressions.value(node.test if isinstance(node, ast.While) else node.iter)
+        if isinstance(node, ast.For):
+            self._unroll(node, containers.items_of(source) or [])
         self._bind(getattr(node, "target", None), ())
         self._join([(None, self._branch(None, node.body)[1]), self._branch(None, node.orelse)])
 
     _on_asyncfor = _on_while = _on_for
 
+    def _unroll(self, node: ast.For, items: list[Value]) -> None:
+        """A table of edits shows its anchors only if each turn is taken with its own row."""
+        state = self._state
+        if not items or not (
+            state.has_source or following.reads_source(conditions.words_in(node), state.scope, state.resolved)
+        ):
+            return
+        for turn, item in enumerate(filter(None, items)):
+            if not state.program.may_go_on(is_outermost=not (turn or state.is_indirect)):
+                return
+            with state.changed(scope=state.scope.new_child(), unrolling=True):
+                self._bind(node.target, item)
+                self._branch(None, node.body)
+
     def _on_match(self, node: ast.Match) -> None:
         self._expressions.value(node.subject)
-        self._join([(None, {}), *(self._branch(None, case.body) for case in node.cases)])
+        self._join([(None, {}), *(self._branch(None, case.body, True) for case in node.cases)])
 
     def _on_import(self, node: ast.Import) -> None:
         self._bindings.import_modules(node)
@@ -147,13 +201,16 @@ class Statements:
             self._bind(node.target, self._expressions.value(node.value))
 
     def _on_augassign(self, node: ast.AugAssign) -> None:
-        self._other(node)
-        if isinstance(node.target, ast.Name):
-            self._bind(node.target, ())
+        held, added = self._expressions.value(node.target), self._expressions.value(node.value)
+        rewriters.register(self._state, syntax.strings_in(node.target), added)
+        if isinstance(items := only(held), Items):
+            containers.method(items, "extend", [added])
+        elif isinstance(node.target, ast.Name):
+            self._bind(node.target, anchors.edited(held))
 
     def _on_functiondef(self, node: Function) -> None:
         state = self._state
-        guard = self._unless_skipped(node)
+        guard, decorators = self._read_decorators(node)
         annotations = [getattr(a, "annotation", None) for a in ast.iter_child_nodes(node.args)] + [
             node.returns
         ]
@@ -164,72 +221,111 @@ class Statements:
         ):
             self._expressions.value(expression)
         outer, cls = (state.scope, None) if self._around_class is None else (self._around_class, state.cls)
-        self._bodies.append(
-            partial(self._run_function, node, outer, guard, state.cell, cls or state.cls, bool(cls))
+        is_public_method = cls and (not node.name.startswith("_") or node.name.endswith("__"))
+        name = "" if is_public_method or _is_handed_over(node) else node.name
+        context: dict[str, object] = {
+            "cell": state.cell,
+            "cls": cls or state.cls,
+            "function": node.name,
+            "attempts": (),
+        }
+        if not state.depth:
+            around: dict[str, object] = {
+                "guard": guard,
+                "optional": state.optional,
+                "inside": Unit(name, self._class_unit or state.inside),
+            }
+            self._bodies.append(partial(self._run_function, node, outer, bool(cls), context | around))
+        state.scope[node.name] = function = just(
+            LocalFunction(node, outer, partial(self._follow, node, context))
         )
-        state.scope[node.name] = ()
-        if not cls and predicates.is_worth_following(node, state.modules):
-            state.scope[node.name] = just(Helper(node.args, partial(self._follow, node), outer))
+        for decorator, value in decorators:
+            rewriters.register(state, syntax.strings_in(decorator), function)
+            for local in things(value, LocalFunction):  # it may file the function in a registry
+                following.call(state, local, True, CallSite(ast.Call(decorator, [], []), [function]))
 
     _on_asyncfunctiondef = _on_functiondef
 
-    def _unless_skipped(self, node: Function | ast.ClassDef) -> Guard:
-        guard = self._state.guard
+    def _read_decorators(self, node: Function | ast.ClassDef) -> tuple[Guard, list[tuple[ast.expr, Value]]]:
+        """When the body can run, and what each decorator is."""
+        guard, found = self._state.reached, []
         for decorator in node.decorator_list:
             name = syntax.last_name(decorator).lower()
-            if name in ("skipif", "skipunless") and isinstance(decorator, ast.Call) and decorator.args:
+            if not isinstance(decorator, ast.Call):
+                found.append((decorator, self._expressions.value(decorator)))
+            elif name in ("skipif", "skipunless") and decorator.args:
                 test = self._expressions.test(decorator.args[0])
                 guard = assuming(guard, negate(test) if name == "skipif" else test)
             else:
-                self._expressions.value(decorator)
-        return guard
+                found.append((decorator, calls.evaluate(self._expressions, decorator, None, decorates=True)))
+        return guard, found
 
-    def _follow(self, node: Function, scope: Scope, depth: int) -> Value:
-        """What a helper returns. Its caller may be in another file."""
-        before, self._returned = self._returned, []
-        with self._state.changed(scope=scope, inlining=depth, guard=True, attempts=()):
+    def _follow(
+        self, node: Function, context: dict[str, object], scope: Scope, depth: int
+    ) -> tuple[list[Use], list[Returned]]:
+        """One call of a function. Its caller may be in another file."""
+        before = self._returned, self._around_class, self._class_unit
+        returned: list[Returned] = []
+        self._returned, self._around_class, self._class_unit = returned, None, None
+        uses: list[Use] = []
+        has_source = any(things(value, SourceOf) for value in scope.maps[0].values())
+        fresh = {
+            "guard": True,
+            "optional": False,
+            "probed": set(),
+            "has_source": has_source,
+            "unrolling": False,
+        }
+        with self._state.changed(scope=scope, depth=depth, uses=uses, **context, **fresh):
             self.run(node.body)
-        returned, self._returned = self._returned, before
-        return predicates.outcome(node, returned, self._state.modules)
+        self._returned, self._around_class, self._class_unit = before
+        return list(dict.fromkeys(uses)), returned
 
     def _run_function(
-        self, node: Function, outer: Scope, guard: Guard, cell: int, cls: LocalClass | None, is_method: bool
+        self, node: Function, outer: Scope, is_method: bool, context: dict[str, object]
     ) -> None:
         state, arguments = self._state, [a for a in ast.iter_child_nodes(node.args) if isinstance(a, ast.arg)]
-        with state.changed(scope=outer, inlining=1):
+        with state.changed(scope=outer), state.silently():
             declared = {
                 argument.arg: only(self._expressions.value(argument.annotation)) for argument in arguments
             }
         bound: dict[str, Value] = {
-            name: just(Upstream(kind.symbol, instance=True)) if isinstance(kind, Upstream) else ()
+            name: upstream_calls.instance_of(just(kind)) if isinstance(kind, Upstream) else ()
             for name, kind in declared.items()
         }
-        if cls and is_method and "self" in bound:
-            bound["self"] = just(LocalInstance(cls))
-        with state.changed(scope=outer.new_child(bound), guard=guard, cell=cell, cls=cls, in_function=True):
+        with state.changed(scope=outer.new_child(bound), probed=set(), has_source=False, **context):
+            if state.cls and is_method and "self" in bound:
+                bound["self"] = just(LocalInstance(state.cls))
             self.run(node.body)
 
     def _on_classdef(self, node: ast.ClassDef) -> None:
         state = self._state
-        guard = self._unless_skipped(node)
+        guard, _ = self._read_decorators(node)
         cls = subclasses.describe(state, node, [self._expressions.value(base) for base in node.bases])
         subclasses.record_overrides(state, cls)
-        around = self._around_class
+        around, unit = self._around_class, self._class_unit
         self._around_class = state.scope if around is None else around
+        self._class_unit = Unit("" if _is_handed_over(node) else node.name, state.inside)
         with state.changed(scope=state.scope.new_child(), cls=cls, guard=guard):
             self.run(node.body)
-            cls.flags = {
-                name: value for name, value in state.scope.maps[0].items() if is_about_release(value)
+            cls.known = {
+                name: value for name, value in state.scope.maps[0].items() if is_worth_keeping(value)
             }
-        self._around_class = around
+        self._around_class, self._class_unit = around, unit
         state.scope[node.name] = just(cls)
 
 
-def _exits(node: ast.stmt) -> bool:
+def _is_handed_over(node: Function | ast.ClassDef) -> bool:
+    """A decorator may have it run from anywhere."""
+    return not set(map(syntax.last_name, node.decorator_list)) <= {*following.TRANSPARENT, "dataclass"}
+
+
+def _can_carry_on(handler: ast.ExceptHandler) -> bool:
+    leaves = (isinstance(each, ast.Return | ast.Continue) for each in syntax.statements(handler.body))
+    is_skip = syntax.last_name(getattr(handler.body[-1], "value", None)).startswith("skip")
+    return not _gives_up(handler.body[-1]) or is_skip or any(leaves)
+
+
+def _gives_up(node: ast.stmt) -> bool:
     call = node.value if isinstance(node, ast.Expr) else None
-    return isinstance(call, ast.Call) and syntax.dotted(call.func) in (
-        "sys.exit",
-        "exit",
-        "pytest.skip",
-        "self.skipTest",
-    )
+    return isinstance(node, ast.Raise) or (isinstance(call, ast.Call) and syntax.dotted(call.func) in _EXITS)

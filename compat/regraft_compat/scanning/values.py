@@ -1,13 +1,16 @@
 """What the scanner knows of a variable, and what it finds."""
 
-import ast
 from collections import ChainMap
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from regraft_compat.claims.evaluation import Claim
 from regraft_compat.scanning.guards import Guard, both
+from regraft_compat.symbols.syntax import Function
+
+if TYPE_CHECKING:
+    from regraft_compat.scanning.reach import Unit
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,16 @@ class Upstream:
     instance: bool = False  # an instance of the class
     via_instance: bool = False  # an attribute of one
     is_args: bool = False  # a trainer's `args`, which may be of the project's own subclass
+    given: tuple[str, ...] = ()  # keywords that a config was made with, each of which it keeps
+    parses: "Items | None" = None  # what an argument parser returns
+
+
+@dataclass(frozen=True)
+class Switched:
+    """The result of a call that leaves out a keyword which decides its type."""
+
+    symbol: str
+    keyword: str
 
 
 @dataclass(frozen=True)
@@ -28,6 +41,8 @@ class Imported:
 @dataclass(frozen=True)
 class Constant:
     value: Any
+    where: "Location | None" = field(default=None, compare=False)
+    parts: tuple["Value", ...] = field(default=(), compare=False)  # of a tuple
 
 
 @dataclass(frozen=True)
@@ -52,11 +67,13 @@ class SourceOf:
     symbol: str
     dedented: bool = False
     edited: bool = False
+    place: str = ""  # instead of a symbol: the name that the project files a rewriter under
 
 
 @dataclass(frozen=True)
 class Pattern:
     regex: str
+    where: "Location | None" = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -67,18 +84,33 @@ class NamesOf:
     parameters: bool
 
 
-@dataclass(frozen=True)
-class Keywords:
-    names: tuple[str, ...]
+@dataclass(frozen=True, eq=False)
+class Items:
+    """A list or a tuple, with those of its items that are known."""
+
+    values: list["Value"]
 
 
 @dataclass(frozen=True, eq=False)
-class Helper:
-    """A short function of the project, which is followed where it is called in case it tests a release."""
+class Table:
+    """A dict, with those of its entries that are known."""
 
-    arguments: ast.arguments
-    result: Callable[["Scope", int], "Value"]  # given its variables, and the depth of the call
+    entries: list[tuple["Value", "Value"]]
+    places: dict[str, "Location"] = field(default_factory=dict)  # of keywords that a caller passed
+    escaped: bool = False  # code that is not followed has got hold of it, and may have removed keys
+    makes_lists: bool = False  # a defaultdict
+
+
+Returned = tuple[Guard, "Value"]  # when a `return` is reached, and its value
+
+
+@dataclass(frozen=True, eq=False)
+class LocalFunction:
+    node: Function
     scope: "Scope"
+    run: Callable[["Scope", int], tuple[list["Use"], list[Returned]]]  # with these variables, at this depth
+    this: "Value | None" = None  # a bound method's first argument
+    learnt: dict[object, Any] = field(default_factory=dict)  # about its body, and from earlier calls
 
 
 @dataclass(frozen=True)
@@ -95,7 +127,7 @@ class LocalClass:
     methods: dict[str, Method] = field(default_factory=dict)
     members: set[str] = field(default_factory=set)
     mentioned: set[str] = field(default_factory=set)  # as attributes of `self`
-    flags: dict[str, "Value"] = field(default_factory=dict)  # members that hold a test or a version
+    known: dict[str, "Value"] = field(default_factory=dict)  # members whose values are followed
 
 
 @dataclass(frozen=True)
@@ -113,14 +145,17 @@ Thing = (
     | SourceOf
     | Pattern
     | NamesOf
-    | Keywords
-    | Helper
+    | Switched
+    | Items
+    | Table
+    | LocalFunction
     | LocalClass
     | LocalInstance
 )
 # What an expression may be, each under a guard. Empty if nothing is known.
 Value = tuple[tuple[Guard, Thing], ...]
 Scope = ChainMap[str, Value]
+Kind = TypeVar("Kind")
 _MOST_ALTERNATIVES = 4
 
 
@@ -129,14 +164,23 @@ def just(thing: Thing) -> Value:
 
 
 def only(value: Value) -> Thing | None:
-    """Apart from the None that stands in for a failed import."""
-    if len(value) == 2 and isinstance(value[0][1], Upstream) and value[1][1] == Constant(None):
-        return value[0][1]
+    """Apart from the None or the function that stands in for a failed import."""
+    if len(value) == 2 and isinstance(first := value[0][1], Upstream):
+        return first if value[1][1] == Constant(None) or isinstance(value[1][1], LocalFunction) else None
     return value[0][1] if len(value) == 1 else None
 
 
-def is_about_release(value: Value) -> bool:
-    return any(isinstance(thing, Flag | VersionOf) for _, thing in value)
+def things(value: Value, kind: type[Kind]) -> list[Kind]:
+    return [thing for _, thing in value if isinstance(thing, kind)]
+
+
+def is_object(thing: Thing) -> bool:
+    """One that is worth following into functions and attributes. Tensors and layers are everywhere."""
+    return isinstance(thing, Upstream) and thing.instance and not thing.symbol.startswith("torch.")
+
+
+def is_worth_keeping(value: Value) -> bool:
+    return any(isinstance(thing, Flag | VersionOf | LocalFunction) or is_object(thing) for _, thing in value)
 
 
 def computed_from(values: Iterable[Value]) -> Value:
@@ -167,12 +211,15 @@ class Location:
 
 # import: the name must exist. read: so must it, unless the project sets it. polyfill: the project adds it.
 # model: a function imports it, and presumably runs only for a model that the release has.
+# result: the code uses what a call returns in a way that only one value of a default allows.
 # From member on, each is a dependency only if it holds in some release: a subclass may add any method.
+# tested-anchor: the code carries on without a match. loose-anchor: which source it searches is inferred.
 Role = Literal[
     "import",
     "read",
     "call",
     "anchor",
+    "result",
     "polyfill",
     "model",
     "member",
@@ -181,6 +228,8 @@ Role = Literal[
     "override",
     "extension",
     "edited-anchor",
+    "tested-anchor",
+    "loose-anchor",
 ]
 
 
@@ -190,3 +239,6 @@ class Use:
     role: Role
     guard: Guard
     where: Location
+    optional: bool = False  # it runs only under a condition that is not about the release
+    raises: frozenset[str] = field(default=frozenset(), compare=False)  # if it breaks
+    inside: "Unit | None" = field(default=None, compare=False)

@@ -80,7 +80,8 @@ def _linearize(orders: list[list[Found | Unknown]]) -> Iterator[Found | Unknown]
         orders = [[cls for cls in order if cls != head] for order in orders]
 
 
-def member(resolver: "Resolver", cls: Found, name: str) -> Answer:
+def member(resolver: "Resolver", cls: Found, name: str, declared: bool = False) -> Answer:
+    """With `declared`, what an instance may get at run time does not count."""
     doubt: Unknown | None = None
     weak: Answer | None = None  # an instance attribute or a bare annotation, which a base may define properly
     for base in lineage(resolver, cls):
@@ -93,9 +94,8 @@ def member(resolver: "Resolver", cls: Found, name: str) -> Answer:
             if known is None and not resolver.isolated:
                 doubt = doubt or Unknown(f"{cls.name} inherits from {base.name}, which is not tracked")
         elif (answer := _own_member(resolver, base, name)) is None:
-            if base.facts.get("open") or (
-                "__getattr__" in base.facts["members"] and base.name != _PLAIN_GETATTR
-            ):
+            computes = "__getattr__" in base.facts["members"] and base.name != _PLAIN_GETATTR
+            if not declared and (computes or base.facts.get("open")):
                 doubt = doubt or Unknown(f"instances of {base.name} get attributes at run time")
         elif isinstance(answer, Found) and answer.condition:
             weak = weak or replace(answer, receiver=cls)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 
 from regraft_compat.symbols import syntax
 from regraft_compat.symbols.facts import OPTIONAL, Binding, Parameter
+from regraft_compat.symbols.forwarding import read_forwarding
 from regraft_compat.symbols.syntax import Function, dotted, keyword, last_name, statements
 
 Refer = Callable[[ast.AST], str]
@@ -71,8 +72,8 @@ def read_function(node: Function, refer: Refer) -> Binding:
     body = list(statements(node.body))
     returns = [r for s in body if isinstance(s, ast.Return) for r in _returned(s.value, refer)]
     facts["returns"] = list(dict.fromkeys(returns))
-    if node.args.kwarg and (forwarded := _forwarded(node, body)) is not None:
-        facts["forwards"] = forwarded
+    if node.args.kwarg:
+        facts |= read_forwarding(node, node.args.kwarg.arg, refer)
     if node.name == "__getattr__":
         calls = (
             call for call in ast.walk(node) if isinstance(call, ast.Call) and last_name(call) == "endswith"
@@ -91,19 +92,6 @@ def _returned(value: ast.expr | None, refer: Refer) -> list[int | str]:
     if isinstance(value, ast.Call) and (name := dotted(value.func)):
         return [name if name.startswith("self.") else refer(value.func)]
     return ["?"]
-
-
-def _forwarded(node: Function, body: list[ast.stmt]) -> list[str] | None:
-    """If **kwargs goes untouched to the same method of `super()`: the other keywords that go with it."""
-    name = node.args.kwarg.arg if node.args.kwarg else ""
-    for call in (getattr(statement, "value", None) for statement in body):
-        if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute)):
-            continue
-        spread = [dotted(given.value) for given in call.keywords if given.arg is None]
-        if syntax.is_super(call.func.value) and call.func.attr == node.name and spread == [name]:
-            mentions = sum(isinstance(n, ast.Name) and n.id == name for n in ast.walk(node))
-            return [given.arg for given in call.keywords if given.arg] if mentions == 1 else None
-    return None
 
 
 def read_class(node: ast.ClassDef, members: dict[str, Binding], refer: Refer) -> Binding:
@@ -158,11 +146,23 @@ def _fields(node: ast.ClassDef, keyword_only: bool) -> dict[str, Binding]:
 def _mark_deprecated_fields(method: Function, fields: dict[str, Binding]) -> None:
     for node in method.body:
         if isinstance(node, ast.If) and (message := deprecation_in(node.body)):
-            tested = {n.attr for n in ast.walk(node.test) if isinstance(n, ast.Attribute)} & fields.keys()
-            # A test for equality deprecates one value, not the field.
-            by_value = any(isinstance(n, ast.Eq | ast.In) for n in ast.walk(node.test))
-            if len(tested) == 1 and not by_value and (name := tested.pop()) in message:
+            name = _tested_for_being_set(node.test, fields)
+            if name in fields and name in message:
                 fields[name]["deprecated"] = message
+
+
+def _tested_for_being_set(test: ast.expr, fields: dict[str, Binding]) -> str:
+    """Any narrower test, as of a value or a type, deprecates that value and not the field."""
+    if isinstance(test, ast.BoolOp):
+        names = {_tested_for_being_set(part, fields) for part in test.values}
+        return names.pop() if len(names) == 1 else ""
+    if not isinstance(test, ast.Compare):
+        return dotted(test).removeprefix("self.")
+    name, given = dotted(test.left).removeprefix("self."), source_text(test.comparators[0])
+    default = fields.get(name, {}).get("default")
+    if isinstance(test.ops[0], ast.IsNot | ast.NotEq):
+        return name if given in ("None", default) else ""
+    return name if (given, default) == ("True", "False") else ""
 
 
 def _read_instance_attributes(method: Function, facts: Binding) -> None:

@@ -3,7 +3,7 @@
 import ast
 import re
 
-from regraft_compat.symbols import conditions, definitions, lazy, syntax
+from regraft_compat.symbols import conditions, definitions, lazy, literals, syntax
 from regraft_compat.symbols.conditions import Scope
 from regraft_compat.symbols.facts import OPTIONAL, Binding, ModuleFacts
 from regraft_compat.symbols.syntax import Function, dotted, last_name
@@ -16,6 +16,7 @@ _WRITES_GLOBALS = (
     re.compile(r"__name__\]\.__class__ *="),
 )
 _HOOKS_IMPORTS = re.compile(r"sys\.meta_path|sys\.modules\[(?!__name__\])[^\n]*\] *=[^=]")
+_IS_INSTALLED = re.compile(OPTIONAL + r"is_([a-z]+)_available\(\)")
 _IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError", "Exception", "OptionalDependencyNotAvailable"}
 
 
@@ -25,6 +26,16 @@ def extract(content: bytes, stub: bool = False) -> ModuleFacts:
         return _Reader(stub).read(syntax.parse(text), text)
     except syntax.UNPARSABLE as error:
         return {"error": syntax.why_unparsable(error)}
+
+
+def _reference(node: ast.ImportFrom, alias: ast.alias) -> str:
+    return f"{'.' * node.level}{node.module or ''}:{alias.name.strip('*')}"
+
+
+def _decorates_class(name: str, value: ast.expr | None, scope: Scope) -> bool:
+    """As in `AutoModel = auto_class_update(AutoModel)`."""
+    is_given = isinstance(value, ast.Call) and [*map(dotted, value.args[:1])] == [name]
+    return is_given and scope.get(name, {}).get("kind") == "class"
 
 
 class _Reader:
@@ -114,6 +125,11 @@ class _Reader:
                 self._note_typing_only(node.orelse if known else node.body)
             return self._run(node.body if known else node.orelse, scope, condition)
         text = conditions.describe(node.test)
+        if condition is None and (installed := _IS_INSTALLED.fullmatch(text)):
+            needed = self._facts.setdefault("imports_with", {}).setdefault(installed[1], [])
+            for each in node.body:
+                if isinstance(each, ast.ImportFrom):
+                    needed += (_reference(each, alias) for alias in each.names)
         stars, ends, added = self._facts["stars"], [], []
         for body in (node.body, node.orelse):
             before = len(stars)
@@ -186,7 +202,7 @@ class _Reader:
                 to = needed if alias.asname else f"{name}:"
             else:
                 name = alias.asname or alias.name
-                needed = to = f"{'.' * node.level}{node.module or ''}:{alias.name.strip('*')}"
+                needed = to = _reference(node, alias)
             binding: Binding = {"kind": "ref", "to": to, "line": node.lineno}
             if condition is None:
                 self._facts["imports"].append(needed)
@@ -208,6 +224,8 @@ class _Reader:
             if isinstance(target, ast.Name) and value and dotted(value) and target in whole:
                 local = scope.get(dotted(value))
                 scope[target.id] = local or {"kind": "ref", "to": self._refer(value, scope), "guessed": True}
+            elif isinstance(target, ast.Name) and _decorates_class(target.id, value, scope):
+                scope[target.id] = scope[target.id] | {"custom": True}
             elif isinstance(target, ast.Name):
                 self._bind_values(scope, [target], node)
                 if value and not self._enclosing:
@@ -223,19 +241,24 @@ class _Reader:
                     self._facts["open"] = "it replaces itself with another object"
             elif isinstance(target, ast.Subscript):
                 self._literals.pop(dotted(target.value), None)
+                literals.note_key(scope.get(dotted(target.value), {}), target.slice)
         if isinstance(node, ast.AugAssign):
             self._literals.pop(dotted(node.target), None)
+            literals.note_key(scope.get(dotted(node.target), {}), None)
         elif isinstance(node, ast.Expr) and isinstance(value, ast.Call):  # a method may change a table
-            self._literals.pop(dotted(value.func).rpartition(".")[0], None)
+            self._literals.pop(owner_name := dotted(value.func).rpartition(".")[0], None)
+            literals.note_key(scope.get(owner_name, {}), None)
+            if last_name(value) == "install_config_module":
+                self._facts["becomes"] = "torch.utils._config_module:ConfigModule"
         elif type(node).__name__ == "TypeAlias":
             self._bind_values(scope, [getattr(node, "name")], node)  # noqa: B009 - new in Python 3.12
 
     def _bind_values(self, scope: Scope, names: list[ast.expr], node: ast.stmt) -> None:
         for target in syntax.flatten(names):
             if isinstance(target, ast.Name):
-                scope[target.id] = {"kind": "value", "line": node.lineno}
-                if isinstance(value := getattr(node, "value", None), ast.Constant):
-                    scope[target.id]["default"] = repr(value.value)[:200]
+                is_whole = target in getattr(node, "targets", [target])
+                known = literals.read_value(getattr(node, "value", None), scope) if is_whole else {}
+                scope[target.id] = {"kind": "value", "line": node.lineno, **known}
 
     def _note_exports(self, node: ast.stmt, condition: str | None) -> None:
         value = getattr(node, "value", None)

@@ -11,6 +11,7 @@ from typing import Any
 from regraft_compat.sources.cache import Cache, code_digest, digest
 from regraft_compat.sources.files import Files
 from regraft_compat.symbols import syntax
+from regraft_compat.symbols.choices import Choices, read_choices
 from regraft_compat.symbols.extraction import extract
 from regraft_compat.symbols.facts import ModuleFacts
 from regraft_compat.symbols.selfcalls import SelfCall, read_self_calls
@@ -36,6 +37,9 @@ class FactStore:
 
     def self_calls(self, files: Files, path: str) -> dict[str, list[SelfCall]]:
         return self._remember("calls", files.key(path), lambda: read_self_calls(self.text(files, path)))
+
+    def choices(self, files: Files, path: str) -> Choices:
+        return self._remember("choices", files.key(path), lambda: read_choices(self.text(files, path)))
 
     def text(self, files: Files, path: str) -> str:
         return syntax.decode(files.read(path))

@@ -14,6 +14,14 @@ class Parameter(NamedTuple):
     default: str | None  # as source text
 
 
+class Forwarding(TypedDict):
+    """The one call that gets a function's **kwargs."""
+
+    to: str  # a reference, or "super" for the same method of the base class
+    supplied: list[str]  # keywords that the call has already
+    consumed: list[str]  # keywords that the function looks at itself
+
+
 class Binding(TypedDict, total=False):
     kind: Literal["def", "class", "ref", "value", "field", "instance", "either"]
     line: int
@@ -27,6 +35,8 @@ class Binding(TypedDict, total=False):
     default: str
     no_init: bool
     keyword_only: bool
+    keys: list[str]  # of a table that is written out
+    more_keys: bool  # it may have others
     # either: what the branches of a conditional bind, or those of a `try` in the order tried
     options: list["Binding"]
     fallback: bool
@@ -35,7 +45,9 @@ class Binding(TypedDict, total=False):
     parameters: list[Parameter]
     decorators: list[str]
     old_keywords: list[str]  # accepted by a deprecating decorator
-    forwards: list[str]  # it hands **kwargs to super(), along with these keywords
+    forwards: "Forwarding"
+    named_keywords: list[str]  # words that it may look for in its **kwargs
+    spreads_to: list[str]  # references of all that it hands its **kwargs to; "self.name" for a method
     returns: list[int | str]  # tuple lengths; "self.name" or a reference for a call; "?" for anything else
     suffixes: list[str]  # of the names that a `__getattr__` treats specially
     # class
@@ -70,4 +82,6 @@ class ModuleFacts(TypedDict, total=False):
     open: str  # why it may have names beyond these
     aliases: list[str]  # words that may name modules which an import hook supplies
     imports: list[str]  # references that must resolve for the module to load
+    imports_with: dict[str, list[str]]  # further ones if a package is installed
+    becomes: str  # a class that the module is turned into an instance of
     deprecated: str

@@ -139,6 +139,10 @@ class Resolver:
             return submodule
         if answer is not None:
             return inherit(answer, None, facts.get("deprecated"))
+        if "becomes" in facts and isinstance(cls := self.follow(facts["becomes"], module), Found):
+            method = cls.facts.get("members", {}).get(name)
+            if method:
+                return self.attribute(cls, name)
         if "open" in facts:
             return self._declared_by_stub(module, name) or Unknown(
                 f"{module.name} may have {name}: {facts['open']}"

@@ -1,26 +1,33 @@
 """What a callable accepts, and how many values it returns."""
 
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from regraft_compat.errors import nearest_hint
-from regraft_compat.symbols.answers import Found, Unknown
+from regraft_compat.symbols.answers import Found, Module, Unknown
 from regraft_compat.symbols.classes import lineage, standard_object
-from regraft_compat.symbols.facts import Binding, Parameter
+from regraft_compat.symbols.facts import Binding, Forwarding, Parameter
+from regraft_compat.symbols.forwarding import SUPER
 from regraft_compat.symbols.resolver import Resolver
 
 _NOT_CALLED_AS_WRITTEN = {"overload", "property", "cached_property", "singledispatch", "singledispatchmethod"}
+_PASS_KEYWORDS_ON = {"staticmethod", "classmethod", "no_grad", "deprecate_args", "deprecate_kwarg"}
+_DEEPEST_FORWARDING = 3
 
 
 @dataclass(frozen=True)
 class Signature:
     parameters: tuple[Parameter, ...]
     deprecated: dict[str, str] = field(default_factory=dict)  # keywords that still work, with a warning
-    inherited: frozenset[str] = frozenset()  # declared in another package
+    inherited: frozenset[str] = frozenset()  # declared in another package, or by what gets its **kwargs
+    homes: dict[str, Module] = field(default_factory=dict)  # where each parameter is written
+
+    def names(self, keyword: str) -> bool:
+        named = (p.name == keyword and p.kind in ("either", "keyword") for p in self.parameters)
+        return any(named) or keyword in self.deprecated
 
     def rejects_keyword(self, name: str) -> bool:
-        named = (p.name == name and p.kind in ("either", "keyword") for p in self.parameters)
-        return not (any(named) or name in self.deprecated or any(p.kind == "**" for p in self.parameters))
+        return not (self.names(name) or any(p.kind == "**" for p in self.parameters))
 
     def mismatches(
         self, positional: int, keywords: Collection[str], spread: bool
@@ -51,33 +58,49 @@ class Signature:
         return f"({', '.join(shown)})"
 
 
-def signature_of(resolver: Resolver, found: Found, on_instance: bool = False) -> Signature | Unknown:
+def signature_of(
+    resolver: Resolver, found: Found, on_instance: bool = False, depth: int = 0
+) -> Signature | Unknown:
     """As a caller sees it. A plain method that is called through its class still wants `self`."""
     if found.others or found.module is None or found.module.compiled:
         return Unknown(f"the signature of {found.name} is not in its source")
     if found.kind == "class":
-        return _inherited(found, lineage(resolver, found), "__init__")
+        return _inherited(resolver, found, lineage(resolver, found), "__init__", depth)
     decorators = set(found.facts.get("decorators", ()))
     if found.kind != "def" or decorators & _NOT_CALLED_AS_WRITTEN:
         return Unknown(f"{found.name} is not a plain function")
     bound = (
         found.receiver and "staticmethod" not in decorators and (on_instance or "classmethod" in decorators)
     )
-    if bound and found.receiver and found.owner and "forwards" in found.facts:
-        return _inherited(found, lineage(resolver, found.receiver), found.name.rpartition(".")[2])
-    return _written(found.facts, bool(bound))
+    if bound and found.receiver and found.owner and _calls_super(found.facts):
+        order = lineage(resolver, found.receiver)
+        return _inherited(resolver, found, order, found.name.rpartition(".")[2], depth)
+    return _written(resolver, found.facts, found.module, bool(bound), depth)
 
 
-def _written(function: Binding, bound: bool) -> Signature:
+def _calls_super(function: Binding) -> bool:
+    return "forwards" in function and function["forwards"]["to"] == SUPER
+
+
+def _written(resolver: Resolver, function: Binding, module: Module, bound: bool, depth: int) -> Signature:
     parameters = [Parameter(*parameter) for parameter in function["parameters"]]
     if bound and parameters and parameters[0].kind != "*":
         del parameters[0]
-    return Signature(
-        tuple(parameters), {name: f"{name} is deprecated" for name in function.get("old_keywords", ())}
-    )
+    deprecated = {name: f"{name} is deprecated" for name in function.get("old_keywords", ())}
+    own = Signature(tuple(parameters), deprecated, homes={p.name: module for p in parameters})
+    if "forwards" not in function or _calls_super(function) or depth >= _DEEPEST_FORWARDING:
+        return own
+    # A decorator may take keywords of its own, and a local variable may hide the module's name.
+    target = resolver.follow(function["forwards"]["to"], module)
+    if set(function.get("decorators", ())) - _PASS_KEYWORDS_ON or not isinstance(target, Found):
+        return own
+    rest = signature_of(resolver, target, depth=depth + 1)
+    return _combined(own, rest, function["forwards"]) if isinstance(rest, Signature) else own
 
 
-def _inherited(origin: Found, order: Iterator[Found | Unknown], method: str) -> Signature | Unknown:
+def _inherited(
+    resolver: Resolver, origin: Found, order: Iterator[Found | Unknown], method: str, depth: int
+) -> Signature | Unknown:
     for cls in order:
         if isinstance(cls, Unknown):
             return cls
@@ -91,10 +114,9 @@ def _inherited(origin: Found, order: Iterator[Found | Unknown], method: str) -> 
         if function is not None:
             if function["kind"] != "def" or "overload" in function.get("decorators", ()):
                 return Unknown(f"{cls.name}.{method} is not a plain function")
-            own = _written(function, bound=True)
-            if "forwards" in function and isinstance(rest := _inherited(origin, order, method), Signature):
-                return _combined(own, rest, function["forwards"])
-            return own
+            own = _written(resolver, function, cls.module, True, depth)
+            rest = _inherited(resolver, origin, order, method, depth) if _calls_super(function) else None
+            return _combined(own, rest, function["forwards"]) if isinstance(rest, Signature) else own
         if cls.facts.get("dataclass"):
             return _from_fields([cls, *order])
     return Signature(()) if method == "__init__" else Unknown(f"no base class defines {method}")
@@ -105,26 +127,28 @@ def _builds_constructor(cls: Found, has_own: bool) -> bool:
     return "__new__" in members or (not has_own and ("custom" in cls.facts or "__init_subclass__" in members))
 
 
-def _combined(own: Signature, rest: Signature, supplied: list[str]) -> Signature:
-    """The signature of a method that hands its remaining arguments to `super()`."""
-    if all(p.kind in ("*", "**") for p in own.parameters) and len(own.parameters) == 2 and not supplied:
+def _combined(own: Signature, rest: Signature, forwarding: Forwarding) -> Signature:
+    """The signature of a function that hands its remaining arguments on."""
+    only_stars = [p.kind for p in own.parameters] == ["*", "**"]
+    if only_stars and forwarding == {"to": SUPER, "supplied": [], "consumed": []}:
         return rest
-    taken = {*supplied, *(p.name for p in own.parameters if p.kind != "**")}
-    # The method may fill the base's required parameters by position, so none is required of the caller.
-    more = [
+    kept = [p for p in own.parameters if p.kind != "**"]
+    taken = {p.name for p in kept}
+    more = [Parameter(name, "keyword", "...") for name in forwarding["consumed"] if name not in taken]
+    taken.update(forwarding["supplied"], forwarding["consumed"])
+    # The function may fill required parameters by position, so none is required of the caller.
+    more += [
         p if p.kind == "**" else Parameter(p.name, "keyword", p.default or "...")
         for p in rest.parameters
-        if p.name not in taken and p.kind in ("either", "keyword", "**")
+        if p.kind == "**" or (p.name not in taken and p.kind in ("either", "keyword"))
     ]
-    kept = [p for p in own.parameters if p.kind != "**"]
     inherited = frozenset(p.name for p in more)
-    return replace(
-        own, parameters=(*kept, *more), deprecated=rest.deprecated | own.deprecated, inherited=inherited
-    )
+    return Signature((*kept, *more), rest.deprecated | own.deprecated, inherited, rest.homes | own.homes)
 
 
 def _from_fields(order: list[Found | Unknown]) -> Signature | Unknown:
     fields: dict[str, tuple[Binding, str]] = {}
+    homes: dict[str, Module] = {}
     for cls in reversed(order):
         if isinstance(cls, Unknown):
             return cls
@@ -137,6 +161,8 @@ def _from_fields(order: list[Found | Unknown]) -> Signature | Unknown:
             earlier = fields.get(name, ({}, ""))[0]
             kept: Binding = {"default": earlier["default"]} if "default" in earlier else {}
             fields[name] = kept | declared, package
+            if cls.module and ("default" in declared or name not in homes):
+                homes[name] = cls.module
     accepted = {name: declared for name, (declared, _) in fields.items() if not declared.get("no_init")}
     return Signature(
         tuple(
@@ -145,6 +171,7 @@ def _from_fields(order: list[Found | Unknown]) -> Signature | Unknown:
         ),
         {name: declared["deprecated"] for name, declared in accepted.items() if "deprecated" in declared},
         frozenset(name for name, (_, home) in fields.items() if home != package),
+        homes,
     )
 
 

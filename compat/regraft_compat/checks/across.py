@@ -1,0 +1,132 @@
+"""What a use of one package needs from the releases of another."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+
+from regraft.core.caps import within
+from regraft_compat.claims.companions import ImportedBy
+from regraft_compat.claims.evaluation import Claim, Evaluator, Verdicts
+from regraft_compat.claims.inheritance import ForeignBase, Heritage
+from regraft_compat.claims.names import Exists, Keyword
+from regraft_compat.claims.options import Option
+from regraft_compat.claims.overrides import Override
+from regraft_compat.claims.strings import Accepts
+from regraft_compat.errors import Unavailable
+from regraft_compat.scanning.guards import Atom, Guard, VersionTest, atoms, both, substitute
+from regraft_compat.scanning.values import Use
+from regraft_compat.sources.files import Release
+
+# Following every import of a large package would mean reading most of it, in each release.
+COMPANIONS = {"trl": ("transformers", "peft", "accelerate"), "peft": ("transformers", "accelerate")}
+
+
+def with_companions(
+    evaluator: Evaluator, uses: Sequence[Use], declared: Collection[str], chosen: Collection[str] = ()
+) -> list[Use]:
+    """`chosen` are the packages under check, if not all that the project uses or declares."""
+    used = {evaluator.package_of(use.claim) for use in uses}
+    involved = used.union(declared, chosen).intersection(evaluator.catalog.packages)
+    checked = set(chosen) or involved
+    unchecked = involved - (used & checked)
+    return [*uses, *_inherited(evaluator, uses, checked), *_imported(evaluator, uses, unchecked, checked)]
+
+
+def _inherited(evaluator: Evaluator, uses: Sequence[Use], companions: Collection[str]) -> list[Use]:
+    """A field or a method that a class has from a companion is a use of each allowed release of that."""
+    heirs: dict[str, list[tuple[Use, Heritage]]] = {}
+    for use in _by_class(uses):
+        package = evaluator.package_of(use.claim)
+        if not set(COMPANIONS.get(package, ())).isdisjoint(companions) and (cls := _class_of(use)):
+            heirs.setdefault(package, []).append((use, Heritage(cls)))
+    found: list[Use] = []
+    for package, own in heirs.items():
+        tests = {atom for use, _ in own for atom in atoms(use.guard) if isinstance(atom, Claim)}
+        questions = {
+            *(heritage for _, heritage in own),
+            *(t for t in tests if evaluator.package_of(t) == package),
+        }
+        for release, verdicts in evaluator.ask_all(
+            dict.fromkeys(_ends(evaluator, package), questions)
+        ).items():
+            for use, heritage in own:
+                if value := verdicts[heritage].value:
+                    found += _moved_to(ForeignBase(*value), use, release, verdicts)
+    return [use for use in dict.fromkeys(found) if evaluator.package_of(use.claim) in companions]
+
+
+def _by_class(uses: Sequence[Use]) -> Iterator[Use]:
+    """A recipe's key may be a field of any of several classes."""
+    for use in uses:
+        if isinstance(option := use.claim, Option):
+            classes = (
+                name for name in (option.symbol, *option.others) if name.startswith(f"{option.module}.")
+            )
+            yield from (replace(use, claim=Keyword(name, keyword=option.keyword)) for name in classes)
+        else:
+            yield use
+
+
+def _class_of(use: Use) -> str | None:
+    if isinstance(use.claim, Keyword | Accepts):
+        cls = use.claim.symbol
+    elif use.role in ("member", "override") and isinstance(use.claim, Exists | Override):
+        cls = use.claim.symbol.rpartition(".")[0]
+    else:
+        return None
+    return cls if cls.rpartition(".")[2][:1].isupper() else None
+
+
+def _ends(evaluator: Evaluator, name: str) -> list[Release]:
+    """The oldest and the newest release that the project allows."""
+    package = evaluator.catalog.packages[name]
+    try:
+        releases = [r for r in evaluator.catalog.stable(name) if within(r.version, package.supported)]
+    except Unavailable as error:
+        evaluator.catalog.warn(f"{error}; what {name} inherits from other packages is not checked")
+        return []
+    tracked = [release for release in releases if within(release.version, f">={package.since}")] or releases
+    return tracked[:1] + tracked[-1:]
+
+
+def _moved_to(base: ForeignBase, use: Use, release: Release, verdicts: Verdicts) -> Iterator[Use]:
+    def moved(claim: Atom) -> Claim | None:
+        if isinstance(claim, Keyword | Accepts) and claim.symbol == _class_of(use):
+            is_inherited = base.own_fields is not None and claim.keyword not in ("", *base.own_fields)
+            return replace(claim, symbol=base.symbol) if is_inherited else None
+        if not isinstance(claim, Exists | Override):
+            return None
+        owner, _, name = claim.symbol.rpartition(".")
+        is_inherited = owner == _class_of(use) and name not in base.own_names
+        return replace(claim, symbol=f"{base.symbol}.{name}") if is_inherited else None
+
+    def in_this_release(atom: Atom) -> Guard:
+        if atom.module != use.claim.module:
+            return atom
+        if isinstance(atom, VersionTest):
+            return atom.holds(release.version)
+        return moved(atom) or (isinstance(atom, Claim) and bool(verdicts[atom].holds))
+
+    if claim := moved(use.claim):
+        guard = both(substitute(use.guard, in_this_release), VersionTest(claim.module, "", base.window))
+        if guard is not False:
+            # The name may be one that the class itself has dropped, and that its base never had.
+            yield replace(
+                use, claim=claim, guard=guard, role="override" if use.role == "override" else "member"
+            )
+
+
+def _imported(
+    evaluator: Evaluator, uses: Sequence[Use], importers: Collection[str], companions: Collection[str]
+) -> Iterator[Use]:
+    """What trl and peft import from a package under check, where they are not under check themselves."""
+    first: dict[str, Use] = {}
+    for use in uses:
+        if use.role == "import" and use.guard is True and use.claim.module in COMPANIONS:
+            # All of peft loads with any of it. TRL loads what a name needs, and peft if it is installed.
+            first.setdefault("peft", use)
+            first.setdefault("peft" if use.claim.module == "peft" else use.claim.symbol, use)
+    for symbol, use in first.items():
+        if (importer := symbol.partition(".")[0]) in importers:
+            for companion in filter(companions.__contains__, COMPANIONS[importer]):
+                module = evaluator.catalog.packages[companion].module
+                yield replace(use, claim=ImportedBy(module, importer=symbol))

@@ -1,0 +1,174 @@
+"""Weigh a use that fails in one release against the package's other releases."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from itertools import groupby
+
+from packaging.version import Version
+
+from regraft.core.caps import within
+from regraft_compat.checks.judged import IGNORED, NEWER, NEWER_MODEL, SKIPPED, Judged
+from regraft_compat.claims.evaluation import FAULT, HOLDS, Claim, Evaluator, Verdict
+from regraft_compat.claims.names import UNREAD, Call, Keyword, NotDeprecated
+from regraft_compat.claims.overrides import IDLE, MENTIONED
+from regraft_compat.errors import Unavailable
+from regraft_compat.sources.files import Release
+from regraft_compat.versions import ceiling
+
+Evidence = dict[Release, Verdict]
+
+# A name that no release ever had is the project's own, not a dependency that broke.
+_MAY_BE_ITS_OWN = ("member", "monkeypatch", "override", "edited-anchor", "result")
+_MAY_MISS = ("tested-anchor", "loose-anchor")
+_IDLE_WITHOUT_IT = ("monkeypatch", "override")
+_REJECT_WHAT_IS_LEFT = ("from_pretrained", "from_config", "generate")
+_LACKS = ("removed", "keyword", "required", "arguments", "returns", "override", "anchor", "value", "key")
+
+
+def weigh(evaluator: Evaluator, judged: list[Judged]) -> None:
+    doubtful = [each for each in judged if _needs_evidence(each)]
+    claims: dict[str, set[Claim]] = defaultdict(set)
+    for each in doubtful:
+        claims[evaluator.package_of(each.claim)].add(each.claim)
+    answers = evaluator.ask_all({r: claims[name] for name in claims for r in one_per_series(evaluator, name)})
+    for each in doubtful:
+        past = {r: verdicts[each.claim] for r, verdicts in answers.items() if each.claim in verdicts}
+        supported = evaluator.catalog.packages[evaluator.package_of(each.claim)].supported
+        if each.role == "model":
+            _excuse_older(each, past, NEWER_MODEL, "so this function cannot run for that model")
+        elif each.role in _MAY_MISS:
+            _keep_losses(each, past, supported)
+        else:
+            if each.role in _MAY_BE_ITS_OWN:
+                _drop_unwitnessed(each, past)
+            if _may_wait(each) and any(
+                v.holds and within(r.version, supported) for r, v in (past | each.verdicts).items()
+            ):
+                _excuse_older(each, past, NEWER, _consequence(each))
+            _fail_unread(each, past)
+    _drop_other_spellings([each for each in doubtful if each.role == "monkeypatch"])
+
+
+def _needs_evidence(each: Judged) -> bool:
+    verdicts = each.verdicts.values()
+    if any(verdict.value == UNREAD for verdict in verdicts):
+        return True
+    if each.role in _MAY_BE_ITS_OWN and not any(verdict.holds is False for verdict in verdicts):
+        _drop_unwitnessed(each, {})
+    is_doubtful = each.role in (*_MAY_BE_ITS_OWN, *_MAY_MISS, "model") or _may_wait(each)
+    return is_doubtful and any(verdict.holds is False for verdict in verdicts)
+
+
+def _may_wait(each: Judged) -> bool:
+    """Whether the project can do without this use in releases that do not have the name yet."""
+    return (each.optional or each.role in _IDLE_WITHOUT_IT) and not isinstance(each.claim, NotDeprecated)
+
+
+def _consequence(each: Judged) -> str:
+    if each.role in _IDLE_WITHOUT_IT:
+        return f"so this {each.role} does nothing before that"
+    return "and this line runs only under a condition"
+
+
+def _excuse_older(each: Judged, past: Evidence, kind: str, consequence: str) -> None:
+    first = _earliest(past | each.verdicts, lambda verdict: bool(verdict.holds))
+    for release, verdict in each.verdicts.items():
+        if verdict.holds is False and verdict.kind in _LACKS and first and release.order < first:
+            message = (
+                f"{verdict.subject or each.claim.symbol} works like this only from {first} on, {consequence}"
+            )
+            is_told_elsewhere = isinstance(each.claim, Call) and verdict.kind == "keyword"
+            each.verdicts[release] = (
+                HOLDS if is_told_elsewhere else Verdict(True, message, kind, verdict.subject)
+            )
+
+
+def _drop_unwitnessed(each: Judged, past: Evidence) -> None:
+    fault = next((verdict for verdict in past.values() if verdict.kind == FAULT), None)
+    for release in _unwitnessed(each.verdicts, past):
+        del each.verdicts[release]
+        each.verdicts |= {release: fault} if fault else {}
+
+
+def _keep_losses(each: Judged, past: Evidence, supported: str) -> None:
+    """A project with a cap has lived with every miss below it. What goes missing above it is news."""
+    evidence = past | each.verdicts
+    first = _earliest(evidence, lambda verdict: bool(verdict.holds))
+    cap = ceiling(supported)
+    allowed = sorted((r for r in evidence if within(r.version, cap)), key=lambda release: release.order)
+    for release, verdict in [*each.verdicts.items()]:
+        if verdict.holds or verdict.kind == FAULT:
+            continue
+        if verdict.holds is None or first is None or release.order < first:
+            del each.verdicts[release]
+        elif cap and allowed and evidence[allowed[-1]].holds and not within(release.version, cap):
+            continue
+        elif cap or each.role == "tested-anchor":
+            each.verdicts[release] = Verdict(True, verdict.message, SKIPPED, verdict.subject)
+
+
+def _fail_unread(each: Judged, past: Evidence) -> None:
+    """A keyword that a function once looked for is lost, though its **kwargs still take it."""
+    claim, unread = each.claim, [r for r, verdict in each.verdicts.items() if verdict.value == UNREAD]
+    first = _earliest(past | each.verdicts, lambda verdict: bool(verdict.holds) and verdict.value != UNREAD)
+    lost = [release for release in unread if first and first < release.order]
+    if not (lost and isinstance(claim, Keyword)) or each.is_tested:
+        return
+    owner, _, name = claim.symbol.rpartition(".")
+    if owner.islower() or name in _REJECT_WHAT_IS_LEFT:
+        each.claim = replace(claim, named=True)
+        each.verdicts = {r: verdict for r, verdict in each.verdicts.items() if r not in unread}
+        each.verdicts |= dict.fromkeys(lost, claim.unread())
+    else:
+        each.verdicts |= dict.fromkeys(lost, claim.unread()._replace(holds=True, kind=IGNORED))
+
+
+def _drop_other_spellings(patches: list[Judged]) -> None:
+    """Neighbouring lines that set a name under its old and its new spelling cover each other."""
+    nearby: dict[tuple[str, str, int], list[Judged]] = defaultdict(list)
+    for each in patches:
+        for place in each.places:
+            nearby[each.claim.symbol.rpartition(".")[0], place.file, place.line].append(each)
+    works = {id(each): {r for r, v in each.verdicts.items() if v.holds and not v.kind} for each in patches}
+    for (owner, file, line), here in [*nearby.items()]:
+        for one, other in ((a, b) for a in here for b in nearby.get((owner, file, line + 1), ())):
+            if not works[id(one)] & works[id(other)]:
+                for each, cover in ((one, other), (other, one)):
+                    each.verdicts = {r: v for r, v in each.verdicts.items() if r not in works[id(cover)]}
+
+
+def _unwitnessed(verdicts: dict[Release, Verdict], others: dict[Release, Verdict]) -> list[Release]:
+    """The releases in which a use fails, but nothing shows that it ever depended on upstream."""
+
+    def depends(verdict: Verdict) -> bool:
+        return bool(verdict.holds) or (verdict.kind == "override" and verdict.value is None)
+
+    evidence = others | verdicts
+    ever = any(map(depends, evidence.values()))
+    called = _earliest(evidence, lambda verdict: depends(verdict) and verdict.value != MENTIONED)
+    present = _earliest(evidence, lambda verdict: verdict.value == IDLE)
+
+    def is_witnessed(release: Release, verdict: Verdict) -> bool:
+        # Anyone may call a method, so its being idle is a break only if the class once called it.
+        # An edited copy states the version that it was made from, hence <=.
+        since = called if verdict.value == IDLE else present
+        return (ever and verdict.value != IDLE) or (since is not None and since <= release.order)
+
+    failing = ((r, verdict) for r, verdict in verdicts.items() if not verdict.holds and verdict.kind != FAULT)
+    return [release for release, verdict in failing if not is_witnessed(release, verdict)]
+
+
+def _earliest(verdicts: Mapping[Release, Verdict], test: Callable[[Verdict], bool]) -> Version | None:
+    return min((release.order for release, verdict in verdicts.items() if test(verdict)), default=None)
+
+
+def one_per_series(evaluator: Evaluator, name: str) -> list[Release]:
+    try:
+        releases = evaluator.catalog.tracked(name)
+    except Unavailable as error:
+        evaluator.catalog.warn(
+            f"{error}; overrides and monkeypatches of {name} are not compared with its past"
+        )
+        return []
+    return [next(run) for _, run in groupby(releases, lambda release: release.version.split(".")[:2])]

@@ -1,0 +1,37 @@
+"""What the files of one project share while they are scanned."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from regraft_compat.claims.loose_anchors import LooseAnchor
+from regraft_compat.claims.names import Anchor
+from regraft_compat.scanning.reach import Mentions
+from regraft_compat.scanning.values import Use
+
+_MOST_STEPS = 2000  # calls followed and turns of loops, for one statement
+
+
+@dataclass
+class Program:
+    mentions: Mentions = field(default_factory=Mentions)
+    reads_source: bool = False  # it calls `inspect.getsource` somewhere
+    _steps: int = 0
+
+    def may_go_on(self, is_outermost: bool) -> bool:
+        self._steps = 0 if is_outermost else self._steps + 1
+        return self._steps < _MOST_STEPS
+
+    def finished(self, uses: Sequence[Use]) -> list[Use]:
+        """Once every file has been read."""
+        narrowed = map(self.mentions.narrowed, self._with_packages(uses))
+        return [use for use in narrowed if use.guard is not False]
+
+    def _with_packages(self, uses: Sequence[Use]) -> Iterator[Use]:
+        """A rewriter whose source was not traced may be for any package that the project uses."""
+        modules = sorted({use.claim.module for use in uses} - {""}) if self.reads_source else []
+        traced = {use.where for use in uses if isinstance(use.claim, Anchor)}
+        for use in uses:
+            if not isinstance(use.claim, LooseAnchor):
+                yield use
+            elif use.where not in traced:
+                yield from (replace(use, claim=replace(use.claim, symbol=module)) for module in modules)
