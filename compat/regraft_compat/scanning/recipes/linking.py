@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
 from glob import escape
@@ -92,8 +92,7 @@ class Linker:
     def _link(self, launch: Launch, origin: Path) -> Parser | None:
         parser = self._parser_for(launch, origin)
         if parser and parser.reads_recipes and launch.recipe and UNKNOWN not in Path(launch.recipe).name:
-            recipes = (path for path, kind in self._files.items() if kind == "recipe")
-            found = self._find(launch.recipe, origin, recipes)
+            found = self._find(launch.recipe, origin)
             if len(found) == 1:
                 self._linked[found[0]].append(parser)
         return parser
@@ -103,10 +102,8 @@ class Linker:
             return Parser((module.rpartition(".")[2],), (module,))
         if launch.script == UNKNOWN or not (launch.flags or launch.recipe):
             return None
-        scripts = self._find(launch.script, origin, self._scripts)
-        scripts = scripts or self._find(
-            launch.script.removesuffix(".py") + "/__main__.py", origin, self._scripts
-        )
+        scripts = self._find(launch.script, origin)
+        scripts = scripts or self._find(launch.script.removesuffix(".py") + "/__main__.py", origin)
         if len(scripts) == 1 and scripts[0] in self._parsers:
             return self._parsers[scripts[0]]
         parsers = [parser for script in scripts for parser in self._parsers_near(script)]
@@ -120,7 +117,7 @@ class Linker:
         words = set(re.findall(r"\w+", b" ".join(lines).decode(errors="replace")))
         return [p for path, p in self._parsers.items() if module_name(path).rpartition(".")[2] in words]
 
-    def _find(self, written: str, origin: Path, candidates: Iterable[Path]) -> list[Path]:
+    def _find(self, written: str, origin: Path) -> list[Path]:
         """The folder that a command runs in is not known: the file's, the project's, or any other."""
         for folder in (origin.parent, self._root):
             if UNKNOWN not in written and os.path.isfile(folder / written):
@@ -128,6 +125,7 @@ class Linker:
         *folders, name = written.split("/")
         tail = re.split(rf"(?:^|/)(?:\.\.?|[^/]*{UNKNOWN}[^/]*)(?=/)", "/".join([*folders, ""]))[-1]
         pattern = "*/" + escape((tail + name).lstrip("/")).replace(UNKNOWN, "*")
+        candidates = self._scripts if UNKNOWN in name else self._by_name.get(name, [])
         return [path for path in candidates if fnmatchcase(path.as_posix(), pattern)]
 
     def _read_recipe(self, path: Path, parsers: list[Parser], named: bool) -> None:
@@ -153,6 +151,13 @@ class Linker:
     @cached_property
     def _files(self) -> dict[Path, Kind]:
         return {path.resolve(): kind for path, kind in self._everything().items()}
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[Path]]:
+        paths = defaultdict(list)
+        for path in self._files:
+            paths[path.name].append(path)
+        return paths
 
     @cached_property
     def _scripts(self) -> list[Path]:
