@@ -20,6 +20,8 @@ if any(found.version == "1.15.0" for found in metadata.distributions(name="trl")
 
 def pytest_addoption(parser):
     parser.addoption("--as-gpu", action="store_true", help="run every test with REGRAFT_AS_GPU=1")
+    parser.addoption("--cases", type=int, default=4, help="how many random combinations to train")
+    parser.addoption("--cases-seed", type=int, default=0, help="from which they are drawn")
 
 
 @pytest.fixture(autouse=True)
