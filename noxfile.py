@@ -35,6 +35,18 @@ def smoke(session: nox.Session) -> None:
 
 
 @nox.session
+def release(session: nox.Session) -> None:
+    """Lock, check, train and record a new release of TRL, and raise the cap: `-- VERSION`."""
+    run_tool(session, "release", *session.posargs)
+
+
+@nox.session
+def mutants(session: nox.Session) -> None:
+    """Edit the newest TRL at random, and see that `regraft check` judges each edit rightly."""
+    run_tool(session, "environments", "tests", "python", "-m", "tools.mutation", *session.posargs)
+
+
+@nox.session
 def locks(session: nox.Session) -> None:
     """Lock the TRL releases that have no lock yet, or those given."""
     run_tool(session, "locks", *session.posargs)
@@ -42,7 +54,7 @@ def locks(session: nox.Session) -> None:
 
 @nox.session
 def tables(session: nox.Session) -> None:
-    """Write the tables of releases, families and options in docs/ from the recorded results."""
+    """Write the tables in docs/, and the digests of the trained releases, from the recorded results."""
     run_tool(session, "tables", *session.posargs)
 
 

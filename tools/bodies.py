@@ -12,9 +12,12 @@ def trained_digests() -> str:
     """The text of `trained.FILE`."""
     catalog = Catalog(for_checking(start=ROOT).packages, Access())
     trainers: dict[str, dict[str, trained.Digests]] = {spec.target: {} for spec in TRAINERS.values()}
-    for result in results.read(results.RESULTS).values():
+    further = [results.read(results.RESULTS / suite) for suite in ("families", "options", "random")]
+    for name, result in results.read(results.RESULTS).items():
+        if not all(each["passed"] for each in (result, *(suite[name] for suite in further if name in suite))):
+            continue
         version, trained_on = result["versions"]["trl"], {case["trainer"] for case in result["cases"]}
-        for spec in (spec for spec in TRAINERS.values() if result["passed"] and spec.name in trained_on):
+        for spec in (spec for spec in TRAINERS.values() if spec.name in trained_on):
             if found := digests_by_saving(spec, catalog.find("trl", version), catalog.cache):
                 trainers[spec.target][version] = frozenset().union(*found.values())
     return trained.serialised(trainers)

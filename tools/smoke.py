@@ -36,18 +36,22 @@ ERAS = (
     "1.14.2",
     "1.20.0",
 )
-SUITES = {"release": "", "families": "families", "options": "options"}  # and the folder of its results
+# And the folder of its results.
+SUITES = {"release": "", "families": "families", "options": "options", "random": "random"}
+CASES = 75  # of the random suite
 _MOVING = ("transformers", "peft", "accelerate")
 _TIME_LIMIT = 3600  # seconds; a deadlock must end
 
 
 @dataclass(frozen=True)
 class Plan:
-    companions: tuple[str, ...]
-    newest: bool
     suites: tuple[str, ...]
-    tests: tuple[str, ...]
     folder: Path
+    companions: tuple[str, ...] = ()
+    newest: bool = False
+    tests: tuple[str, ...] = ()
+    cases: int = CASES
+    seed: int = 0
 
 
 def run_release(release: str, plan: Plan) -> bool:
@@ -92,6 +96,8 @@ def _run_suite(
     code, arguments = staleness.training_code(), [f"tests/parity/test_{suite}.py"]
     if suite == "release":
         arguments += [*plan.tests, "-m", "not slow"]
+    elif suite == "random":
+        arguments += [f"--cases={plan.cases}", f"--cases-seed={plan.seed}"]
     with tempfile.TemporaryDirectory() as scratch:
         junit = Path(scratch, "junit.xml")
         arguments += ["-q", "--tb=short", "--disable-warnings", "-p", "no:cacheprovider"]
@@ -143,6 +149,8 @@ def _check_pins(_: object, __: object, pins: tuple[str, ...]) -> tuple[str, ...]
 @click.option(
     "--tests", multiple=True, type=click.Path(exists=True), help="Run these with the release suite."
 )
+@click.option("--cases", type=click.IntRange(1), default=CASES, help="Of the random suite, for each release.")
+@click.option("--seed", type=int, default=0, help="Of the random suite.")
 @click.option("--results", "folder", type=Path, default=results.RESULTS, help="Where to write the results.")
 @click.option("--install-only", is_flag=True, help="Make the environments and stop.")
 @click.option("--jobs", type=click.IntRange(1), default=min(4, os.cpu_count() or 1), help="Releases at once.")
@@ -152,6 +160,8 @@ def main(
     newest: bool,
     suites: tuple[str, ...],
     tests: tuple[str, ...],
+    cases: int,
+    seed: int,
     folder: Path,
     install_only: bool,
     jobs: int,
@@ -160,7 +170,7 @@ def main(
     if tests and "release" not in suites:
         raise click.UsageError("--tests run with the release suite: add --suite release")
     chosen = _expand(releases)
-    plan = Plan(companions, newest, () if install_only else suites, tests, folder.resolve())
+    plan = Plan(() if install_only else suites, folder.resolve(), companions, newest, tests, cases, seed)
     with ThreadPoolExecutor(jobs) as pool:
         outcomes = list(pool.map(lambda release: run_release(release, plan), chosen))
     failed = [release for release, passed in zip(chosen, outcomes, strict=True) if not passed]

@@ -30,7 +30,22 @@ def releases() -> str:
         row = [*versions, *cells, f"{error:.0e}" if result["passed"] else "**failed**"]
         (others if "+" in name else locked).append(row)
     header = ["TRL", *results.STACK[1:], *(spec.title for spec in TRAINERS.values()), "Update error"]
-    return _sections({"With the companions of its day": locked, "With other companions": others}, header)
+    tables = _sections({"With the companions of its day": locked, "With other companions": others}, header)
+    return "\n".join([tables, *_random_combinations()])
+
+
+def _random_combinations() -> list[str]:
+    rows = []
+    for result in results.read(results.RESULTS / "random").values():
+        cases = result["cases"]
+        packed = sum(case.get("tier") == "packed" for case in cases)
+        failed, error = (
+            sum(not case["passed"] for case in cases),
+            max(c.get("error", 0) for c in [*cases, {}]),
+        )
+        rows.append([_release(result), str(len(cases)), str(packed), str(failed), f"{error:.0e}"])
+    header = ["TRL", "Combinations", "Packed throughout", "Failed", "Update error"]
+    return [_sections({"Random combinations": rows}, header)] if rows else []
 
 
 def _release(result: results.Result) -> str:

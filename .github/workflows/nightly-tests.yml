@@ -25,6 +25,10 @@ jobs:
             arguments: tests -- tests/parity/test_options.py -m "slow or not slow" --as-gpu
           - name: one release of each era
             arguments: smoke
+          - name: 300 random combinations
+            arguments: smoke -- anchors --suite random --seed "$GITHUB_RUN_NUMBER"
+          - name: 200 mutants of TRL
+            arguments: mutants -- --seed "$GITHUB_RUN_NUMBER"
     steps:
       - uses: actions/checkout@v4
         with:

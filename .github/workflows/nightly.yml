@@ -10,7 +10,7 @@ permissions:
 
 jobs:
   releases:
-    name: every release, above the caps too
+    name: every release, above the caps too, and the listed branches
     runs-on: ubuntu-latest
     timeout-minutes: 20
     steps:
@@ -21,10 +21,7 @@ jobs:
         with:
           python-version: "3.11"
       - run: python -m pip install nox
-      - run: nox -s compat -- --strict
-      - name: Write the grid
-        if: ${{ !cancelled() }}
-        run: .nox/compat/bin/regraft check --strict --offline --format html > matrix.html
+      - run: nox -s compat -- --strict --upcoming --report html matrix.html
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:
@@ -39,9 +36,6 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { package: trl, repository: huggingface/trl }
-          - { package: transformers, repository: huggingface/transformers }
-          - { package: peft, repository: huggingface/peft }
           - { package: accelerate, repository: huggingface/accelerate }
           - { package: vllm, repository: vllm-project/vllm }
     steps:

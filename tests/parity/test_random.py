@@ -8,7 +8,7 @@ import random
 
 import pytest
 
-from parity.checks import first_line, tier
+from parity.checks import TRL, first_line, tier
 from parity.drawing import PATCHED, draw_case
 from regraft.tools.trials import differences, train, update_error
 
@@ -39,7 +39,7 @@ def trained_by_stock(trainer, draw):
 
 def test_a_random_combination(trainer, name, row, monkeypatch):
     row.update(trainer=trainer, name=name)
-    draw = random.Random(name)
+    draw = random.Random(f"{TRL} {name}")
     if draw.random() < 0.3:
         monkeypatch.setenv("REGRAFT_AS_GPU", "1")
     stock, packs, row["redrawn"] = trained_by_stock(trainer, draw)

@@ -1,5 +1,4 @@
 import gc
-import importlib.util
 import os
 import shutil
 import sys
@@ -26,6 +25,11 @@ from tools.mutation import training
 from tools.mutation.mutants import Mutant, Mutator
 
 _STATUS = {Exit.HOLDS: "green", Exit.BROKEN: "broken", Exit.UNDETERMINED: "unknown"}
+
+
+def installed() -> Path:
+    """The folder that holds TRL."""
+    return Path(str(metadata.distribution("trl").locate_file("")))
 
 
 def checker(root: Path) -> Callable[[], str]:
@@ -75,8 +79,7 @@ def judge(mutant: Mutant, status: str, root: Path) -> tuple[str, str | None]:
 def main(count: int, seed: int, only: tuple[int, ...], trainers: tuple[str, ...]) -> None:
     """Edit the installed TRL at random, and fail if `regraft check` misjudges an edit."""
     gc.set_threshold(200_000, 20, 100)  # as the commands do
-    spec = importlib.util.find_spec("trl")
-    original = Path(str(spec and spec.origin)).parents[1]
+    original = installed()
     training.preload()
     tally, wrong = Counter[str](), 0
     with tempfile.TemporaryDirectory(prefix="regraft-mutants-") as folder:
