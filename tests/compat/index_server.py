@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import re
+import ssl
 import tarfile
 import textwrap
 import threading
@@ -16,16 +17,23 @@ def as_bytes(content):
     return content if isinstance(content, bytes) else textwrap.dedent(content).lstrip("\n").encode()
 
 
-def metadata(name, version, requires):
-    return f"Name: {name}\nVersion: {version}\n" + "".join(f"Requires-Dist: {line}\n" for line in requires)
+def metadata(name, version, requires, python=""):
+    lines = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+    lines += [f"Requires-Dist: {line}" for line in requires] + [f"Requires-Python: {python}"] * bool(python)
+    return "".join(f"{line}\n" for line in lines)
 
 
-def wheel(name, version, files, requires=()):
+def wheel(name, version, files, requires=(), python=""):
     stream = io.BytesIO()
     with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for path, content in files.items():
             archive.writestr(path, as_bytes(content))
-        archive.writestr(f"{name}-{version}.dist-info/METADATA", metadata(name, version, requires))
+        folder = f"{name}-{version}.dist-info"
+        archive.writestr(f"{folder}/METADATA", metadata(name, version, requires, python))
+        archive.writestr(f"{folder}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        archive.writestr(
+            f"{folder}/RECORD", "".join(f"{path},,\n" for path in [*archive.namelist(), f"{folder}/RECORD"])
+        )
     return stream.getvalue()
 
 
@@ -43,9 +51,13 @@ def sdist(name, version, files):
 
 
 class IndexServer(ThreadingHTTPServer):
-    def __init__(self):
+    def __init__(self, certificate=None):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}/simple"
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificate)
+            self.socket = context.wrap_socket(self.socket, server_side=True)
+        self.url = f"http{'s' * bool(certificate)}://127.0.0.1:{self.server_port}/simple"
         self.listings, self.archives = {}, {}
         self.html_only, self.ranges, self.authorization, self.delay = False, True, None, 0
         self.fault = lambda handler: False  # true if it has answered the request itself
@@ -53,9 +65,13 @@ class IndexServer(ThreadingHTTPServer):
         self.lock, self.closing = threading.Lock(), threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
-    def publish(self, name, version, files, requires=(), source_only=False, day="2025-01-01", **listed):
+    def publish(
+        self, name, version, files, requires=(), source_only=False, day="2025-01-01", python="", **listed
+    ):
         filename = f"{name}-{version}" + (".tar.gz" if source_only else "-py3-none-any.whl")
-        content = sdist(name, version, files) if source_only else wheel(name, version, files, requires)
+        content = (
+            sdist(name, version, files) if source_only else wheel(name, version, files, requires, python)
+        )
         self.archives[filename] = content
         entry = {"filename": filename, "url": f"../../files/{filename}", "size": len(content)}
         entry |= {
@@ -77,6 +93,9 @@ class IndexServer(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
+
+    def do_HEAD(self):
+        self.reply(405)
 
     def do_GET(self):
         server = self.server

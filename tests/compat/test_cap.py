@@ -1,8 +1,13 @@
 import json
+import re
+from dataclasses import replace
 
 import pytest
+from packaging.version import Version
 
 from compat import upstream
+from regraft_compat.checks import staleness, training
+from regraft_compat.project.config import for_checking, shipped_matrix
 
 PYPROJECT = """\ufeff[project]
 name = "app"
@@ -90,3 +95,157 @@ def test_a_release_that_cannot_be_read_is_not_safe(capped, index):
     index.fault = lambda handler: "lib-1.1" in handler.name and handler.reply(404)
     outcome = capped.run("cap", "lib")
     assert (outcome.status, outcome.json.get("highest_safe", "1.0")) == (3, "1.0")
+
+
+@pytest.fixture
+def plain(project, index):
+    """A project with no training results, on a package that has `kept` from 1.0 to 1.2."""
+    for version in ("0.8", "0.9", "1.0", "1.1", "1.2", "2.0"):
+        source = f"def kept(rate={int(version > '1.0')}): ..." if version[0] == "1" else ""
+        index.publish("lib", version, {"lib/__init__.py": f"{source}\nother = 1"})
+    project.write({"regraft.toml": "packages.lib = {}", "code.py": "import lib\nlib.kept()"})
+    return project
+
+
+def test_a_release_that_the_range_allows_is_checked_all_the_same(plain):
+    plain.require("lib>=1.0,<=2.0")
+    asked = plain.run("cap", "lib", "--to", "2.0")
+    assert (asked.status, asked.json["blocked_at"], asked.json["highest_safe"]) == (1, "2.0", None)
+    assert "other releases of lib" in asked.stderr
+    assert plain.run("cap", "lib", "--to", "1.2").status == 0
+    assert "capped at 2.0, which does not pass" in plain.run("cap", "lib").stderr
+    assert (
+        "file=code.py,line=2::uses:lib.kept" in plain.run("cap", "lib", "--to", "2.0", form="github").stdout
+    )
+
+
+def test_code_that_is_newer_than_the_pins_is_read(plain):
+    plain.require("lib>=1.0,<=1.2")
+    plain.write({"regraft.toml": "packages.lib = {}\npins = [{symbol = 'lib.other'}]"})
+    assert plain.run("cap", "lib", "--to", "2.0").json["blockers"][0]["pin"] == "uses:lib.kept"
+    assert plain.run("check", "--strict").statuses("uses:lib.kept")["2.0"] == "broken"
+    plain.write({"regraft.toml": "packages.lib = {}\npins = [{symbol = 'lib.other'}]\nscan = []"})
+    assert "Not checked" in (skipped := plain.run("cap", "lib", "--to", "2.0")).stderr
+    assert (skipped.status, "the source, since `scan` is empty" in skipped.json["not_checked"]) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("requirement", "to", "changed"),
+    [("lib==1.0", "1.2", True), ("lib>=1.0,<=1.1", "1.2", False), ("lib==1.1", "1.1", True)],
+)
+def test_a_default_is_compared_with_the_release_before(plain, requirement, to, changed):
+    plain.require(requirement)
+    messages = [change["message"] for change in plain.run("cap", "lib", "--to", to).json["changes"]]
+    assert messages == ["lib.kept.rate is left at its default, 1; in lib 1.0 it was 0"] * changed
+
+
+@pytest.mark.parametrize("stated", [{"python": ">=3.12"}, {"requires-python": ">=3.12"}])
+def test_a_release_must_support_the_projects_pythons(plain, index, stated):
+    index.publish("lib", "1.3", {"lib/__init__.py": "def kept(): ..."}, **stated)
+
+    def asked(python, *requirements):
+        plain.require(*requirements, config=python and f"requires-python = '{python}'")
+        return plain.run("cap", "lib", "--to", "1.3")
+
+    blocked = asked(">=3.10", "lib<=1.2")
+    assert (
+        blocked.status == 1 and "cannot be installed on 3.10, 3.11" in blocked.json["blockers"][0]["message"]
+    )
+    assert asked(">=3.12", "lib<=1.2").status == 0
+    split = ("lib<=1.1; python_version < '3.12'", "lib<=1.2; python_version >= '3.12'")
+    assert asked(">=3.10", *split).status == 0
+    assert "lib 1.3 requires >=3.12, and the project states no range" in asked("", "lib<=1.2").stderr
+
+
+def test_regrafts_training_results_are_never_a_projects_own(project, index):
+    for version in ("0.24.0", "0.25.0"):
+        index.publish("trl", version, {"trl/__init__.py": "kept = 1"})
+    project.write({"code.py": "from trl import kept"})
+    project.require("trl<=0.24.0", config=f"[tool.regraft]\ntraining = '{shipped_matrix() / 'training'}'")
+    assert project.run("cap", "trl", "--write").json["written"] is None
+    project.require("trl<=0.24.0")
+    report = project.run("cap", "trl", "--write").json
+    assert (report["highest_trained"], report["untrained"], report["written"]) == (
+        "0.24.0",
+        ["0.25.0"],
+        "0.25.0",
+    )
+
+
+def test_a_result_that_other_regraft_code_made_is_stale(tmp_path):
+    config = replace(for_checking(start=tmp_path), training=tmp_path)
+    for version, code in {"1.0": staleness.training_code(), "1.1": "older"}.items():
+        result = {"schema": 1, "versions": {"trl": version}, "passed": True, staleness.KEY: code}
+        (tmp_path / f"trl-{version}.json").write_text(json.dumps(result))
+    trained = training.read(config, "trl", pytest.fail)
+    assert (trained.passed, trained.stale) == ({Version("1.0")}, {Version("1.1")})
+
+
+POETRY = "[tool.poetry.dependencies]\n"
+# A file, with `«old|new»` where it changes.
+EDITS = [
+    (
+        "requirements.txt",
+        "# lib<1.1\r\nlib-more<1.1\r\nLib[x] >= 1.0, «< 1.1|<= 1.2» \\\r\n ; os_name != 'x'  # lib<1.1\r\n",
+    ),
+    ("requirements.txt", "«lib==1.0|lib>=1.0,<=1.2» --config-settings=a=b"),
+    ("requirements.txt", "lib«|<=1.2»  # lib\n"),
+    ("requirements/train.txt", "lib«~=1.0.0|>=1.0.0,<=1.2»\n"),
+    ("setup.cfg", "[metadata]\nkeywords =\n  lib\n[options]\ninstall_requires =\n\tx\n\tlib«|<=1.2» # why\n"),
+    ("setup.cfg", "[options.extras_require]\nold = lib<0.9\nnew =\n  lib«<1.1|<=1.2»\n"),
+    ("setup.py", "# é\nsetup(extras_require={'lib': ['lib>=1.0«|,<=1.2»']})  # 'lib>=1.0'\n"),
+    ("setup.py", 'setup(keywords=["lib"], install_requires=["x", "lib«|<=1.2»"])\n'),
+    ("setup.py", "setup(é='', extras_require={'a': ['lib«<1.1|<=1.2»'], 'b': ['lib«<1.1|<=1.2»']})"),
+    ("setup.py", 'NEEDS = """\nx\nlib«<1.1|<=1.2»\n"""\nsetup(install_requires=NEEDS)\n'),
+    ("pyproject.toml", "[project]\nkeywords = ['lib']\ndependencies = [ 'lib[a]«|<=1.2»' ,'x' ] # c\n"),
+    (
+        "pyproject.toml",
+        "[dependency-groups]\na = ['lib («<1.1|<=1.2»)']\n"
+        "[tool.uv]\nconstraint-dependencies = ['lib«<=1.0|<=1.2»']",
+    ),
+    ("pyproject.toml", POETRY + 'lib   = "«~1.0|>=1.0,<=1.2»"  # why\n'),
+    ("pyproject.toml", POETRY + "lib = { version = '0.8  || «1.0|>=1.0,<=1.2»', extras = ['a'] }\n"),
+    (
+        "pyproject.toml",
+        POETRY + "lib = [\n {version = '0.8', python = '<3.9'}, # old\n"
+        " {version = '>= 1.0, «< 1.1|<= 1.2»', python = '>=3.9'},\n]",
+    ),
+    ("pyproject.toml", POETRY + "lib = '«*|<=1.2»'\n"),
+]
+
+
+@pytest.mark.parametrize(("name", "text"), EDITS)
+def test_write_edits_every_format_and_nothing_else(plain, name, text):
+    before, after = (re.sub("«(.*?)\\|(.*?)»", side, text).encode() for side in (r"\1", r"\2"))
+    plain.write({name: before})
+    outcome = plain.run("cap", "lib", "--write")
+    assert (outcome.status, outcome.json.get("edited")) == (0, [name]), outcome
+    assert (plain.folder / name).read_bytes() == after
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-8-sig", "latin-1"])
+def test_write_follows_includes_and_keeps_the_encoding(plain, encoding):
+    text = "\ufeff" * (encoding == "utf-16-be") + "# café\nlib<=%s\n"
+    plain.write({"requirements.txt": "-c pins.txt\nlib<=1.0", "pins.txt": (text % "1.0").encode(encoding)})
+    assert plain.run("cap", "lib", "--write").json["edited"] == ["pins.txt", "requirements.txt"]
+    assert (plain.folder / "pins.txt").read_bytes() == (text % "1.2").encode(encoding)
+
+
+def test_a_hashed_pin_is_not_edited_and_nothing_is_left_half_done(plain):
+    files = {"requirements.txt": "-c lock.txt\nlib<=1.0", "lock.txt": "lib==1.0 \\\n  --hash=sha256:00"}
+    plain.write(files)
+    outcome = plain.run("cap", "lib", "--write")
+    assert outcome.status == 2 and "its hashes would no longer match" in outcome.stderr
+    assert {name: (plain.folder / name).read_text() for name in files} == files
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [("", ">=1.0,<=1.2"), (">=0.8,<=1.1", ">=1.0,<=1.2"), ("==1.2", ">=1.0,<=1.2"), ("~=1.1", ">=1.0,<2")],
+)
+def test_a_floor_and_a_first_cap(plain, before, after):
+    plain.write({"requirements.txt": f"lib{before}\n"})
+    report = plain.run("cap", "lib", "--floor", "--write").json
+    assert (report["floor"], report["highest_safe"], report["blocked_at"]) == ("1.0", "1.2", "2.0")
+    assert [blocker["version"] for blocker in report["floor_blockers"]] == ["0.9"]
+    assert (plain.folder / "requirements.txt").read_text() == f"lib{after}\n"

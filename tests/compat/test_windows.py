@@ -5,6 +5,7 @@ from packaging.specifiers import SpecifierSet
 
 from regraft.core import caps
 from regraft.rewriting import Rule
+from regraft_compat import versions
 
 
 @pytest.mark.parametrize(
@@ -24,6 +25,8 @@ from regraft.rewriting import Rule
         ("1.2.0.post1.dev0", "==1.2.0.post1", True),
         ("1.2.0", ">=1.2.0.post1", False),
         ("1.2.0.dev0", "", True),
+        ("1.2.0rc1", "==1.2.0rc1", True),
+        ("1.2.0rc1", ">=1.2.0rc2", False),
     ],
 )
 def test_a_build_counts_as_its_release_and_a_post_release_as_a_later_one(version, window, inside):
@@ -40,3 +43,13 @@ def test_a_build_counts_as_its_release_and_a_post_release_as_a_later_one(version
 def test_what_is_above_the_cap(monkeypatch, version, above):
     monkeypatch.setattr(caps, "supported", lambda: {"lib": SpecifierSet(">=1.0,<=1.2.0")})
     assert caps.above_cap("lib", version) is above
+
+
+def test_several_ranges_have_gaps_and_one_cap():
+    window = versions.either(["~=2.1.0", "==1.0", ">=1.2,<2", ">=1.2,<2,!=1.5"])
+    inside = [v for v in ("0.9", "1.0", "1.1", "1.5", "2.0", "2.1.7", "2.2") if caps.within(v, window)]
+    assert inside == ["1.0", "1.5", "2.1.7"]
+    assert (versions.ceiling(window), str(versions.bottom(window))) == ("<2.2", "1.0")
+    assert [caps.within(v, versions.floor(window)) for v in ("1.1", "2.0", "3.0")] == [False, False, True]
+    assert versions.all_of([window, ">=1.9"]).count("||") == 1
+    assert versions.all_of(["<2", ">=2"]) is None

@@ -142,6 +142,10 @@ class _Search:
             report.blocked_at, report.blockers = blocked[0].version, self._problems(blocked[0])
         if self.rises:
             report.broken_now = [r for r in self.evidence.against(self.current) if r.version or not blocked]
+            if (
+                self.runner and not path and not self.runner.passes(self.current)
+            ):  # there is nothing newer to try
+                report.broken_now += self._failed_run(self.current)
             report.highest_safe = None if report.broken_now else report.current
         if self.safe:
             report.highest_safe = self.safe[-1].version
@@ -161,9 +165,11 @@ class _Search:
         report = self.report
         start = self.current if self.rises else (self.safe or [self.path[-1]])[-1]
         path = [start, *(release for release in reversed(self.older) if release.order < start.order)]
-        self.lower = list(takewhile(lambda release: not self.evidence.against(release), path))
+        self.lower = list(takewhile(lambda r: not (self.evidence.against(r) or self._failed_run(r)), path))
         if self.runner and self.lower:
-            self.lower = [start, *self.runner.passing(self.lower[1:], start)]
+            self.lower = (
+                [start, *self.runner.passing(self.lower[1:], start)] if self.runner.passes(start) else []
+            )
         report.floor = self.lower[-1].version if self.lower else None
         if blocked := path[len(self.lower) :]:
             report.floor_blockers = self.evidence.against(blocked[0]) + self._failed_run(blocked[0])
@@ -182,11 +188,8 @@ class _Search:
         attempt = self.runner and self.runner.attempts.get(release)
         if not attempt or attempt.outcome == "passed":
             return []
-        return [
-            Result(
-                self.name, release.version, "run", "broken", f"{attempt.outcome}\n{attempt.output}".strip()
-            )
-        ]
+        message = f"{attempt.outcome}\n{attempt.output}".strip()
+        return [Result(self.name, release.version, "run", "broken", message)]
 
     def assess(self) -> None:
         report, safe = self.report, self.safe

@@ -52,15 +52,16 @@ def gather(config: Config, evaluator: Evaluator, before: Release, releases: Sequ
     written = {pin.name for pin in config.pins if not pin.only}
     for finding in [*scanned.findings, *scanned.undecided]:
         is_old = before.version in finding.versions
+        near = replace(finding.where, file=os.path.relpath(finding.where.file))
         if finding.severity == "warning":
-            evidence.changes += [finding] if finding.versions and not is_old else []
+            evidence.changes += [replace(finding, where=near)] if finding.versions and not is_old else []
         elif finding.severity == "unknown" and is_old:
             evidence.undecided += 1
         elif finding.versions and written.isdisjoint(finding.pins):  # a pin speaks for its use
             status: Status = "unknown" if finding.severity == "unknown" else "broken"
             where = replace(finding.where, file=os.path.relpath(finding.where.file, config.root))
             pin = finding.pins[0] if finding.pins else f"uses:{finding.symbol}"
-            evidence.places.setdefault(pin, finding.where)
+            evidence.places.setdefault(pin, near)
             for version in finding.versions:
                 evidence.add(
                     Result(name, version, pin, status, finding.message, "source", f"used at {where}")

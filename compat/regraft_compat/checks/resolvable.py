@@ -15,7 +15,7 @@ from regraft_compat.versions import ceiling
 
 def reaching(config: Config, package: str, version: str) -> list[Range]:
     """The project's ranges that do not end below this version."""
-    found = ranges.ranges(config.declarations).get(package, [])
+    found = ranges.ranges(config.declarations, package).get(package, [])
     return [each for each in found if within(version, ceiling(each.window))]
 
 

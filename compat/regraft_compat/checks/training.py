@@ -12,7 +12,7 @@ from packaging.version import Version
 
 from regraft_compat.checks import staleness
 from regraft_compat.errors import BadUsage
-from regraft_compat.project.config import Config
+from regraft_compat.project.config import Config, shipped_matrix
 from regraft_compat.project.files import read_text, replace_file
 from regraft_compat.scanning.files import find_documents
 from regraft_compat.sources.cache import digest
@@ -42,6 +42,7 @@ def public(version: str) -> Version:
 def read(config: Config, package: str, warn: Callable[[str], None]) -> Trained:
     """A failure counts against the package that its file is named for."""
     trained, source = Trained(), cache(partial(source_digest, config))
+    is_shipped = config.training.resolve().is_relative_to(shipped_matrix().resolve())
     for path in sorted([*config.training.glob("*.json"), *config.training.glob(f"{_RUNS}/*.json")]):
         try:
             result = json.loads(read_text(path))
@@ -53,7 +54,7 @@ def read(config: Config, package: str, warn: Callable[[str], None]) -> Trained:
             versions = {public(stated), *map(public, result.get("skipped", []) if named else [])}
             if is_run := path.parent != config.training:
                 stale = result["source"] != source()
-            elif staleness.KEY in result and not config.is_regraft:
+            elif not config.is_regraft and (staleness.KEY in result or is_shipped):
                 warn(f"{config.training} holds regraft's own training results, which do not count here")
                 continue
             else:

@@ -1,3 +1,4 @@
+import signal
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,9 @@ def command(
     if command is not None and not command.strip():
         raise BadUsage('--run takes a command, as in --run "pytest tests"')
     tests = Tests(command, tell=partial(click.echo, err=True), **how) if command else None
+    if tests:  # a cancelled job ends as after Ctrl-C, which stops the command and removes the environment
+        usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        click.get_current_context().call_on_close(partial(signal.signal, signal.SIGTERM, usual))
     config = for_project(Path.cwd(), run.config_file)
     name = config.track(package) if canonicalize_name(package) in config.declared else config.tracked(package)
     return cap(config, run.evaluator(config), name, to, write, floor, tests)

@@ -29,6 +29,7 @@ class Line:
     url: str = field(default="", repr=False)
     role: Role = "requires"
     poetry: bool = False  # the file holds only the range, in Poetry's syntax
+    column: int = 0  # in bytes, where its string starts in the first of its lines
     fixed: str = ""  # why it cannot be edited
 
 

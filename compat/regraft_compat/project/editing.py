@@ -49,8 +49,9 @@ def edited(lines: Sequence[Line], change: Change) -> dict[Path, bytes]:
         before = read_bytes(file)
         encoding = "utf-16-be" if before.startswith(b"\xfe\xff") else encoding_of(before)
         text = before.decode(encoding, "surrogateescape")
-        # One line may be read twice: as a requirement, and through `-c`.
-        for line in {(line.spot, line.window): line for line in editable if line.file == file}.values():
+        # One line may be read twice: as a requirement, and through `-c`. An edit moves what is to its right.
+        own = {(line.spot, line.column, line.window): line for line in editable if line.file == file}
+        for line in sorted(own.values(), key=lambda line: -line.column):
             if isinstance(line.spot, range):
                 text = _in_rows(text, line, line.spot, change)
             else:
@@ -70,7 +71,8 @@ def _in_toml(text: str, line: Line, keys: Keys, change: Change) -> str:
 
 def _in_poetry(constraint: str, change: Change) -> str:
     def edit(part: re.Match[str]) -> str:
-        windows = alternatives(poetry.window_of(part[0]))
+        ranges = alternatives(poetry.window_of(part[0]))
+        windows = [",".join(sorted(each.split(","), reverse=True)) for each in ranges]  # the floor first
         if re.fullmatch(_BOUNDS, part[0]) and not re.match(r"[=~](?!=)", part[0]):
             return change(part[0])
         return part[0] if [*map(change, windows)] == windows else " || ".join(map(change, windows))
@@ -79,11 +81,10 @@ def _in_poetry(constraint: str, change: Change) -> str:
 
 
 def _in_rows(text: str, line: Line, spot: range, change: Change) -> str:
-    rows = text.splitlines(keepends=True)
-    before, old, after = (
-        "".join(part) for part in (rows[: spot.start], rows[spot.start : spot.stop], rows[spot.stop :])
-    )
-    return before + _in_requirement(old, line, change) + after
+    rows = re.findall(r"[^\r\n]*(?:\r\n?|\n|$)", text)
+    start, end = (sum(map(len, rows[:row])) for row in (spot.start, spot.stop))
+    start += len(text[start:end].encode(errors="replace")[: line.column].decode(errors="ignore"))
+    return text[:start] + _in_requirement(text[start:end], line, change) + text[end:]
 
 
 def _in_requirement(text: str, line: Line, change: Change) -> str:
@@ -95,16 +96,12 @@ def _in_requirement(text: str, line: Line, change: Change) -> str:
         for match in pattern.finditer(text)
         if _same(match["bounds"] or "", line.window) and "#" not in text[: match.start()].rpartition("\n")[2]
     ]
-    if not line.window:  # in setup.py the same word may be a key, or stand beside other keywords
-        found = [match for match in found if not re.match(r"[\"']\s*:", text[match.end() :])][:1]
     if not found:
         raise CannotEdit(
             f"the requirement on {line.name} in {line.file} is split in a way that cannot be edited"
         )
-    for match in reversed(found):
-        start, end = match.span("bounds" if match["bounds"] else "none")
-        text = text[:start] + change(text[start:end]) + text[end:]
-    return text
+    start, end = found[0].span("bounds" if found[0]["bounds"] else "none")
+    return text[:start] + change(text[start:end]) + text[end:]
 
 
 def _same(bounds: str, window: str) -> bool:

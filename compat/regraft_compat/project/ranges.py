@@ -3,9 +3,9 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache
-from itertools import product
+from itertools import product, starmap
+from typing import NamedTuple
 
 from packaging.markers import Marker
 from packaging.version import Version
@@ -24,47 +24,44 @@ _SYSTEMS = {
 }
 
 
-@dataclass(frozen=True)
-class Machine:
+class Machine(NamedTuple):
     python: str
     system: tuple[str, str]
-    extra: str = ""
 
 
-@dataclass(frozen=True)
-class Range:
+class Range(NamedTuple):
     window: str
     selection: Selection
+    lines: list[Line]  # all of the selection's for this package
     machine: Machine | None  # None if it has no marker, or one that fits no machine that is tried
 
 
 def declared_windows(declared: Declarations) -> dict[str, str]:
     """By package, all that some installation of the project may get."""
-    return {name: either(each.window for each in found) for name, found in ranges(declared).items()}
+    return {
+        name: either(dict.fromkeys(each.window for each in found)) for name, found in ranges(declared).items()
+    }
 
 
-def ranges(declared: Declarations) -> dict[str, list[Range]]:
+def ranges(declared: Declarations, only: str | None = None) -> dict[str, list[Range]]:
     found: dict[str, list[Range]] = defaultdict(list)
     bounds: dict[str, list[Range]] = defaultdict(list)  # on what only other packages require
     for selection in declared.selections:
-        for name, lines in by_name(selection.lines).items():
+        for name, lines in by_name(line for line in selection.lines if only in (None, line.name)).items():
             required = any(line.role == "requires" for line in lines)
             (found if required else bounds)[name] += _ranges(lines, selection, declared.python)
-    every = {name: _stated(name, each) for name, each in (bounds | found).items()}
+    every = {name: _stated(each) for name, each in (bounds | found).items()}
     return {name: each for name, each in every.items() if each}
 
 
-def _stated(name: str, found: list[Range]) -> list[Range]:
+def _stated(found: list[Range]) -> list[Range]:
     """A bare name leaves the range to other files. Only beside its own file's extras does it mean "any"."""
+    bounding = {line.file for each in found if each.window for line in each.lines}
 
-    def files(each: Range) -> set:
-        return {line.file for line in each.selection.lines if line.name == name}
+    def is_open(each: Range) -> bool:
+        return each.selection.is_base and all(line.file in bounding for line in each.lines)
 
-    stating = [each for each in found if each.window]
-    if len(stating) in (0, len(found)):
-        return found
-    bounding = set().union(*map(files, stating))
-    return [each for each in found if each.window or (each.selection.is_base and files(each) <= bounding)]
+    return [each for each in found if each.window or not bounding or is_open(each)]
 
 
 def by_name(lines: Iterable[Line]) -> dict[str, list[Line]]:
@@ -75,25 +72,29 @@ def by_name(lines: Iterable[Line]) -> dict[str, list[Line]]:
 
 
 def _ranges(lines: list[Line], selection: Selection, python: str) -> Iterator[Range]:
-    markers = {line.marker for line in lines if line.marker}
-    if not markers:
-        yield from (Range(window, selection, None) for window in _windows(lines))
-        return
-    text = " ".join(sorted(markers))
-    extras = ["", *dict.fromkeys(re.findall(r'extra == "([^"]*)"', text))]
-    every = [Machine(*parts) for parts in product(pythons("", f"{text} {python}"), _SYSTEMS, extras)]
     needed = any(line.role == "requires" for line in lines)
-    seen = set()
-    for machine in (machine for machine in every if within(machine.python, python)):
-        active = tuple(line for line in lines if applies(line.marker, machine))
-        installed = any(line.role == "requires" or not needed for line in active)
-        if installed and (active, machine.python) not in seen:
-            seen.add((active, machine.python))
-            yield from (Range(window, selection, machine) for window in _windows(active))
-    for marker in sorted(markers):
-        if not any(applies(marker, machine) for machine in every):
-            active = tuple(line for line in lines if line.marker in ("", marker))
-            yield from (Range(window, selection, None) for window in _windows(active))
+    for holding, machines in _outcomes(frozenset(line.marker for line in lines), python).items():
+        active = [line for line in lines if line.marker in holding]
+        if any(line.role == "requires" or not needed for line in active):
+            yield from (
+                Range(window, selection, lines, each) for window in _windows(active) for each in machines
+            )
+
+
+@cache
+def _outcomes(markers: frozenset[str], python: str) -> dict[frozenset[str], list[Machine | None]]:
+    """Each set of markers that can hold together, with a machine for each Python on which it does."""
+    if markers == {""}:
+        return {markers: [None]}
+    outcomes: dict[frozenset[str], dict[str, Machine | None]] = defaultdict(dict)
+    unmet = set(markers)
+    for machine in starmap(Machine, product(pythons("", " ".join([python, *markers])), _SYSTEMS)):
+        holding = frozenset(marker for marker in markers if applies(marker, machine))
+        unmet -= holding
+        if within(machine.python, python):
+            outcomes[holding].setdefault(machine.python, machine)
+    outcomes |= {frozenset({"", marker}): {"": None} for marker in sorted(unmet)}
+    return {holding: list(machines.values()) for holding, machines in outcomes.items()}
 
 
 def _windows(lines: Sequence[Line]) -> list[str]:
@@ -124,7 +125,7 @@ def applies(marker: str, machine: Machine) -> bool:
     values |= dict(zip(("sys_platform", "platform_machine"), machine.system, strict=True))
     values |= dict(zip(("platform_system", "os_name"), _SYSTEMS[machine.system], strict=True))
     try:
-        return _marker(marker).evaluate(values | {"extra": machine.extra})
+        return _marker(marker).evaluate(values | {"extra": ""})
     except (ValueError, KeyError):  # a comparison that has no meaning
         return False
 
@@ -134,12 +135,8 @@ _marker = cache(Marker)
 
 def beside(one: Range, python: str) -> Iterator[dict[str, str]]:
     """The windows of all that is installed with this range, on each machine where it applies."""
-    for machine in [one.machine] if one.machine else _machines_that_differ(one.selection, python):
-        active = by_name(line for line in one.selection.lines if applies(line.marker, machine))
+    markers = frozenset(line.marker for line in one.selection.lines)
+    here = [frozenset(marker for marker in markers if applies(marker, one.machine))] if one.machine else None
+    for holding in here or _outcomes(markers, python):
+        active = by_name(line for line in one.selection.lines if line.marker in holding)
         yield {name: either(_windows(lines)) for name, lines in sorted(active.items())}
-
-
-def _machines_that_differ(selection: Selection, python: str) -> list[Machine]:
-    markers = sorted({line.marker for line in selection.lines})
-    machines = (Machine(*parts) for parts in product(pythons(python), _SYSTEMS))
-    return list({tuple(applies(marker, each) for marker in markers): each for each in machines}.values())

@@ -65,4 +65,5 @@ def of_cap(report: CapReport) -> dict[str, Any]:
     results = {
         key: [*map(_result, getattr(report, key))] for key in ("blockers", "broken_now", "floor_blockers")
     }
+    fields["not_checked"] = fields.pop("unchecked")
     return fields | results | {"changes": [_finding(finding) for finding in report.changes]}

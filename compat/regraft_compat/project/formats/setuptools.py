@@ -3,8 +3,11 @@
 import ast
 import configparser
 import re
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from regraft_compat.errors import BadUsage
 from regraft_compat.project.declarations import Declarations, Line, Selection
@@ -14,12 +17,35 @@ from regraft_compat.sources.catalog import parse_requirement
 from regraft_compat.sources.files import read_metadata, required_python
 from regraft_compat.symbols import syntax
 
+_EXTRA = re.compile(r'extra == "([^"]*)"')
+
+
+class _Text(NamedTuple):
+    """One line of a string in setup.py, and where that string is."""
+
+    content: str
+    rows: range
+    column: int = 0
+
 
 def read_built(path: Path, found: Declarations) -> None:
     content, fixed = read_bytes(path), "it is built from the project's source; edit that"
     found.python = found.python or required_python(content)
     lines = [line for text in read_metadata(content)[1] for line in found.parse(text, path, (), fixed=fixed)]
-    found.selections.append(Selection("", lines, is_base=True))
+    by_extra: dict[str, list[Line]] = defaultdict(list)
+    for line in lines:
+        for extra in _EXTRA.findall(line.marker) or [""]:
+            by_extra[extra].append(replace(line, marker=_given(extra, line.marker)))
+    base = by_extra.pop("", [])
+    found.selections.append(Selection("", base, is_base=True))
+    found.selections += [Selection(extra, base + more) for extra, more in by_extra.items()]
+
+
+def _given(extra: str, marker: str) -> str:
+    """What is left to decide once this extra is asked for."""
+    if _EXTRA.fullmatch(marker):
+        return ""
+    return _EXTRA.sub(lambda test: 'os_name != ""' if test[1] == extra else 'os_name == ""', marker)
 
 
 def read_cfg(path: Path, found: Declarations) -> None:
@@ -59,22 +85,26 @@ def _find(rows: list[str], pattern: str, start: int) -> int:
 def read_py(path: Path, found: Declarations, otherwise: list[Line]) -> None:
     """`otherwise` is the base where the script names none, as when it reads requirements.txt."""
 
-    def lines(texts: list[tuple[str, int, int]], bare: bool = False) -> list[Line]:
-        valid = (each for each in texts if parse_requirement(each[0]))
+    def lines(texts: list[_Text], bare: bool = False) -> list[Line]:
+        valid = (text for text in texts if parse_requirement(text.content))
         parsed = (
-            line for text, first, last in valid for line in found.parse(text, path, range(first - 1, last))
+            line for text in valid for line in found.parse(text.content, path, text.rows, column=text.column)
         )
         return [line for line in parsed if bare or line.window]  # most lone words are no requirement
 
     try:
         tree = syntax.parse(syntax.decode(read_bytes(path)))
     except syntax.UNPARSABLE:  # a scan names it; its requirements are still there to see
-        rows = enumerate(read_text(path, "replace").splitlines(), 1)
-        texts = [(text, n, n) for n, row in rows for text in re.findall(r"""["']([^"']+)["']""", row)]
+        rows = enumerate(read_text(path, "replace").splitlines())
+        texts = [
+            _Text(text, range(n, n + 1))
+            for n, row in rows
+            for text in re.findall(r"""["']([^"']+)["']""", row)
+        ]
         found.selections.append(Selection("", lines(texts), is_base=True))
         return
     script = _Script(tree)
-    found.python = found.python or "".join(text for text, _, _ in script.given("python_requires")[:1])
+    found.python = found.python or "".join(text.content for text in script.given("python_requires")[:1])
     base = lines(script.given("install_requires"), bare=True)
     found.selections.append(Selection("", base, is_base=True))
     taken = set(base)
@@ -94,17 +124,16 @@ class _Script:
             for target in syntax.targets(node)
         }
 
-    def given(self, keyword: str) -> list[tuple[str, int, int]]:
+    def given(self, keyword: str) -> list[_Text]:
         return [text for value in self._values(keyword) for text in self._texts(value, set())]
 
-    def lists(self) -> Iterator[tuple[str, list[tuple[str, int, int]]]]:
+    def lists(self) -> Iterator[tuple[str, list[_Text]]]:
         """The extras by name; then every other list and string, since any may end up a requirement."""
         for table in self._values("extras_require"):
             table = self._assigned.get(syntax.dotted(table), table)
-            for key, value in (
-                zip(table.keys, table.values, strict=True) if isinstance(table, ast.Dict) else ()
-            ):
-                yield syntax.string(key) or "", self._texts(value, set())
+            if isinstance(table, ast.Dict):
+                for key, value in zip(table.keys, table.values, strict=True):
+                    yield syntax.string(key) or "", self._texts(value, set())
         for node in self._nodes:
             if isinstance(node, ast.List | ast.Tuple | ast.Set):
                 yield "", [text for item in node.elts for text in _rows(item)]
@@ -113,7 +142,7 @@ class _Script:
     def _values(self, keyword: str) -> list[ast.expr]:
         return [node.value for node in self._nodes if isinstance(node, ast.keyword) and node.arg == keyword]
 
-    def _texts(self, node: ast.expr, seen: set[str]) -> list[tuple[str, int, int]]:
+    def _texts(self, node: ast.expr, seen: set[str]) -> list[_Text]:
         if isinstance(node, ast.Name) and node.id in self._assigned and node.id not in seen:
             seen.add(node.id)
             return self._texts(self._assigned[node.id], seen)
@@ -123,7 +152,6 @@ class _Script:
         return _rows(node)
 
 
-def _rows(node: ast.expr) -> list[tuple[str, int, int]]:
-    """Each line of a string, with the lines of the file on which the string starts and ends."""
-    rows = (syntax.string(node) or "").splitlines()
-    return [(row.strip(), node.lineno, node.end_lineno or node.lineno) for row in rows if row.strip()]
+def _rows(node: ast.expr) -> list[_Text]:
+    place = range(node.lineno - 1, node.end_lineno or node.lineno), node.col_offset
+    return [_Text(row.strip(), *place) for row in (syntax.string(node) or "").splitlines() if row.strip()]
