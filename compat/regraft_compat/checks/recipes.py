@@ -32,7 +32,7 @@ def with_recipes(evaluator: Evaluator, source: Usage) -> Usage:
             source.leave_recipe(recipe.file, recipe.named)
             continue
         parser = best[0] if len(best) == 1 else any_of(best)
-        source.uses += parser.uses(recipe.keys.items(), flags=False, certain=share >= _CERTAIN)
+        source.uses += parser.uses(recipe.settings, flags=False, certain=share >= _CERTAIN)
         source.read.add(recipe.file)
     return source
 
@@ -60,8 +60,8 @@ def _best_fits(recipe: Recipe, fields: dict[str, set[str]]) -> tuple[list[Parser
     def fit(parser: Parser) -> tuple[int, int]:
         taken = parser.own.union(*(fields[name] for name in parser.classes))
         name = re.findall("[a-z0-9]+", parser.scripts[0].lower())
-        return len(recipe.keys.keys() & taken), len(words.intersection(name))
+        return sum(setting.name in taken for setting in recipe.settings), len(words.intersection(name))
 
     fits = {parser: fit(parser) for parser in recipe.candidates}
     best = max(fits.values())
-    return [parser for parser in fits if fits[parser] == best], best[0] / len(recipe.keys)
+    return [parser for parser in fits if fits[parser] == best], best[0] / len(recipe.settings)

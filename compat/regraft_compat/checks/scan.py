@@ -1,61 +1,30 @@
 """What does a project use from upstream, and which releases break it?"""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-from regraft.core.caps import within
-from regraft_compat.checks import across, usage
-from regraft_compat.checks.check import supported_and_newer
-from regraft_compat.checks.findings import Finding
+from regraft_compat.checks import across, usage, witnesses
+from regraft_compat.checks.allowed import supported
+from regraft_compat.checks.defaults import changed_defaults
 from regraft_compat.checks.recipes import with_recipes
+from regraft_compat.checks.scan_report import ScanReport, collect_findings
 from regraft_compat.checks.suppressions.applying import Coverage, Suppressor
-from regraft_compat.checks.suppressions.baseline import Baseline, Entry
-from regraft_compat.checks.suppressions.known import pin_namer
+from regraft_compat.checks.suppressions.baseline import Baseline
 from regraft_compat.checks.usage import Judged
-from regraft_compat.claims import moves
 from regraft_compat.claims.companions import Companion
-from regraft_compat.claims.evaluation import FAULT, HOLDS, Claim, Evaluator, Verdict
-from regraft_compat.claims.names import Call, Default, Defaults, Exists, NotDeprecated, same_value
-from regraft_compat.errors import Exit, Unavailable
+from regraft_compat.claims.evaluation import FAULT, Claim, Evaluator, Verdicts
+from regraft_compat.claims.names import Exists, NotDeprecated
+from regraft_compat.errors import Unavailable
 from regraft_compat.project.config import Config
 from regraft_compat.scanning.inventory import Usage
 from regraft_compat.scanning.project import scan_source
-from regraft_compat.scanning.values import Location, Use
+from regraft_compat.scanning.values import Use
 from regraft_compat.sources.catalog import Catalog
 from regraft_compat.sources.files import Release
 
 _Ranges = tuple[tuple[str, str], ...]  # each package with its window
-
-
-@dataclass
-class ScanReport:
-    strict: bool
-    against: bool = False
-    files: int = 0  # that were checked whole
-    releases: dict[str, list[Release]] = field(default_factory=dict)
-    judged: list[Judged] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
-    undecided: list[Finding] = field(default_factory=list)
-    suppressed: list[Finding] = field(default_factory=list)
-    faults: list[str] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)
-    opaque: int = 0  # uses that no reading of source can judge
-    newer: dict[str, list[str]] = field(default_factory=dict)  # releases above the cap, not checked
-    other_packages: list[str] = field(default_factory=list)  # used, but left out by --against
-    baseline: list[Entry] = field(default_factory=list)  # one that would accept all that is left
-    warnings: list[str] = field(default_factory=list)
-
-    @property
-    def exit(self) -> Exit:
-        if any(self.strict or finding.severity == "error" for finding in self.findings):
-            return Exit.BROKEN
-        return Exit.UNDETERMINED if self.faults or (self.strict and self.undecided) else Exit.HOLDS
-
-    def versions(self, package: str) -> list[str]:
-        return [release.version for release in self.releases[package]]
 
 
 def scan(
@@ -76,9 +45,9 @@ def scan(
         if own:
             packages = {name: replace(catalog.packages[name], supported=window) for name, window in own}
             installed = Evaluator(Catalog(catalog.packages | packages, catalog.access))
-            _add(report, _judge(replace(config, declared=config.declared | dict(own)), installed, uses))
+            report.add(_judge(replace(config, declared=config.declared | dict(own)), installed, uses))
         else:
-            _add(report, _judge(config, evaluator, uses, against, newer))
+            report.add(_judge(config, evaluator, uses, against, newer))
     checked = {name: report.versions(name) for name in report.releases}
     _suppress(report, config, Coverage(paths, source, checked, not (against or report.faults)), baseline)
     report.faults = list(dict.fromkeys([*source.unread, *report.faults]))
@@ -95,20 +64,6 @@ def _by_environment(source: Usage, catalog: Catalog, against: bool) -> dict[_Ran
     for use in source.uses:
         groups.setdefault(() if against else ranges.get(use.where.file, ()), []).append(use)
     return groups
-
-
-def _add(report: ScanReport, part: ScanReport) -> None:
-    for name, releases in part.releases.items():
-        both = {release.id: release for release in [*report.releases.get(name, ()), *releases]}
-        report.releases[name] = sorted(both.values(), key=lambda release: release.order)
-    report.judged += part.judged
-    report.findings += part.findings
-    report.undecided += part.undecided
-    report.faults += part.faults
-    report.opaque += part.opaque
-    report.newer = part.newer | report.newer
-    report.other_packages += part.other_packages
-    report.warnings = list(dict.fromkeys([*report.warnings, *part.warnings]))
 
 
 def _suppress(report: ScanReport, config: Config, coverage: Coverage, baseline: Baseline | None) -> None:
@@ -150,34 +105,45 @@ def _judge(
     answers = evaluator.ask_all(
         {r: claims[name] for name, releases in report.releases.items() for r in releases}
     )
-    report.judged = usage.judge(evaluator, uses, answers)
-    report.judged += _changed_defaults(evaluator, report.judged, bool(against))
-    _collect(report, config, evaluator)
+    report.judged = (_judge_with_past if against else usage.judge)(evaluator, uses, answers)
+    report.judged += changed_defaults(evaluator, report.judged, bool(against))
+    collect_findings(report, config, evaluator)
     report.warnings = list(catalog.warnings)
     return report
 
 
+def _judge_with_past(
+    evaluator: Evaluator, uses: Sequence[Use], answers: Mapping[Release, Verdicts]
+) -> list[Judged]:
+    """One release alone cannot show that an attribute which it leaves undecided was ever upstream's."""
+    undecided = {
+        claim
+        for verdicts in answers.values()
+        for claim, verdict in verdicts.items()
+        if verdict.holds is None
+        and verdict.kind != FAULT
+        and not usage.is_undecidable_by_nature(claim, verdict)
+    }
+    doubtful = [use for use in uses if use.claim in undecided]
+    questions: dict[Release, set[Claim]] = {}
+    for name in sorted({evaluator.package_of(use.claim) for use in doubtful}):
+        claims = usage.claims_of(doubtful, evaluator.catalog.packages[name].module)
+        questions |= dict.fromkeys(witnesses.one_per_series(evaluator, name), claims)
+    witnessed = usage.judge(evaluator, doubtful, {**evaluator.ask_all(questions), **answers})
+    for each in witnessed:
+        each.verdicts = {release: verdict for release, verdict in each.verdicts.items() if release in answers}
+    certain = usage.judge(evaluator, [use for use in uses if use.claim not in undecided], answers)
+    return certain + [each for each in witnessed if each.verdicts]
+
+
 def _in_range(report: ScanReport, evaluator: Evaluator, name: str, newer: bool) -> list[Release]:
-    catalog, releases = evaluator.catalog, _supported(evaluator, name)
+    catalog, releases = evaluator.catalog, supported(evaluator, name)
     above = [release for release in catalog.stable(name) if release.order > releases[-1].order]
     if newer and name in catalog.index.stale:
         report.faults.append(f"new releases cannot be looked for: {catalog.index.stale[name]}")
     if above and not newer:
         report.newer[name] = [release.version for release in above]
     return releases + above * newer
-
-
-def _supported(evaluator: Evaluator, name: str) -> list[Release]:
-    window = evaluator.catalog.packages[name].supported
-    releases = [
-        release for release in supported_and_newer(evaluator.catalog, name) if within(release.version, window)
-    ]
-    releases = releases or [
-        release for release in evaluator.catalog.stable(name) if within(release.version, window)
-    ]
-    if not releases:
-        raise Unavailable(f"the index has no release of {name}{window}, which the project requires")
-    return releases
 
 
 def _implied(uses: Sequence[Use], evaluator: Evaluator, involved: set[str]) -> Iterator[Use]:
@@ -192,92 +158,3 @@ def _implied(uses: Sequence[Use], evaluator: Evaluator, involved: set[str]) -> I
     for symbol, use in first_imports.items():
         for companion in involved.intersection(across.COMPANIONS.get(evaluator.package_of(use.claim), ())):
             yield replace(use, claim=Companion(symbol, companion=companion))
-
-
-def _changed_defaults(evaluator: Evaluator, judged: list[Judged], against: bool) -> list[Judged]:
-    """Defaults that a call leaves in force, compared with those of the oldest supported release."""
-    calls = [(each, each.claim) for each in judged if isinstance(each.claim, Call) and not each.claim.spread]
-    questions: dict[Release, set] = defaultdict(set)
-    compared = []
-    for each, call in calls:
-        releases = list(each.verdicts)
-        if against:
-            try:
-                releases.insert(0, _supported(evaluator, releases[0].package)[0])
-            except Unavailable as error:
-                evaluator.catalog.warn(f"{error}; defaults are not compared with the supported releases")
-        question = Defaults(call.symbol, on_instance=call.on_instance)
-        compared.append((each, call, question, releases))
-        for release in releases:
-            questions[release].add(question)
-    answers, changed = evaluator.ask_all(questions), []
-    for each, call, question, releases in compared:
-        first: dict[str, tuple[Release, str]] = {}
-        verdicts: dict[str, dict[Release, Verdict]] = defaultdict(dict)
-        for release in releases:
-            for name, (position, default) in (answers[release][question].value or {}).items():
-                if name not in call.keywords and (position is None or position >= call.positional):
-                    baseline, was = first.setdefault(name, (release, default))
-                    subject = f"{call.symbol}.{name}"
-                    message = f"{subject} is left at its default, {default}; in {baseline} it was {was}"
-                    if release in each.verdicts and release not in each.unsure:
-                        verdicts[name][release] = (
-                            HOLDS if same_value(default, was) else Verdict(False, message, "default", subject)
-                        )
-        for name, by_release in verdicts.items():
-            if not all(verdict.holds for verdict in by_release.values()):
-                claim = Default(call.symbol, on_instance=call.on_instance, keyword=name, value=first[name][1])
-                changed.append(Judged(claim, "call", each.places, by_release))
-    return changed
-
-
-def _collect(report: ScanReport, config: Config, evaluator: Evaluator) -> None:
-    claims: dict[tuple[Location, str, str], Claim] = {}
-    opaque: set[Location] = set()
-    drifts: dict[tuple[Location, str, str], dict[Release, str]] = defaultdict(dict)
-    for each in report.judged:
-        for release, verdict in each.verdicts.items():
-            if verdict.kind == FAULT:
-                report.faults.append(verdict.message)
-            elif kind := _kind_of_finding(each, verdict):
-                for place in each.places:
-                    drifts[place, verdict.subject or each.claim.symbol, kind][release] = verdict.message
-                    claims.setdefault((place, verdict.subject or each.claim.symbol, kind), each.claim)
-            elif verdict.holds is None and not isinstance(each.claim, NotDeprecated | Companion):
-                opaque.update(each.places)
-    report.opaque = len(opaque)
-    order = {
-        release: place for releases in report.releases.values() for place, release in enumerate(releases)
-    }
-    lost = {
-        (max(broken, key=order.__getitem__), symbol)
-        for (_, symbol, kind), broken in drifts.items()
-        if kind == "removed"
-    }
-    homes, pin_names = moves.locate(evaluator, lost), pin_namer(config)
-    for (place, symbol, kind), broken in sorted(drifts.items()):
-        releases = sorted(broken, key=order.__getitem__)
-        pins = tuple(pin_names(claims[place, symbol, kind]))
-        message, last = broken[releases[0]], releases[-1]
-        if kind == "removed" and homes[last, symbol]:
-            kind, message = "moved", message + moves.moved_to(homes[last, symbol], last)
-        elif kind == "monkeypatch":
-            message = f"setting it has no effect, because {message}"
-        finding = Finding(
-            place, symbol, kind, last.package, [release.version for release in releases], message, pins
-        )
-        (report.undecided if kind == "unknown" else report.findings).append(finding)
-    report.faults = list(dict.fromkeys(report.faults))
-
-
-def _kind_of_finding(each: Judged, verdict: Verdict) -> str | None:
-    if verdict.kind == usage.GUARDED and isinstance(each.claim, NotDeprecated | Companion):
-        return None
-    if verdict.holds is None:
-        return None if usage.is_undecidable_by_nature(each.claim, verdict) else "unknown"
-    # A lost name and a lost keyword each have a use of their own, which reports them.
-    if verdict.kind == "removed" and isinstance(each.claim, NotDeprecated | Companion):
-        return None
-    if verdict.kind == "keyword" and isinstance(each.claim, Call):
-        return None
-    return "monkeypatch" if each.role == "monkeypatch" and not verdict.holds else verdict.kind or None

@@ -33,7 +33,9 @@ class Option(Keyword):
     flag: bool = False  # so it may be abbreviated, or have `no_` before it
 
     def evaluate(self, context: Context) -> Verdict:
-        classes = [name for given in (self.symbol, *self.others) for name in _dataclasses(context, given)]
+        parsed = _dataclasses(context, self.symbol)
+        others = [name for given in self.others for name in _dataclasses(context, given)]
+        classes = list(dict.fromkeys([*parsed, *others])) if parsed else []
         failed = {}
         for name in classes:
             verdict = Keyword(name, keyword=self.keyword).evaluate(context)
@@ -48,7 +50,8 @@ class Option(Keyword):
         abbreviated = [field for field in fields if field.startswith(self.keyword)]
         if self.flag and (len(abbreviated) == 1 or self.keyword.removeprefix("no_") in fields):
             return HOLDS
-        owners = " or ".join(dict.fromkeys(map(_last, rejecting)))
+        *some, last = dict.fromkeys(map(_last, rejecting))
+        owners = f"{', '.join(some)} or {last}" if some else last
         message = f"{self.keyword} is not a field of {owners}{nearest_hint(self.keyword, fields, 0.75)}"
         return Verdict(False, message, "keyword", f"{self.symbol}.{self.keyword}")
 

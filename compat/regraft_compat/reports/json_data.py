@@ -7,7 +7,7 @@ from regraft_compat.checks.cap import CapReport
 from regraft_compat.checks.check import CheckReport, Result
 from regraft_compat.checks.findings import Finding
 from regraft_compat.checks.history import HistoryReport
-from regraft_compat.checks.scan import ScanReport
+from regraft_compat.checks.scan_report import ScanReport
 from regraft_compat.reports.scan_contents import not_checked
 
 SCHEMA = 1

@@ -5,7 +5,7 @@ from itertools import groupby
 
 from regraft_compat import versions
 from regraft_compat.checks.findings import Finding
-from regraft_compat.checks.scan import ScanReport
+from regraft_compat.checks.scan_report import ScanReport
 from regraft_compat.reports.document import Annotation, Cell, Document, Grid, Item, Row, State, plural
 
 _STATES: dict[str, State] = {"error": "broken", "warning": "warning", "unknown": "unknown"}
@@ -37,7 +37,7 @@ def of_scan(report: ScanReport) -> Document:
     if report.skipped:
         more = len(report.skipped) - _MOST_SKIPPED
         lines = report.skipped[:_MOST_SKIPPED] + [f"and {more} more, which the JSON lists"] * (more > 0)
-        document.items.append(Item("expected", "not checked", "\n".join(lines), "skipped"))
+        document.items.append(Item("expected", "not checked", "\n".join(lines), "note"))
     document.grids = [
         Grid(name, report.versions(name), list(by_name.values())) for name, by_name in rows.items() if by_name
     ]

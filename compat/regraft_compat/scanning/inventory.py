@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from regraft_compat.scanning.recipes.parsers import Parser
-from regraft_compat.scanning.values import Location, Use
+from regraft_compat.scanning.recipes.parsers import Parser, Setting
+from regraft_compat.scanning.values import Use
 
 
 @dataclass(frozen=True)
@@ -11,7 +11,7 @@ class Recipe:
     """One that no command names. Only upstream's fields can show which parser it is for."""
 
     file: str
-    keys: dict[str, Location]
+    settings: list[Setting]
     candidates: list[Parser]
     named: bool  # by the user, who then expects it to be checked
 

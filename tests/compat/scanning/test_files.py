@@ -85,3 +85,13 @@ def test_newer_syntax_is_called_so(project, source):
     assert (
         "syntax of Python 3.12, and regraft runs on Python 3.11" in project.run("scan", ".").json["errors"][0]
     )
+
+
+def test_what_is_undecided_in_the_range_is_undecided_against_one_release(project, index):
+    source = "class Trainer:\n def __getattr__(self, name): ..."
+    index.publish("lib", "3.0", {"lib/__init__.py": source})
+    project.write({"a.py": "import lib\ndef f(trainer: lib.Trainer):\n trainer.model, trainer.own"})
+    for flags in ((), ("--against", "lib=3.0")):
+        outcome = project.run("scan", ".", "--strict", *flags)
+        undecided = [(f["symbol"], f["versions"]) for f in outcome.json["undecided"]]
+        assert (outcome.status, undecided) == (3, [("lib.Trainer.model", ["3.0"])])

@@ -21,6 +21,10 @@ class SFTConfig:
     shuffle: bool = True
     learning_rate: float = 1
     width: int = 1
+    loss: str = "a"
+    def __post_init__(self):
+        if self.loss not in ("a", "b", "{dtype}"):
+            raise ValueError
 @dataclass
 class DPOConfig:
     steps: int = 1
@@ -191,6 +195,15 @@ def test_other_recipes_go_to_the_parser_that_fits(project, against):
     assert found(outcome) == [("r/dpo/tie.yaml", 2, "width", ["1.1"]), ("r/two.yml", 2, "width", ["1.1"])]
     assert (outcome.json["files"], len(outcome.json["skipped"])) == (3, 1)
     assert project.run("scan", "r/launcher.yaml").status == 3
+
+
+def test_a_lost_value_is_found(project):
+    project.write({"a.yaml": "loss: old_dtype\nmodel: b", "run.sh": "trl sft --loss old_dtype --model mine"})
+    findings = project.run("scan", ".").json["findings"]
+    assert [(f["file"], f["kind"], f["versions"]) for f in findings] == [
+        ("a.yaml", "value", ["1.1"]),
+        ("run.sh", "value", ["1.1"]),
+    ]
 
 
 def test_a_json_recipe_is_read_where_a_command_names_it(project):

@@ -1,7 +1,7 @@
 """Which program a command launches, and with what."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -73,10 +73,12 @@ def _launch(script: str, command: Command, first: int) -> Launch:
     arguments = list(takewhile(lambda word: word not in _NEXT_COMMAND, command.words[first:]))
     flags, named = [], arguments[:1]
     for place, word in enumerate(arguments):
-        if (flag := as_flag(word)) and flag.name == "config":
-            named = [flag.value] if flag.value else arguments[place + 1 : place + 2]
-        elif flag and flag.name != "help":
-            flags.append(flag)
+        if flag := as_flag(word):
+            value = flag.value or "".join(arguments[place + 1 : place + 2])
+            if flag.name == "config":
+                named = [value]
+            elif flag.name != "help":
+                flags.append(replace(flag, value=value))
     recipe = next((word for word in named if word.endswith(_RECIPE_SUFFIXES) and not as_flag(word)), None)
     return Launch(script, command.line, flags, recipe)
 

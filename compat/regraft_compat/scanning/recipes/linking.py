@@ -13,7 +13,7 @@ from regraft_compat.claims.names import Importable
 from regraft_compat.scanning.files import Kind, module_name
 from regraft_compat.scanning.inventory import Recipe, Usage
 from regraft_compat.scanning.recipes.launches import Launch, installed_by, launch_in
-from regraft_compat.scanning.recipes.parsers import Parser, any_of
+from regraft_compat.scanning.recipes.parsers import Parser, Setting, any_of, of_trl_script
 from regraft_compat.scanning.recipes.reading import Refused, read_bytes
 from regraft_compat.scanning.recipes.scripts import commands_in, examples_in
 from regraft_compat.scanning.recipes.shell import UNKNOWN
@@ -69,7 +69,12 @@ class Linker:
             if launch.trl_module:
                 usage.uses.append(Use(Importable(launch.trl_module), "import", True, where))
             if parser := self._link(launch, path):
-                flags = ((f.name.replace("-", "_"), Location(str(path), cell, f.line)) for f in launch.flags)
+                flags = (
+                    Setting(
+                        flag.name.replace("-", "_"), Location(str(path), cell, flag.line), (flag.value or "",)
+                    )
+                    for flag in launch.flags
+                )
                 usage.uses += parser.uses(flags, flags=True)
             elif launch.flags and UNKNOWN in launch.script.rpartition("/")[2]:
                 doubts.append(f"{where} passes flags to a script whose name is known only when it runs")
@@ -98,8 +103,8 @@ class Linker:
         return parser
 
     def _parser_for(self, launch: Launch, origin: Path) -> Parser | None:
-        if module := launch.trl_module:  # what its script does not take goes to the launcher
-            return Parser((module.rpartition(".")[2],), (module,))
+        if module := launch.trl_module:
+            return of_trl_script(module)
         if launch.script == UNKNOWN or not (launch.flags or launch.recipe):
             return None
         scripts = self._find(launch.script, origin)
@@ -139,14 +144,16 @@ class Linker:
             is_template = not (parsers or named) and b"{{" in _content(path)
             hint = "" if parsers or named else "; if it is no recipe, add it to `exclude`"
             return (usage.skipped if is_template else usage.unread).append(f"{path} {error}{hint}")
-        places = {key: Location(str(path), 0, line) for key, line in keys.items()}
-        if not places:
+        settings = [
+            Setting(key, Location(str(path), 0, line), values) for key, (line, values) in keys.items()
+        ]
+        if not settings:
             usage.leave_recipe(str(path), named)
         elif parsers:
-            usage.uses += (use for parser in parsers for use in parser.uses(places.items(), flags=False))
+            usage.uses += (use for parser in parsers for use in parser.uses(settings, flags=False))
             usage.read.add(str(path))
         else:
-            usage.recipes.append(Recipe(str(path), places, candidates, named))
+            usage.recipes.append(Recipe(str(path), settings, candidates, named))
 
     @cached_property
     def _files(self) -> dict[Path, Kind]:

@@ -1,16 +1,29 @@
 """The dataclasses that a script parses its flags and its recipe into."""
 
 import ast
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import product
+from typing import NamedTuple
 
+from regraft_compat.claims.names import Keyword
 from regraft_compat.claims.options import Option, dataclass_arguments
+from regraft_compat.claims.strings import Accepts
 from regraft_compat.scanning.values import Imported, LocalClass, Location, Thing, Upstream, Use, Value
 from regraft_compat.symbols import syntax
 
 _PARSERS = ("TrlParser", "HfArgumentParser")
+_CONFIGS = {name.lower(): f"{name}Config" for name in ("SFT", "DPO", "GRPO", "KTO", "RLOO", "Reward")}
+_CHOICE = re.compile(r"(?!(?i:true|false|null)$)[A-Za-z][\w-]{0,39}")
 _READ_RECIPES = {"parse_args_and_config", "parse_yaml_file", "parse_json_file", "parse_dict"}
 _PASS_OVER = {"return_remaining_strings": True, "allow_extra_keys": True, "fail_with_unknown_args": False}
+
+
+class Setting(NamedTuple):
+    name: str
+    where: Location
+    values: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -21,13 +34,24 @@ class Parser:
     exact: bool = False  # it takes nothing else, and says so
     reads_recipes: bool = True
 
-    def uses(self, names: Iterable[tuple[str, Location]], flags: bool, certain: bool = True) -> Iterator[Use]:
+    def uses(self, settings: Iterable[Setting], flags: bool, certain: bool = True) -> Iterator[Use]:
         """Where a name may be meant for something else, it counts only if some release has it."""
-        for name, where in names:
+        for name, where, values in settings:
             is_own = name in self.own or (flags and name.removeprefix("no_") in self.own)
             if self.classes and not is_own and (flags or name != "env"):
                 claim = Option(self.classes[0], others=self.classes[1:], keyword=name, flag=flags)
                 yield Use(claim, "call" if self.exact and certain else "member", True, where)
+                for cls, value in product(self.classes, filter(_CHOICE.fullmatch, values)):
+                    if not cls.islower():
+                        accepts = Accepts(cls, keyword=name, value=value)
+                        yield Use(accepts, "member", Keyword(cls, keyword=name), where)
+
+
+def of_trl_script(module: str) -> Parser:
+    """What it does not take goes to the launcher. Its configs are named for their values and their bases."""
+    name = module.rpartition(".")[2]
+    configs = (f"trl.{_CONFIGS[name]}", "trl.ModelConfig") if name in _CONFIGS else ()
+    return Parser((name,), (module, *configs))
 
 
 def any_of(parsers: list[Parser]) -> Parser:

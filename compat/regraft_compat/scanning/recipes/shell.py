@@ -38,7 +38,7 @@ class Command:
 class Flag:
     name: str
     line: int
-    value: str | None  # after an equals sign
+    value: str | None
 
 
 def as_flag(word: str) -> Flag | None:

@@ -8,11 +8,12 @@ from regraft_compat.scanning.recipes.reading import Refused, read_bytes
 
 DEEPEST = 50
 MOST_VALUES = 100_000  # counting what each alias stands for
+Keys = dict[str, tuple[int, tuple[str, ...]]]  # each with its line, and its value or values as text
 _LOADER = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
 _MERGE = "tag:yaml.org,2002:merge"
 
 
-def read_keys(path: Path) -> dict[str, int]:
+def read_keys(path: Path) -> Keys:
     """Empty unless the file is one mapping."""
     content = read_bytes(path)
     if path.suffix == ".json":  # which is YAML, but for its tabs
@@ -51,8 +52,8 @@ def _measure(content: bytes) -> None:
             raise Refused(f"has more than the limit of {MOST_VALUES:,} values, with its aliases expanded")
 
 
-def _keys(node: yaml.Node) -> dict[str, int]:
-    keys: dict[str, int] = {}
+def _keys(node: yaml.Node) -> Keys:
+    keys: Keys = {}
     pending = [node]
     while pending:
         mapping = pending.pop()
@@ -60,5 +61,7 @@ def _keys(node: yaml.Node) -> dict[str, int]:
             if key.tag == _MERGE:
                 pending += value.value if isinstance(value, yaml.SequenceNode) else [value]
             elif isinstance(key, yaml.ScalarNode):
-                keys.setdefault(key.value, key.start_mark.line + 1)
+                items = value.value if isinstance(value, yaml.SequenceNode) else [value]
+                texts = tuple(item.value for item in items if isinstance(item, yaml.ScalarNode))
+                keys.setdefault(key.value, (key.start_mark.line + 1, texts))
     return keys
