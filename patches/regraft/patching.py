@@ -17,7 +17,9 @@ from packaging.requirements import Requirement
 from regraft import features
 from regraft.core import caps, changes, notices, state
 from regraft.core.outcomes import State, is_applied, outcomes
+from regraft.features import kinds
 from regraft.features.repairs import rules as repairs
+from regraft.features.summary import ledger
 from regraft.rewriting import Patch, RuleMiss
 from regraft.rewriting.installing import Installer
 from regraft.trainers import TRAINERS
@@ -40,7 +42,8 @@ class Hooks:
         raise AttributeError(f"no trainer or feature named {folder!r} has hooks")
 
 
-installer = Installer(Hooks())
+_hooks = Hooks()
+installer = Installer(_hooks)
 _in_progress: set[str] = set()  # applying a repair imports its module, which asks for the repair
 _REQUIRED = ("trl", "transformers", "torch")
 _version = cache(metadata.version)  # a package that is missing is looked for again
@@ -62,10 +65,27 @@ class PatchReport:
 
 
 class Report(dict[str, PatchReport]):
-    """Each patch by name. Prints as a readable list."""
+    """Each patch by name, with those first that have something to say. Prints as a readable list."""
 
     def __repr__(self) -> str:
-        return "\n".join(map(str, self.values()))
+        sections = {
+            "In this run": [str(entry) for entry in self.values() if _rank(entry) < _QUIET],
+            "The rest": [str(entry) for entry in self.values() if _rank(entry) >= _QUIET],
+        }
+        return "\n\n".join("\n".join([f"{title}:", *lines]) for title, lines in sections.items() if lines)
+
+
+_QUIET = 3
+
+
+def _rank(entry: PatchReport) -> int:
+    if entry.name == "upstream":
+        return _QUIET + 1
+    if entry.state == "refused":
+        return 0
+    if entry.counts and entry.name in TRAINERS:
+        return 1
+    return 2 if entry.counts or entry.notes else _QUIET
 
 
 def patch() -> Report:
@@ -83,17 +103,36 @@ def unpatch() -> None:
     repair_imported_modules()
 
 
-def report() -> Report:
-    """What became of each patch, and what its fast path has done so far."""
-    result = Report()
-    declared = [patch.name for patch in PATCHES]
+def report(trainer: object = None) -> Report:
+    """What became of each patch, and what its fast path has done so far.
+
+    For a trainer, only its patches, and only its own counts. A name such as "dpo" stands for all of its kind.
+    """
+    kind = None if trainer is None else _kind_of(trainer)
+    own = None if trainer is None or isinstance(trainer, str) else ledger.of(trainer).totals()
+    declared = {patch.name: patch for patch in PATCHES}
+    chosen = [name for name, patch in declared.items() if kind is None or kind in patch.trainers]
     parts = [name for name, notes in notices.notes.items() if notes and name not in (*declared, "trl")]
-    for name in (*declared, *parts):  # a part, such as the GPU kernels, serves several patches
+    entries = []
+    for name in (*chosen, *parts):  # a part, such as the GPU kernels, serves several patches
         state, reason = outcomes.get(name, ("applied" if name in parts else "not applied", ""))
-        result[name] = PatchReport(name, state, reason, (*notices.notes[name],), {**notices.counts[name]})
+        counts = notices.counts[name] if own is None else own.of(name)
+        entries.append(PatchReport(name, state, reason, (*notices.notes[name],), {**counts}))
     if wrapped := changes.listed():
-        result["upstream"] = PatchReport("upstream", "applied", "", tuple(wrapped), {})
-    return result
+        entries.append(PatchReport("upstream", "applied", "", tuple(wrapped), {}))
+    return Report((entry.name, entry) for entry in sorted(entries, key=_rank))
+
+
+def _kind_of(trainer: object) -> str:
+    spec = TRAINERS.get(trainer) if isinstance(trainer, str) else kinds.of_trainer(trainer)
+    if spec is None:
+        given = repr(trainer) if isinstance(trainer, str) else f"a {type(trainer).__name__}"
+        raise ValueError(f"report() takes a trainer or its name ({', '.join(TRAINERS)}), not {given}")
+    if not isinstance(trainer, str) and outcomes.get("summary", ("",))[0] in ("disabled", "refused"):
+        raise ValueError(
+            f"one trainer's counts need the patch summary, which is off: use report({spec.name!r})"
+        )
+    return spec.name
 
 
 def apply(patches: Iterable[Patch]) -> None:
@@ -161,13 +200,15 @@ def _apply_one(declared: Patch, versions: dict[str, str]) -> None:
         notices.fallback(declared.name, f"refused, so stock code runs: {refusal}")
         return
     outcomes[declared.name] = ("applied", "")
+    if declared.name in TRAINERS and is_applied("guards-options"):
+        _hooks.guards.explain_keywords(TRAINERS[declared.name])  # a generated `__init__` has no source
     if not caps.within(versions["trl"], caps.supported()["trl"]):
         side = (
             "above regraft's cap" if caps.above_cap("trl", versions["trl"]) else "older than regraft supports"
         )
         untrained = f"trl {versions['trl']} is {side}: its anchors match, but it was never trained"
         outcomes[declared.name] = ("applied", untrained)
-        notices.warn("trl", untrained)
+        notices.warn("trl", f"{untrained}. For a trained release, install 'trl{caps.supported()['trl']}'")
 
 
 def _obstacle(declared: Patch) -> str | None:

@@ -12,6 +12,10 @@ from regraft.features.controls import options
 
 TRL_FIELDS = {field.name for field in dataclasses.fields(trl.GRPOConfig)}
 _FURTHER_PATCHES = {"async_grpo_prefetch": "controls-prefetch"}
+_WAYS_OUT = {
+    "disabled": ". Take it out of that variable, or turn the control off",
+    "refused": "\n    Install the versions that `regraft doctor` names, or turn the control off",
+}
 
 
 @dataclass
@@ -44,7 +48,7 @@ def require_patches(args: Any) -> None:
         for name in filter(None, needed):
             if not outcomes.is_applied(name):
                 state, reason = outcomes.outcomes.get(name, ("not applied", ""))
-                reason = reason or "call regraft.patch()"
+                reason = (reason or "call regraft.patch()") + _WAYS_OUT.get(state, "")
                 problems.append(f"{control} needs the patch {name}, which is {state}: {reason}")
     options.refuse(problems)
 

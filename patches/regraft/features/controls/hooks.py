@@ -11,6 +11,7 @@ from torch import Tensor
 from regraft.core.threads import thread as thread
 from regraft.features.controls import config, loss, options, precision, reference, storage, support
 from regraft.features.controls.controller import Controller
+from regraft.features.controls.parsing import with_controls as with_controls
 from regraft.features.controls.sampling import Rewarded
 from regraft.upstream.configs import Args, GRPOArgs
 from regraft.upstream.trainers import GRPOTrainer, Inputs, Trainer

@@ -42,7 +42,10 @@ def without_skipped_rows(loss_type: str, batch: Inputs, per_token_loss: Tensor) 
 def truncated_ratio(batch: Inputs, old_logps: Tensor, threshold: float) -> Tensor:
     """Trainer over sampler probability, [rows, tokens]. One where the sampler gave no log-prob."""
     if batch.get(SAMPLER) is None:
-        raise ValueError("tis_threshold needs the sampler's log-probs, and the rollout returned none.")
+        raise ValueError(
+            "tis_threshold needs the sampler's log-probs, and the rollout returned none. "
+            "Return them from rollout_func as logprobs, or turn tis_threshold off."
+        )
     gap = (old_logps.detach() - batch[SAMPLER]).nan_to_num(0.0) * rows.loss_mask(batch)
     return gap.exp().clamp(max=threshold)
 

@@ -49,7 +49,8 @@ class MovingAverage:
     def load(self, averages: dict[str, Tensor]) -> None:
         if averages.keys() != self.averages.keys():
             raise ValueError(
-                "The checkpoint's moving-average reference is of other weights than are trained now."
+                "The checkpoint's moving-average reference is of other weights than are trained now. "
+                "Train the same weights, or delete its regraft_controls_state.pt to start a fresh one."
             )
         for name, average in averages.items():
             self.averages[name].copy_(average)

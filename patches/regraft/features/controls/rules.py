@@ -196,4 +196,20 @@ PREFETCH = Patch(
     ),
 )
 
-PATCHES: tuple[Patch, ...] = (CONTROLS, PREFETCH)
+PARSER = Patch(
+    name="controls-parser",
+    why="Reads the controls from a config file and from the command line.",
+    trainers=("grpo",),
+    rules=(
+        Rule(
+            name="controls-parser",
+            target="trl.TrlParser.__init__",
+            window=_TRL,
+            anchor=ENTRY,
+            replacement="dataclass_types = _regraft.controls.with_controls(dataclass_types)",
+            why="TRL's scripts name TRL's own config, which has no such fields.",
+        ),
+    ),
+)
+
+PATCHES: tuple[Patch, ...] = (CONTROLS, PREFETCH, PARSER)

@@ -64,7 +64,10 @@ def _obstacles(trainer: GRPOTrainer) -> Iterator[tuple[str, str]]:
         for name in in_loss:
             yield name, "acts in TRL's own loss, which Liger's replaces: turn the Liger loss off"
     if args.loss_type not in losses.GRPO_DENOMINATORS:
-        yield "skip_zero_advantage", f"does not know the denominator of loss_type={args.loss_type!r}"
+        yield (
+            "skip_zero_advantage",
+            f"does not know the denominator of loss_type={args.loss_type!r}: choose another, or turn it off",
+        )
     if args.use_vllm and args.vllm_mode == "colocate":
         if args.vllm_tensor_parallel_size > 1:
             yield (

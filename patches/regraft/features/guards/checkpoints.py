@@ -80,10 +80,12 @@ def check(folder: Path, lineage: Lineage, action: str) -> None:
         pairs += [(theirs[0], ours) for ours in lineage[1:]] + [(base, lineage[0]) for base in theirs[1:]]
     differences = [one.difference(other) for one, other in pairs]
     if all(differences):
+        without = "in a new output_dir" if action == "resume from" else "with a new adapter"
         raise ValueError(
             f"Cannot {action} {folder}: it was trained on another base model, {theirs[0].name!r}, than this "
             f"trainer's, {lineage[0].name!r} ({differences[0]}). Load the base model that the checkpoint was "
-            "trained on, or train without this checkpoint, in a new output_dir."
+            f"trained on, or train without this checkpoint, {without}. If you mean to change the base, "
+            f"set REGRAFT_DISABLE={PATCH}."
         )
 
 

@@ -9,14 +9,14 @@ from torch import Tensor
 from transformers import ProcessorMixin
 from transformers.trainer_utils import get_last_checkpoint
 
-from regraft.features.controls import options
-from regraft.features.guards import checkpoints, replies, rollouts
+from regraft.features import kinds
+from regraft.features.guards import checkpoints, misplaced, replies, rollouts, settings
+from regraft.features.guards.misplaced import explain_keywords as explain_keywords
+from regraft.features.guards.misplaced import refuse_unread as refuse_unread
 from regraft.features.guards.rollouts import Rows
-from regraft.trainers import TRAINERS
 from regraft.upstream.configs import Args
 from regraft.upstream.trainers import GRPOTrainer, Trainer
 
-_TRAINERS = {spec.trainer_class for spec in TRAINERS.values()}
 _LINEAGE = "_regraft_lineage"  # on the trainer, so that it outlasts `unpatch()`
 
 
@@ -29,12 +29,17 @@ def note_adapter(model: Any, source: Any, name: str | None, keywords: dict[str, 
 
 def refuse_controls(trainer: Trainer, args: Args | None) -> None:
     """These configs take no control as a keyword, but one can still be assigned."""
-    for kind in _kinds(trainer) - {"GRPOTrainer"}:
-        options.refuse([f"{name} is for GRPO, and {kind} would ignore it" for name in options.assigned(args)])
+    if (spec := kinds.of_trainer(trainer)) and spec.name != "grpo":
+        misplaced.refuse_assigned(args, spec)
+
+
+def warn_of_settings(trainer: Trainer) -> None:
+    if (spec := kinds.of_trainer(trainer)) and trainer.accelerator.is_main_process:
+        settings.warn(trainer, spec)
 
 
 def identify(trainer: Trainer, model: Any) -> None:
-    if not _kinds(trainer) or not hasattr(model, "config"):
+    if not kinds.of_trainer(trainer) or not hasattr(model, "config"):
         return
     lineage = vars(trainer)[_LINEAGE] = checkpoints.lineage_of(model)
     adapters = checkpoints.origins[model].adapters
@@ -117,10 +122,6 @@ def check_images(
     rollouts.check_placeholders(
         placeholders, counts, inputs.get("image_grid_thw") if merged else None, (merged or 1) ** 2
     )
-
-
-def _kinds(trainer: Trainer) -> set[str]:
-    return _TRAINERS & {kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")}
 
 
 def _obstacle_to_images(trainer: GRPOTrainer, takes_blocks: bool) -> str | None:

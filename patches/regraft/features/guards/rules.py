@@ -103,8 +103,8 @@ CHECKPOINTS = Patch(
 
 OPTIONS = Patch(
     name="guards-options",
-    why="Refuses a GRPO control on a DPO or KTO config.",
-    trainers=tuple(name for name in TRAINERS if name != "grpo"),
+    why="Refuses a GRPO control that nothing would act on.",
+    trainers=tuple(TRAINERS),
     rules=(
         Rule(
             name="guards-foreign-controls",
@@ -112,7 +112,31 @@ OPTIONS = Patch(
             window=">=4.52",
             anchor=ENTRY,
             replacement="_regraft.guards.refuse_controls(self, args)",
-            why="Nothing in these trainers would act on it.",
+            why="Nothing in the other trainers would act on it.",
+        ),
+        Rule(
+            name="guards-unread-controls",
+            target="trl.TrlParser.parse_args_and_config",
+            window=">=0.18.2",
+            anchor="output = self.parse_args_into_dataclasses($*_)",
+            replacement="_regraft.guards.refuse_unread(self, [*config_remaining_strings, *args])\n$MATCH",
+            why="TRL's scripts drop the keys and flags that they do not know.",
+        ),
+    ),
+)
+
+SETTINGS = Patch(
+    name="guards-settings",
+    why="Warns, before the first step, of settings that waste a run or make it another than stock's.",
+    trainers=tuple(TRAINERS),
+    rules=(
+        Rule(
+            name="guards-settings",
+            target="transformers.Trainer.train",
+            window=">=4.52",
+            anchor=ENTRY,
+            replacement="_regraft.guards.warn_of_settings(self)",
+            why="The model, the data and the sampler are final here, and nothing is spent yet.",
         ),
     ),
 )
@@ -178,4 +202,4 @@ ROLLOUTS = Patch(
     ),
 )
 
-PATCHES: tuple[Patch, ...] = (CHECKPOINTS, OPTIONS, REPLIES, ROLLOUTS)
+PATCHES: tuple[Patch, ...] = (CHECKPOINTS, OPTIONS, SETTINGS, REPLIES, ROLLOUTS)

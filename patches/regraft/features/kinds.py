@@ -1,0 +1,17 @@
+"""Which of regraft's trainers an object is. Hooks in transformers' own classes also meet all others."""
+
+from regraft.trainers import TRAINERS, TrainerSpec
+
+
+def of_trainer(trainer: object) -> TrainerSpec | None:
+    names = _trl_classes(type(trainer))
+    return next((spec for spec in TRAINERS.values() if spec.trainer_class in names), None)
+
+
+def of_config(kind: type) -> TrainerSpec | None:
+    names = _trl_classes(kind)
+    return next((spec for spec in TRAINERS.values() if spec.config_class in names), None)
+
+
+def _trl_classes(kind: type) -> set[str]:
+    return {base.__name__ for base in kind.__mro__ if base.__module__.startswith("trl.")}

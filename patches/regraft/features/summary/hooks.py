@@ -1,0 +1,75 @@
+"""Where the training loop meets the summary. No callback is added, so the trainer's own list stays as is."""
+
+import logging
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tqdm import tqdm  # type: ignore[import-untyped]
+
+from regraft.core import notices
+from regraft.features import kinds
+from regraft.features.summary import figures, ledger, lines
+from regraft.upstream.trainers import Trainer
+
+_sampling = threading.local()  # prefetched rollouts have a thread of their own
+
+
+def take_turn(trainer: Trainer) -> None:
+    if kinds.of_trainer(trainer):
+        ledger.take_turn(trainer)
+
+
+def summed_up(trainer: Trainer, training_loop: Callable[..., Any]) -> Callable[..., Any]:
+    if (spec := kinds.of_trainer(trainer)) is None:
+        return training_loop
+
+    def loop(*args: Any, **kwargs: Any) -> Any:
+        account = ledger.of(trainer)
+        account.at_start = account.at_last_log = account.totals()
+        account.earlier_notes = frozenset(notices.notes[spec.name])
+        account.owes_first_line = True
+        result = training_loop(*args, **kwargs)
+        if not account.owes_first_line:  # a finished run that is resumed makes no step
+            _say(trainer, lines.last(spec, account.totals().since(account.at_start)))
+        return result
+
+    return loop
+
+
+def after_step(trainer: Trainer) -> None:
+    if (spec := kinds.of_trainer(trainer)) and (account := ledger.of(trainer)).owes_first_line:
+        account.owes_first_line = False
+        notes = [note for note in list(notices.notes[spec.name]) if note not in account.earlier_notes]
+        _say(trainer, lines.first(trainer, spec, account.totals().since(account.at_start), notes))
+
+
+def add_metrics(trainer: Trainer, logs: dict[str, Any]) -> None:
+    if "loss" in logs and (spec := kinds.of_trainer(trainer)):
+        account = ledger.of(trainer)
+        earlier, account.at_last_log = account.at_last_log, account.totals()
+        found = figures.metrics(account.at_last_log.since(earlier), spec.name)
+        logs.update({f"regraft/{name}": value for name, value in found.items()})
+
+
+def start_sampling() -> None:
+    _sampling.since = time.perf_counter()
+
+
+def sampled(trainer: Trainer, completions: Sequence[Sequence[int]]) -> None:
+    running = ledger.of(trainer).running
+    running.decoded_tokens += sum(map(len, completions))
+    running.decoding_seconds += time.perf_counter() - _sampling.since
+
+
+def generated(trainer: Trainer, result: tuple[Any, ...]) -> tuple[Any, ...]:
+    sampled(trainer, result[1])
+    return result
+
+
+def _say(trainer: Trainer, line: str) -> None:
+    """Not by the logger, which shows only warnings until it is set up. These lines are none."""
+    if trainer.accelerator.is_main_process and trainer.args.get_process_log_level() <= logging.WARNING:
+        tqdm.write("regraft: " + "".join(filter(str.isprintable, line)), file=sys.stderr)

@@ -1,0 +1,72 @@
+import pytest
+import transformers
+
+import regraft
+from regraft.tools.trials import Case, build, measure, train
+
+
+def said(capsys):
+    return [line for line in capsys.readouterr().err.splitlines() if line.startswith("regraft: ")]
+
+
+def test_a_run_says_what_is_on_logs_its_savings_and_sums_up(tmp_path, capsys):
+    run, heard = build(Case("grpo"), tmp_path, patched=True), []
+
+    class Logger(transformers.TrainerCallback):  # as W&B's and TensorBoard's are
+        def on_log(self, args, state, control, logs, **_):
+            heard.append(dict(logs))
+
+    run.trainer.add_callback(Logger())
+    counts = measure(run).report["grpo"].counts
+    first, last = said(capsys)
+    on, _, off = first.partition(" Off: ")
+    assert "GRPO on Qwen2ForCausalLM. On: packing, the tiled head, fused layers (norms" in on
+    assert "the faster decoder" in on and off.startswith("replayed decoding (")
+    assert (
+        f"{counts['computed tokens']:,} tokens were computed in place of {counts['padded tokens']:,}" in last
+    )
+    lengths = sum(8 * log["completions/mean_length"] for log in run.logs)
+    assert f"{round(lengths)} tokens were decoded" in last
+    for log, logged in zip(run.logs, heard[:2], strict=True):
+        assert log["regraft/fast_path"] == 1 and log["regraft/decoded_tokens_per_second"] > 0
+        assert 0.3 < log["regraft/tokens_saved"] == logged["regraft/tokens_saved"] < 1
+    assert run.logs[0]["regraft/tokens_saved"] != run.logs[1]["regraft/tokens_saved"]
+
+
+def test_a_run_that_gains_nothing_says_so_and_why(capsys):
+    run = train(Case("dpo", steps=1, options={"neftune_noise_alpha": 5.0}), patched=True)
+    first, last = said(capsys)[-2:]
+    assert "On: nothing. Off: packing, the tiled head, fused layers (NEFTune" in first
+    assert run.logs[0]["regraft/fast_path"] == 0 and "regraft/decoded_tokens_per_second" not in run.logs[0]
+    assert "No model call took the fast path (NEFTune" in last
+
+
+def test_savings_that_the_users_code_voids_are_listed_as_off(tmp_path, capsys):
+    run = build(Case("dpo", steps=1), tmp_path, patched=True)
+    run.trainer.model.get_decoder().layers[0].register_forward_hook(lambda *_: None)
+    measure(run)
+    on, _, off = next(line for line in said(capsys) if " On: " in line).partition(" Off: ")
+    assert "the tiled head" in on and off.startswith("packing (") and "<lambda>" in off
+
+
+def test_it_can_be_turned_off(monkeypatch, capsys):
+    quiet = train(Case("dpo", steps=1, options={"log_level": "error"}), patched=True)
+    transformers.logging.set_verbosity_warning()
+    assert said(capsys) == [] and "regraft/fast_path" in quiet.logs[0]
+    monkeypatch.setenv("REGRAFT_DISABLE", "summary")
+    run = train(Case("dpo", steps=1), patched=True)
+    assert said(capsys) == [] and not any(name.startswith("regraft/") for name in run.logs[0])
+    with pytest.raises(ValueError, match=r"use report\('dpo'\)"):
+        regraft.report(run.trainer)
+
+
+def test_the_report_gives_one_trainers_counts_and_puts_them_first(tmp_path):
+    one, other = (build(Case("dpo", steps=n, evaluate=n == 2), tmp_path, patched=True) for n in (1, 2))
+    alone = measure(one).report["dpo"].counts
+    both = measure(other).report["dpo"].counts
+    assert regraft.report(one.trainer)["dpo"].counts == alone
+    assert regraft.report(other.trainer)["dpo"].counts == {name: both[name] - alone[name] for name in both}
+    assert regraft.report("dpo")["dpo"].counts == both and "grpo" not in regraft.report("dpo")
+    assert repr(regraft.report()).startswith("In this run:\ndpo: applied\n")
+    with pytest.raises(ValueError, match=r"takes a trainer or its name \(grpo, "):
+        regraft.report("ppo")

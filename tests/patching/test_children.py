@@ -1,0 +1,69 @@
+"""`regraft run` with a command: every Python below it is patched."""
+
+import json
+import os
+import subprocess
+import sys
+import venv
+
+import pytest
+
+import projects
+
+ASK = "import sys; assert 'regraft' not in sys.modules; import trl, regraft; print(regraft.report()['dpo'])"
+
+
+def run(folder, *arguments, **variables):
+    command = [sys.executable, "-m", "regraft_compat", "run", *map(str, arguments)]
+    return subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
+
+
+def logged(folder):
+    return json.loads((folder / "out/checkpoint-2/trainer_state.json").read_text())["log_history"]
+
+
+def test_the_trl_command_trains_patched_with_the_files_controls(tmp_path):
+    projects.make(tmp_path, "grpo", advantage_clip=0.5)
+    (tmp_path / "trl").mkdir()  # a folder of that name does not hide the command
+    done = run(tmp_path, "trl", "grpo", "--config", "run.yaml", "--dynamic_sampling", REGRAFT_STRICT="1")
+    assert done.returncode == 0, done.stderr
+    assert "Controls: advantage_clip=0.5, dynamic_sampling=True." in done.stderr
+    assert [entry["regraft/fast_path"] for entry in logged(tmp_path)] == [1, 1]
+
+
+@pytest.mark.slow
+def test_the_trl_command_on_two_ranks(tmp_path):
+    projects.make(tmp_path, "dpo")
+    launch = "--nproc_per_node 2 --rdzv_backend c10d --rdzv_endpoint 127.0.0.1:0 --local_addr 127.0.0.1"
+    done = run(tmp_path, "trl", "dpo", "--config", "run.yaml", *launch.split(), GLOO_SOCKET_IFNAME="lo")
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "out/checkpoint-2/rng_state_1.pth").exists()
+    assert done.stderr.count("regraft: DPO on ") == done.stderr.count("regraft: DPO is done: ") == 1
+    assert [entry["regraft/fast_path"] for entry in logged(tmp_path)] == [1, 1]
+
+
+@pytest.mark.slow
+def test_a_python_below_a_shell_is_patched_once_it_imports_trl(tmp_path):
+    done = run(tmp_path, "sh", "-c", '"$0" -c "$1"', sys.executable, ASK)
+    assert done.stdout == "dpo: applied\n", done.stderr
+
+
+def test_a_program_keeps_its_status_and_its_own_sitecustomize(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("MINE = 'ran'")
+    code = "import sys, sitecustomize; print(sitecustomize.MINE, 'regraft' in sys.modules); sys.exit(7)"
+    (tmp_path / "job").write_text(f'#!/bin/sh\nexec "{sys.executable}" -c "{code}"\n')
+    assert "cannot be started: Permission denied" in run(tmp_path, "job").stderr
+    (tmp_path / "job").chmod(0o755)
+    paths = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    done = run(tmp_path, "job", PYTHONPATH=paths)
+    assert (done.returncode, done.stdout, done.stderr) == (7, "ran False\n", "")
+
+
+def test_a_python_without_regraft_says_so(tmp_path):
+    venv.create(tmp_path / "other", symlinks=True)
+    (tmp_path / "trl.py").write_text("print('stock')")
+    only_ours = 'PYTHONPATH="${PYTHONPATH%%:*}" other/bin/python -c "import trl"'
+    done = run(tmp_path, "sh", "-c", only_ours)
+    assert done.stdout == "stock\n" and "has no regraft, so TRL runs stock there" in done.stderr
+    done = run(tmp_path, "sh", "-c", only_ours, REGRAFT_STRICT="1")
+    assert (done.returncode, done.stdout) == (1, "")
