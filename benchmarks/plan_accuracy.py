@@ -18,6 +18,8 @@ _BASE = workloads.built_in(gpu=False)["dpo"].but(
 _BASE = _BASE.with_options(optim="adamw_torch_fused")
 _GRPO = _BASE.but(trainer="grpo", batch=8, generations=8, completion=(48, 48))
 _WIDE = _BASE.but(hidden=128, layers=2, vocabulary=151936, batch=2, prompt=(64, 64), completion=(64, 64))
+_DELTA_NET = {"layer_types": ["linear_attention", "full_attention"] * 2, "linear_num_key_heads": 2}
+_DELTA_NET |= {"linear_num_value_heads": 4, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
 
 CASES = {
     "dpo": _BASE,
@@ -31,6 +33,8 @@ CASES = {
     "dpo-tied-full": _WIDE.but(model_type="llama", lora=False, traits={"tie_word_embeddings": True}),
     "dpo-gpt2": _BASE.but(model_type="gpt2"),
     "dpo-mixtral-full": _BASE.but(model_type="mixtral", lora=False, layers=3),
+    "dpo-lfm2": _BASE.but(model_type="lfm2", traits={"layer_types": ["conv", "full_attention"] * 2}),
+    "dpo-qwen3.5": _BASE.but(model_type="qwen3_5_text", batch=2, traits=_DELTA_NET),
     "kto": _BASE.but(trainer="kto"),
     "kto-gemma3-full": _BASE.but(trainer="kto", model_type="gemma3_text", lora=False, accumulation=2),
     "grpo": _GRPO.but(accumulation=2),
@@ -52,7 +56,8 @@ def estimated(case: Case) -> int:
         lora_target_modules="all-linear",
         **options,
     )
-    sizes = shape.measure(small_config(case.model_type, case, dict(case.traits)), chosen)
+    config = small_config(case.model_type, case, dict(case.traits))
+    sizes = shape.measure(config, chosen, scores_rows=not estimate.PASSES[case.trainer].has_head)
     job = estimate.Job(case.trainer, sizes, chosen, case.prompt[1], case.completion[1])
     return round(sum(estimate.peak(job)[1].values()))
 

@@ -9,7 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
+from regraft.tools import config_file
+from regraft.tools.plan import keys, text
 from regraft.tools.plan import settings as known
 from regraft.trainers import TRAINERS
 from regraft_compat.cli.settings import format_option, require, set_option
@@ -18,7 +21,6 @@ from regraft_compat.errors import Exit
 # Roughly what each card offers to programs, in GiB.
 _CARDS = {"t4": 14.5, "l4": 22, "a10g": 22, "rtx3090": 23.5, "rtx4090": 23.5, "rtx5090": 31}
 _CARDS |= {"a100-40": 39, "l40s": 44, "a100": 79, "h100": 79, "h200": 139, "b200": 178}
-_SHARDING = ("fsdp", "fsdp_config", "deepspeed")
 
 
 def _card(_: click.Context, __: click.Parameter, text: str | None) -> int | None:
@@ -31,28 +33,49 @@ def _card(_: click.Context, __: click.Parameter, text: str | None) -> int | None
     raise click.BadParameter(f"{text!r} is neither a size in GiB nor one of {', '.join(_CARDS)}")
 
 
+def _config(context: click.Context, _: click.Parameter, path: Path | None) -> dict[str, Any]:
+    """The file's keys. It may also stand in for MODEL and --trainer."""
+    if path is None:
+        return {}
+    require("torch", "transformers")
+    try:
+        stored = config_file.read(path)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from error
+
+    def trainer() -> str:
+        require("trl")
+        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
+            fitting = config_file.trainers_for(stored, path)
+        if len(fitting) != 1:
+            raise click.UsageError(str(config_file.ask_for_trainer(fitting, path)))
+        return fitting[0]
+
+    context.default_map = {"trainer": trainer}
+    if model := stored.get("model_name_or_path"):
+        context.default_map["model"] = str(model)
+    return stored
+
+
 @click.command("plan")
 @click.argument("model")
 @click.option("--trainer", type=click.Choice(list(TRAINERS)), required=True)
 @click.option(
     "--prompt-length",
     type=click.IntRange(min=1),
-    default=512,
-    show_default=True,
-    help="The longest, in tokens.",
+    default=known.USUAL_LENGTH,
+    help="The longest, in tokens. Default: what the config's limits allow, or 512.",
 )
-@click.option(
-    "--completion-length",
-    type=click.IntRange(min=1),
-    help="Default: the config's max_completion_length, or 512.",
-)
+@click.option("--completion-length", type=click.IntRange(min=1), help="Likewise.")
 @click.option(
     "--card", callback=_card, help=f"A size in GiB, or {', '.join(_CARDS)}. Default: this machine's GPU."
 )
 @click.option(
     "--config",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="TRL's settings, in YAML or JSON.",
+    is_eager=True,
+    callback=_config,
+    help="TRL's settings, in YAML or JSON. They can stand in for MODEL and --trainer.",
 )
 @set_option
 @format_option
@@ -62,7 +85,7 @@ def command(
     prompt_length: int,
     completion_length: int | None,
     card: int | None,
-    config: Path | None,
+    config: dict[str, Any],
     settings: dict[str, Any],
     form: str,
 ) -> None:
@@ -71,70 +94,28 @@ def command(
     Exits 1 if it is too big for the card.
     """
     require("torch", "transformers")
-    stored = _stored(config) if config else {}
-    length = settings.pop("max_completion_length", None) or stored.get("max_completion_length") or 512
-    if type(length) is not int or length < 1:
-        raise click.UsageError(f"max_completion_length must be a whole number of at least 1, not {length!r}")
-    try:
-        chosen = known.read(
-            {n: v for n, v in stored.items() if n in known.NAMES and v is not None} | settings
+    is_given = click.get_current_context().get_parameter_source("prompt_length") != ParameterSource.DEFAULT
+    used, ignored = keys.sort(config)
+    if config.get("max_length", True) is None and not (is_given and completion_length):
+        ignored["max_length"] = (
+            "with no limit, give your longest row as --prompt-length and --completion-length"
         )
+    try:
+        chosen = known.read(trainer, used | settings)
+        lengths = chosen.lengths(prompt_length if is_given else None, completion_length)
         require(*["peft"] * chosen.use_peft)
         with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
             from regraft.tools.plan import advice
 
-            document = advice.plan(model, trainer, chosen, (prompt_length, completion_length or length), card)
+            document = advice.plan(model, trainer, chosen, lengths, card, ignored)
     except ValueError as error:
         raise click.UsageError(str(error)) from error
-    click.echo(json.dumps(document, indent=2) if form == "json" else "\n".join(_lines(document)))
+    for name, reason in ignored.items():
+        click.echo(_printable(f"{name} is ignored: {reason}."), err=True)
+    table = "\n".join(map(_printable, text.lines(document)))
+    click.echo(json.dumps(document, indent=2) if form == "json" else table)
     sys.exit(Exit.BROKEN if document["verdict"] == "too big" else Exit.HOLDS)
 
 
-def _stored(path: Path) -> dict[str, Any]:
-    import yaml
-
-    try:
-        stored = yaml.safe_load(path.read_bytes())
-    except yaml.YAMLError as error:
-        raise click.BadParameter(str(error), param_hint="--config") from error
-    if not isinstance(stored, dict):
-        raise click.BadParameter("expected names with their values", param_hint="--config")
-    if sharding := [name for name in _SHARDING if stored.get(name)]:
-        click.echo(
-            f"{sharding[0]} is ignored: the estimate is for one device that holds the whole model.", err=True
-        )
-    if isinstance(stored.get("beta"), str):  # YAML reads 1e-3 as text
-        with contextlib.suppress(ValueError):
-            stored["beta"] = float(stored["beta"])
-    return {"dtype": stored.get("torch_dtype")} | stored
-
-
-def _lines(document: dict[str, Any]) -> list[str]:
-    chosen = document["settings"]
-    precision = "autocast" if chosen["bf16"] or chosen["fp16"] else "no autocast"
-    size = f"{document['parameters'] / 1e6:,.0f}M parameters"
-    lines = [
-        f"{document['model']}: {size} in {chosen['dtype']}, {precision}",
-        f"{document['trainer']}, {'LoRA' if chosen['use_peft'] else 'all weights'}, {chosen['optim']}, "
-        f"{chosen['gradient_accumulation_steps']} x {chosen['per_device_train_batch_size']} rows "
-        f"of {document['prompt_length']} + {document['completion_length']} tokens",
-        "",
-        *(f"  {name:<18}{size / 2**30:>8.2f} GiB" for name, size in document["parts"].items()),
-        f"  {'peak':<18}{document['peak_bytes'] / 2**30:>8.2f} GiB, in {document['peak_at']}",
-        "",
-    ]
-    if document["verdict"] is None:
-        return [*lines, "Name a card with --card for a verdict and a batch size."]
-    lines.append(f"On {document['card_bytes'] / 2**30:.3g} GiB: {document['verdict']}.")
-    if document["suggestion"]:
-        split = " ".join(f"{name}={value}" for name, value in document["suggestion"].items())
-        lines.append(f"For the same rows per step, use {split}")
-    else:
-        lines.append(
-            "No split of this step fits. Try use_peft=true, dtype=bfloat16, or fewer or shorter rows."
-        )
-    if document["largest_batch_size"]:
-        lines.append(
-            f"The largest batch size that fits, all else the same, is {document['largest_batch_size']}."
-        )
-    return lines
+def _printable(line: str) -> str:
+    return "".join(filter(str.isprintable, line))

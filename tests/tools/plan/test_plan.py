@@ -116,3 +116,52 @@ def test_bad_input_is_named(arguments, message, tmp_path):
     transformers.T5Config().save_pretrained("t5")
     result = run(f"{arguments} --trainer grpo")
     assert result.exit_code == 2 and message in result.stderr
+
+
+def test_a_config_alone_names_the_model_the_trainer_and_the_lengths(tmp_path):
+    text = "model_name_or_path: model\nmax_length: '8192'\nuse_peft: 'yes'\ndesirable_weight: 2\n"
+    (tmp_path / "run.yaml").write_text(text + "model_init_kwargs: {dtype: bfloat16, device_map: auto}")
+    found = json.loads(run("--config run.yaml --format json").stdout)
+    assert (found["trainer"], found["prompt_length"], found["completion_length"]) == ("kto", 4096, 4096)
+    assert list(found["ignored"]) == ["model_init_kwargs.device_map"]
+    assert (
+        found["parts"] == plan(f"--trainer kto {LORA} --prompt-length 4096 --completion-length 4096")["parts"]
+    )
+    assert plan("--trainer kto --config run.yaml --prompt-length 100")["completion_length"] == 8092
+    (tmp_path / "vague.yaml").write_text("model_name_or_path: model")
+    assert "choose one with --trainer" in run("--config vague.yaml").stderr
+
+
+def test_saved_modules_are_trained_whole():
+    plain = plan(f"--trainer dpo {LORA}")["parts"]
+    parts = plan(f'--trainer dpo {LORA} --set lora_modules_to_save=["lm_head","embed_tokens"]')["parts"]
+    tables = 2 * 152064 * 3584
+    assert parts["weights"] - plain["weights"] == 2 * tables
+    assert parts["optimizer state"] - plain["optimizer state"] == 4 * tables
+
+
+def test_advice_changes_something_and_holds_when_it_is_taken():
+    common = f"--trainer dpo {LORA} --card 22 --prompt-length 4096 --completion-length 4096"
+    remedy = plan(common)["remedy"]
+    assert remedy["load_in_4bit"] and not {"use_peft", "dtype"} & remedy.keys()
+    changes = " ".join(f"--set {name}={value}" for name, value in remedy.items())
+    assert plan(f"{common} {changes}")["verdict"] == "fits"
+    tight = run(f"model --trainer dpo {LORA} --card 17 --set per_device_train_batch_size=1").stdout
+    assert "On 17 GiB: tight." in tight and "No split" not in tight and "load_in_4bit=true" in tight
+
+
+def test_fused_experts_stay_unquantised_and_other_formats_are_refused():
+    sizes = {"num_hidden_layers": 48, "num_attention_heads": 32, "head_dim": 128}  # Qwen3-30B-A3B's
+    transformers.Qwen3MoeConfig(**sizes).save_pretrained("model")
+    found = plan(
+        f"--trainer dpo {LORA} --set lora_target_modules=all-linear --set load_in_4bit=true --card a100-40"
+    )
+    assert found["verdict"] == "too big" and "54.0 GiB, stay unquantised" in found["notes"][0]
+    transformers.Qwen2Config(quantization_config={"quant_method": "awq"}).save_pretrained("model")
+    refused = run("model --trainer dpo")
+    assert refused.exit_code == 2 and "stored in 'awq'" in refused.stderr
+
+
+def test_layers_of_several_widths():
+    transformers.Gemma4TextConfig().save_pretrained("model")
+    assert plan("--trainer grpo --card h200 --set dtype=bfloat16")["peak_bytes"] > 0

@@ -1,55 +1,104 @@
-"""Will it fit on this card, and with which batch size?"""
+"""Will it fit on this card, with which batch size, and if with none, what else would make it?"""
 
 import bisect
 import dataclasses
 import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from regraft.engine.devices.card import total_bytes
-from regraft.tools.plan import estimate, shape
+from regraft.tools.plan import estimate, shape, weights
 from regraft.tools.plan.estimate import Job
-from regraft.tools.plan.settings import DTYPE_BYTES, Settings
+from regraft.tools.plan.settings import Settings
 
 SCHEMA = 1
 _MARGIN = 1.2  # for the estimate's error, and the allocator's fragments
 _CUDA_CONTEXT = 2**30
 _LARGEST_BATCH = 4096
+_SHORTEST = 64  # tokens; advice to go below this is of no use
+
+# From those that leave the run as it is to those that change it most.
+_REMEDIES: tuple[dict[str, Any], ...] = (
+    {"gradient_checkpointing": True},
+    {"precompute_ref_log_probs": True},
+    {"dtype": "bfloat16"},
+    {"use_peft": True},
+    {"load_in_4bit": True},
+)
 
 
 def plan(
-    model: str, trainer: str, settings: Settings, lengths: tuple[int, int], card: int | None
+    model: str,
+    trainer: str,
+    settings: Settings,
+    lengths: tuple[int, int],
+    card: int | None,
+    ignored: Mapping[str, str],
 ) -> dict[str, Any]:
     """`card` is in bytes; None is this machine's GPU, if it has one. Raises ValueError for bad input."""
-    config = shape.load_config(model)
-    if settings.dtype == "auto":
-        stored = str(config.to_dict().get("dtype") or config.to_dict().get("torch_dtype"))
-        settings = settings.but(dtype=stored if stored in DTYPE_BYTES else "float32")
+    config = weights.load_config(model, settings.model_revision)
+    settings = weights.as_stored(config, settings)
+    if settings.is_quantised and not settings.use_peft:
+        raise ValueError("a quantised model trains only with use_peft=true")
     if card is None and not settings.use_cpu:
         card = total_bytes()
-    job = Job(trainer, shape.measure(config, settings), settings, *lengths)
+    job = _job(trainer, config, settings, lengths)
     moment, parts = _peak(job, card)
     document = {
         "schema": SCHEMA,
         "model": model,
         "trainer": trainer,
-        "parameters": job.shape.weights,
+        "parameters": job.shape.weights.count,
         "prompt_length": job.prompt,
         "completion_length": job.completion,
         "settings": dataclasses.asdict(settings),
+        "ignored": dict(ignored),
+        "notes": list(_notes(job)),
         "peak_bytes": sum(parts.values()),
         "peak_at": moment,
         "parts": parts,
         "card_bytes": card,
     }
+    document |= dict.fromkeys(("verdict", "suggestion", "tight_split", "remedy", "largest_batch_size"))
     if card is None:
-        return document | {"verdict": None, "suggestion": None, "largest_batch_size": None}
-    advice = {"verdict": _verdict(job, card), "suggestion": _best_split(job, card)}
-    return document | advice | {"largest_batch_size": _largest_batch(job, card)}
+        return document
+    document |= {"verdict": _verdict(job, card), "largest_batch_size": _largest_batch(job, card)}
+    if split := _best_split(job, card):
+        return document | {"suggestion": split}
+    return document | {"tight_split": _best_split(job, card, "tight"), "remedy": _remedy(job, config, card)}
+
+
+def _job(trainer: str, config: Any, settings: Settings, lengths: tuple[int, int]) -> Job:
+    if trainer not in estimate.PASSES:
+        raise ValueError(f"{trainer} is not estimated; {', '.join(estimate.PASSES)} are")
+    try:
+        sizes = shape.measure(config, settings, scores_rows=not estimate.PASSES[trainer].has_head)
+    except ValueError:
+        raise
+    except Exception as error:  # building an architecture from any config can fail in any way
+        raise ValueError(
+            f"a {config.model_type} model's sizes could not be read ({type(error).__name__}: {error}), so "
+            "it is not estimated. `regraft bench --config` measures a run's real peak"
+        ) from error
+    return Job(trainer, sizes, settings, *lengths)
+
+
+def _notes(job: Job) -> Iterator[str]:
+    if size := job.shape.weights.unquantised_expert_bytes:
+        yield f"The fused experts, {size / 2**30:.1f} GiB, stay unquantised: they are no linear layers."
+    if job.shape.sees_images:
+        yield "The vision tower's weights are counted, but not the activations of images."
+    if job.shape.mixer_bytes is None:
+        yield "The activations of the convolution or state-space layers are unknown, and come on top."
+    elif job.shape.mixers and not job.settings.use_cpu:
+        yield "Convolution and state-space layers are counted as torch runs them. Fused kernels keep less."
+    if job.settings.use_dora:
+        yield "DoRA's temporary copy of each adapted matrix is not counted."
 
 
 def _peak(job: Job, card: int | None) -> tuple[str, dict[str, int]]:
     moment, parts = estimate.peak(job)
-    if job.trainer == "grpo" and job.settings.use_vllm and job.settings.vllm_mode == "colocate":
+    if job.samples and job.settings.use_vllm and job.settings.vllm_mode == "colocate":
         if card is None:
             raise ValueError("vLLM takes a share of the card, so name one with --card")
         parts["vLLM"] = job.settings.vllm_gpu_memory_utilization * card
@@ -63,39 +112,65 @@ def _verdict(job: Job, card: int) -> str:
     return "fits" if _MARGIN * needed <= room else "tight" if needed <= room else "too big"
 
 
-def _fits(job: Job, card: int, **changes: Any) -> bool:
-    return _verdict(dataclasses.replace(job, settings=job.settings.but(**changes)), card) == "fits"
-
-
 def _least_batch(job: Job) -> int:
     return 2 if job.trainer == "kto" else 1  # its KL term needs another row's completion
 
 
-def _best_split(job: Job, card: int) -> dict[str, int] | None:
-    """The largest micro-batch that fits, with as many rows in each step and each generation as now."""
+def _splits(job: Job) -> Iterator[dict[str, int]]:
+    """From the largest micro-batch down, with as many rows in each step and each generation as now."""
     settings = job.settings
     rows = settings.per_device_train_batch_size * settings.gradient_accumulation_steps
-    generated = settings.generated_rows if job.trainer == "grpo" else rows
+    generated = settings.generated_rows if job.samples else rows
     common = math.gcd(rows, generated)
     for batch in range(min(common, _LARGEST_BATCH), _least_batch(job) - 1, -1):
         split = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": rows // batch}
-        if job.trainer == "grpo" and settings.steps_per_generation:
+        if job.samples and settings.steps_per_generation:
             split["steps_per_generation"] = generated // batch
-        if common % batch == 0 and _fits(job, card, **split):
-            return split
+        if common % batch == 0:
+            yield split
+
+
+def _best_split(job: Job, card: int, verdict: str = "fits") -> dict[str, int] | None:
+    return next((split for split in _splits(job) if _verdict(job.but(**split), card) == verdict), None)
+
+
+def _remedy(job: Job, config: Any, card: int) -> dict[str, Any] | None:
+    """Further settings with which a split fits. Each one lowers the estimate."""
+    changed: dict[str, Any] = {}
+    for change in _REMEDIES:
+        settings = job.settings.but(**change)
+        if settings == job.settings or (settings.load_in_4bit and not settings.use_peft):
+            continue
+        try:
+            other = _job(job.trainer, config, settings, (job.prompt, job.completion))
+        except ValueError:  # PEFT has no default layers for some models
+            continue
+        if sum(_peak(other, card)[1].values()) < 0.97 * sum(_peak(job, card)[1].values()):
+            job, changed = other, changed | change
+            if split := _best_split(job, card):
+                return changed | _new_in(split, job.settings)
+    while job.prompt + job.completion >= 2 * _SHORTEST:
+        job = dataclasses.replace(job, prompt=-(-job.prompt // 2), completion=-(-job.completion // 2))
+        if split := _best_split(job, card):
+            shorter = {"prompt_length": job.prompt, "completion_length": job.completion}
+            return changed | _new_in(split, job.settings) | shorter
     return None
 
 
+def _new_in(split: dict[str, int], settings: Settings) -> dict[str, int]:
+    return {name: value for name, value in split.items() if getattr(settings, name) != value}
+
+
 def _largest_batch(job: Job, card: int) -> int | None:
-    """With all other settings as they are. For GRPO, a generation holds whole groups."""
+    """With all other settings as they are. A generation holds whole groups."""
     settings, stride = job.settings, 1
-    if job.trainer == "grpo" and not settings.generation_batch_size:
+    if job.samples and not settings.generation_batch_size:
         steps = settings.generated_rows // settings.per_device_train_batch_size
         stride = settings.num_generations // math.gcd(settings.num_generations, steps)
     sizes = list(range(max(stride, _least_batch(job)), _LARGEST_BATCH + 1, stride))
-    if job.trainer == "grpo" and settings.generation_batch_size:
+    if job.samples and settings.generation_batch_size:
         sizes = [size for size in sizes if settings.generation_batch_size % size == 0]
     fitting = bisect.bisect(
-        sizes, False, key=lambda size: not _fits(job, card, per_device_train_batch_size=size)
+        sizes, False, key=lambda size: _verdict(job.but(per_device_train_batch_size=size), card) != "fits"
     )
     return sizes[fitting - 1] if fitting else None

@@ -1,7 +1,9 @@
 """The tensors that are alive at each high point of a patched training step, in bytes."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -9,8 +11,29 @@ from regraft.engine.head import projection, tiled_head
 from regraft.engine.scoring import costs
 from regraft.tools.plan.settings import DTYPE_BYTES, Settings
 from regraft.tools.plan.shape import Shape
+from regraft.trainers import TRAINERS
 
 Parts = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Passes:
+    """What a trainer asks of the model for one example."""
+
+    rows: int = 1  # which share their prompt
+    has_reference: bool = True
+    has_head: bool = True  # else the model gives one score for a row
+    scores_prompt: bool = False
+
+
+PASSES = {
+    "grpo": Passes(),
+    "rloo": Passes(),
+    "dpo": Passes(rows=2),
+    "kto": Passes(),
+    "sft": Passes(has_reference=False, scores_prompt=True),
+    "reward": Passes(rows=2, has_reference=False, has_head=False),
+}
 
 
 @dataclass(frozen=True)
@@ -21,6 +44,13 @@ class Job:
     prompt: int  # every row is taken to be this long
     completion: int
 
+    @property
+    def samples(self) -> bool:
+        return TRAINERS[self.trainer].samples
+
+    def but(self, **settings: Any) -> "Job":
+        return dataclasses.replace(self, settings=self.settings.but(**settings))
+
 
 def peak(job: Job) -> tuple[str, Parts]:
     """The moment of the highest peak, and what is held then."""
@@ -30,7 +60,7 @@ def peak(job: Job) -> tuple[str, Parts]:
         "the backward pass": step.in_backward(),
         "the optimizer": step.at_update(),
     }
-    if job.trainer == "grpo" and not job.settings.use_vllm:
+    if job.samples and not job.settings.use_vllm:
         moments["generation"] = step.in_generation()
     moment = max(moments, key=lambda name: sum(moments[name].values()))
     return moment, {name: size for name, size in (step.always() | moments[moment]).items() if size}
@@ -42,31 +72,30 @@ class _Step:
         self.stored = DTYPE_BYTES[job.settings.dtype]  # bytes of a weight, and of the residual stream
         self.computed = 2 if job.settings.autocasts else self.stored  # bytes of a product's result
         self.full = not job.settings.use_peft
-        self.gradients = job.shape.weights * self.stored if self.full else job.shape.adapter * 4
+        self.passes, self.weights = PASSES[job.trainer], job.shape.weights
+        self.gradients = self.weights.trained_bytes
         self.accumulated = self.gradients if job.settings.gradient_accumulation_steps > 1 else 0
+        self.packs = job.prompt + job.completion <= job.shape.packs_up_to
         self.rows, self.tokens = self._pass()
-        self.scored = self.rows * job.completion
-        stock_rows = job.settings.per_device_train_batch_size * (2 if job.trainer == "dpo" else 1)
+        self.scored = self.tokens if self.passes.scores_prompt else self.rows * job.completion
+        stock_rows = job.settings.per_device_train_batch_size * self.passes.rows
         self.padded = stock_rows * (job.prompt + job.completion)
         self.device = torch.device("cpu" if job.settings.use_cpu else "cuda")
 
     def always(self) -> Parts:
-        shape, settings = self.shape, self.settings
-        weights: float = shape.weights * self.stored
-        if settings.load_in_4bit or settings.load_in_8bit:  # 4 bits come with a float32 scale for each 64
-            weights += shape.layer_matrices * ((0.5 + 4 / 64 if settings.load_in_4bit else 1) - self.stored)
-        has_reference = (
-            settings.beta != 0 if self.job.trainer == "grpo" else not settings.precompute_ref_log_probs
-        )
+        weights, settings = self.weights, self.settings
+        needs_reference = settings.beta != 0 if self.job.samples else not settings.precompute_ref_log_probs
+        has_reference = self.passes.has_reference and needs_reference and self.full
+        state = settings.optimizer_bytes(weights.trained_bytes / weights.trained)
         return {
-            "weights": weights + 4 * shape.adapter,
-            "reference model": weights if has_reference and self.full else 0,
-            "optimizer state": settings.optimizer_bytes * (shape.weights if self.full else shape.adapter),
+            "weights": weights.base_bytes + weights.adapter_bytes,
+            "reference model": weights.base_bytes if has_reference else 0,
+            "optimizer state": state * weights.trained,
         }
 
     def at_head(self) -> Parts:
         """The last layer is not checkpointed, and computes its MLP for scored tokens alone."""
-        last = self._attention_kept() + self.scored * self._mlp_kept()
+        last = self._mixing_kept() + self.scored * self._mlp_kept()
         outputs = self.shape.hidden * (3 * self.tokens * self.stored + 3 * self.scored * self.computed)
         return {
             "gradients": self.accumulated,
@@ -78,8 +107,11 @@ class _Step:
         """In the first layer to be recomputed, or at the embeddings, when all gradients exist."""
         shape, matrix = self.shape, self.shape.vocabulary * self.shape.hidden * self.stored
         passing = self.tokens * (2 * shape.inner * self._adapter_bytes() + 2 * shape.hidden * self.stored)
-        layer = self._attention_kept() + self.tokens * self._mlp_kept() + passing
-        last_layers = matrix + 2 * shape.layer_matrices / shape.layers * self.stored if self.full else 0
+        layer = self._mixing_kept() + self.tokens * self._mlp_kept() + passing
+        last_layers: float = matrix * self.weights.trains_head
+        last_layers += 2 * shape.layer_matrices / shape.layers * self.stored if self.full else 0
+        if self.settings.is_quantised:  # each matrix is widened again for its product
+            passing += shape.hidden * shape.inner * self.computed
         tied_part = matrix if self.full and shape.ties_head and self.accumulated else 0
         recomputes = self.settings.gradient_checkpointing
         early = self._earlier_layers() + (layer if recomputes else passing)
@@ -104,7 +136,7 @@ class _Step:
         if not settings.optim.startswith("adamw_torch") or "fused" in settings.optim:
             return {"gradients": self.gradients}
         # Unfused, AdamW makes temporaries: weight by weight on a CPU, and for all at once on a GPU.
-        largest = self.shape.largest_trained * (self.stored if self.full else 4)
+        largest = self.weights.largest_trained_bytes
         return {
             "gradients": self.gradients,
             "optimizer scratch": 2 * largest if settings.use_cpu else self.gradients,
@@ -113,21 +145,30 @@ class _Step:
     def in_generation(self) -> Parts:
         shape, settings, job = self.shape, self.settings, self.job
         rows = settings.generated_rows
-        prompts = job.prompt * (math.ceil(rows / settings.num_generations) if shape.packs else rows)
+        prompts = job.prompt * (math.ceil(rows / settings.num_generations) if self.packs else rows)
         computed = self.computed if self.full else self.stored  # PEFT generates outside autocast
-        widths = shape.layers * shape.keys
+        widths = sum(layer.keys for layer in shape.attention)
         token = widths * (self.stored + computed)  # rotation widens the keys again, until the first step
-        longest = job.prompt + math.ceil(job.completion / 128) * 128
-        cache = rows * max((job.prompt + 128) * token, longest * widths * 2 * computed)
+        if settings.use_cpu:
+            longest = job.prompt + math.ceil(job.completion / 128) * 128
+            cache = rows * max((job.prompt + 128) * token, longest * widths * 2 * computed)
+            recording = 0
+        else:  # fixed buffers, which grow one layer at a time
+            longest = job.prompt + job.completion
+            buffers = [min(layer.window or longest, longest) * layer.keys for layer in shape.attention]
+            cache = rows * 2 * computed * (sum(buffers) + max(buffers, default=0))
+            # A graph keeps one step's temporaries to itself.
+            recording = rows * computed * (2 * shape.vocabulary + 4 * shape.inner + 8 * shape.hidden)
         prefill = prompts * (token + 4 * shape.inner * computed + 4 * shape.hidden * self.stored)
         if self.full:  # autocast keeps its copy of each trained weight
-            copies = shape.weights * self.computed if self.computed != self.stored else 0
+            copies = self.weights.count * self.computed if self.computed != self.stored else 0
         else:
-            merges = self.computed == 4 and (not settings.use_cpu or 4 * shape.adapted <= 2**30)
-            copies = 4 * shape.adapted if merges else 0
+            merges = self.computed == 4 and (not settings.use_cpu or 4 * self.weights.adapted <= 2**30)
+            copies = 4 * self.weights.adapted if merges else 0
         return {
             "key-value cache": max(cache, prefill),
             "weight copies": copies,
+            "recording": recording,
             "sampling": 7 * rows * shape.vocabulary * 4,
         }
 
@@ -135,12 +176,13 @@ class _Step:
         """The rows and the packed tokens of the largest pass with gradients."""
         job, settings = self.job, self.settings
         batch, group = settings.per_device_train_batch_size, settings.num_generations
-        rows, prompts = (2 * batch if job.trainer == "dpo" else batch), batch
-        if not self.shape.packs:
+        rows, prompts = self.passes.rows * batch, batch
+        if not self.packs:
             prompts = rows
-        elif job.trainer == "grpo" and (settings.loss_type != "bnpo" or settings.generated_rows == batch):
+        elif job.samples and (settings.loss_type != "bnpo" or settings.generated_rows == batch):
             prompts = math.ceil((batch + group - math.gcd(batch, group)) / group)
-            if batch < group:  # micro-batches of one group share a pass, while it is no larger than stock's
+            # Micro-batches of one group share a pass, while it is no larger than stock's.
+            if batch < group and job.trainer == "grpo" and not self.shape.mixers:
                 room = (batch * (job.prompt + job.completion) - job.prompt) // (batch * job.completion)
                 rows = batch * max(1, min(room, settings.gradient_accumulation_steps, group // batch))
         return rows, prompts * job.prompt + rows * job.completion
@@ -150,13 +192,21 @@ class _Step:
         if self.settings.gradient_checkpointing:
             kept: float = self.tokens * shape.hidden * self.stored
         else:
-            kept = self._attention_kept() + self.tokens * self._mlp_kept()
+            mixing = len(shape.attention) * self._attention_kept() + shape.mixers * self._mixer_kept()
+            kept = mixing / shape.layers + self.tokens * self._mlp_kept()
         # Autocast's copies of trained weights last through the forward pass; without checkpoints, all do.
         casts = self.computed != self.stored and not self.settings.gradient_checkpointing
         return (shape.layers - 1) * kept + (shape.layer_matrices * self.computed if casts else 0)
 
+    def _mixing_kept(self) -> float:
+        """What the widest layer keeps for its backward pass, apart from its MLP."""
+        return max(self._attention_kept(), self._mixer_kept())
+
+    def _mixer_kept(self) -> float:
+        """A convolution or state-space module sees whole rows."""
+        return self.rows * (self.job.prompt + self.job.completion) * (self.shape.mixer_bytes or 0)
+
     def _attention_kept(self) -> float:
-        """What one layer keeps for its backward pass, apart from its MLP."""
         shape = self.shape
         norms = shape.norms * (4 + (self.stored if self.full else 0))
         if self.settings.use_cpu:
@@ -173,11 +223,7 @@ class _Step:
 
     def _inputs_kept(self, mlp: bool) -> float:
         """A trained projection keeps its input: a copy of its own if it casts it, else the shared one."""
-        inputs = [
-            (o, width)
-            for o, width in self.shape.trained_inputs
-            if ("Attention" not in type(o).__name__) == mlp
-        ]
+        inputs = self.shape.mlp_inputs if mlp else self.shape.attention_inputs
         casts = self.stored != self._adapter_bytes()
         return sum(width for _, width in (inputs if casts else set(inputs))) * self._adapter_bytes()
 
@@ -190,21 +236,23 @@ class _Step:
         sizes, prompts = self._sizes(), self.rows * self.job.prompt if self.job.trainer == "kto" else 0
         lent = min(prompts, sizes.most_keys(self.padded, self.tokens, self.scored, with_gradients=True))
         lent = lent if sizes.repays_loan(self.device, lent) else 0
-        return lent * self.shape.layers * self.shape.keys * (self.stored + self.computed)
+        return lent * len(self.shape.attention) * self.shape.keys * (self.stored + self.computed)
 
     def _sizes(self) -> costs.Sizes:
         shape = self.shape
-        widths = shape.vocabulary, shape.hidden, shape.queries, shape.keys, shape.inner
+        widths = shape.vocabulary, shape.hidden, shape.queries, shape.keys or 1, shape.inner
         return costs.Sizes(shape.layers, *widths, self.stored, self.settings.gradient_checkpointing)
 
     def _head(self) -> float:
-        shape, on_cpu = self.shape, self.settings.use_cpu
+        if not self.passes.has_head:
+            return 0
+        shape, on_cpu, trained = self.shape, self.settings.use_cpu, self.weights.trains_head
         rows = min(self.scored, tiled_head.tile_rows(shape.vocabulary, self.device, self.scored))
         # Triton's kernel works in place. Torch's softmax takes float32 copies.
-        copies = (self.computed != 4) + self.full if on_cpu else 0
+        copies = (self.computed != 4) + trained if on_cpu else 0
         room = self._sizes().freed(self.padded, self.tokens, with_gradients=True) - self._lent_keys()
         row = shape.hidden * self.computed
         cast = projection.cast_rows(shape.vocabulary, row, self.device, room) * row
-        gradient = 4 * shape.vocabulary * shape.hidden if self.full else 0  # it adds up in float32
+        gradient = 4 * shape.vocabulary * shape.hidden if trained else 0  # it adds up in float32
         tile = shape.vocabulary * rows * (self.computed + 4 * copies)
         return tile + gradient + (cast if self.computed != self.stored else 0)

@@ -1,13 +1,22 @@
 """The settings that decide a run's memory, by their names and with their defaults in TRL."""
 
+import contextlib
 import dataclasses
 import difflib
+import reprlib
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+USUAL_LENGTH = 512  # tokens of a prompt or a completion, where nothing says
+LIMITS = ("max_length", "max_prompt_length", "max_completion_length")
+
+_DEFAULTS: dict[str, dict[str, Any]] = {"rloo": {"beta": 0.05, "num_generations": 2}}
+_TRUTHS = dict.fromkeys(("yes", "true", "t", "y", "1"), True) | dict.fromkeys(
+    ("no", "false", "f", "n", "0"), False
+)
 
 
 @dataclass(frozen=True)
@@ -21,16 +30,25 @@ class Settings:
     bf16: bool = True
     fp16: bool = False
     use_cpu: bool = False
+    model_revision: str | None = None
+
+    max_length: int | None = None
+    max_prompt_length: int | None = None
+    max_completion_length: int | None = None
 
     use_peft: bool = False
     lora_r: int = 16
     lora_target_modules: list | str | None = None
+    lora_target_parameters: list | None = None
+    lora_modules_to_save: list | None = None
+    use_dora: bool = False
     load_in_4bit: bool = False
     load_in_8bit: bool = False
+    use_bnb_nested_quant: bool = False
 
     precompute_ref_log_probs: bool = False  # DPO and KTO
 
-    beta: float | int = 0.0  # GRPO, as are all that follow
+    beta: float | int = 0.0  # GRPO and RLOO, as are all that follow
     loss_type: list | str = "dapo"
     num_generations: int = 8
     steps_per_generation: int | None = None
@@ -49,9 +67,23 @@ class Settings:
         return self.generation_batch_size or self.per_device_train_batch_size * steps
 
     @property
-    def optimizer_bytes(self) -> float:
-        """Of state for each trained weight. Raises ValueError for an optimizer that is not known."""
-        weight = 4 if self.use_peft else DTYPE_BYTES[self.dtype]
+    def is_quantised(self) -> bool:
+        return self.load_in_4bit or self.load_in_8bit
+
+    def lengths(self, prompt: int | None, completion: int | None) -> tuple[int, int]:
+        """The longest prompt and completion. What is not given is as long as the limits allow."""
+        prompt = min(filter(None, (prompt, self.max_prompt_length)), default=None)
+        completion = completion or self.max_completion_length
+        if self.max_length is None:
+            return prompt or USUAL_LENGTH, completion or USUAL_LENGTH
+        room = max(self.max_length, 2)
+        if prompt is None:
+            prompt = max(room - completion, 1) if completion else room // 2
+        prompt = min(prompt, room - 1)
+        return prompt, min(completion or room, room - prompt)
+
+    def optimizer_bytes(self, weight: float) -> float:
+        """Of state for a trained weight of so many bytes. Raises ValueError for an unknown optimizer."""
         families = {
             "sgd": 0,
             "adafactor": 0,
@@ -76,25 +108,42 @@ class Settings:
 NAMES = tuple(field.name for field in dataclasses.fields(Settings))
 
 
-def read(values: Mapping[str, Any]) -> Settings:
+_TYPES = {name: typing.get_args(hint) or (hint,) for name, hint in typing.get_type_hints(Settings).items()}
+
+
+def from_text(name: str, value: Any) -> Any:
+    """As TRL's parser converts a file's value. YAML reads 1e-3, and whatever is in quotes, as text."""
+    kind = _TYPES[name][0]
+    if kind is bool and isinstance(value, str | int):
+        return _TRUTHS.get(str(value).strip().lower(), value)
+    if kind in (int, float) and isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            return kind(value)
+    if kind is list and str not in _TYPES[name] and isinstance(value, str):
+        return [value]
+    return str(value) if name == "model_revision" else value
+
+
+def read(trainer: str, values: Mapping[str, Any]) -> Settings:
     """Raises ValueError, naming the setting."""
-    types = typing.get_type_hints(Settings)
     for name, value in values.items():
-        if name not in types:
+        if name not in _TYPES:
             hint = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, NAMES, 1))
             raise ValueError(f"the estimate does not use {name!r}.{hint} It uses: {', '.join(NAMES)}")
-        allowed = typing.get_args(types[name]) or (types[name],)
+        allowed = _TYPES[name]
         if type(value) not in allowed:
-            raise ValueError(f"{name} must be of type {allowed[0].__name__}, not {value!r}")
+            raise ValueError(f"{name} must be of type {allowed[0].__name__}, not {reprlib.repr(value)}")
         if type(value) is int and float not in allowed and value < 1:
             raise ValueError(f"{name} must be at least 1, not {value}")
-    settings = Settings(**values)
+        if type(value) is list and not all(isinstance(item, str) for item in value):
+            raise ValueError(f"{name} must be a list of names, not {reprlib.repr(value)}")
+    settings = Settings(**_DEFAULTS.get(trainer, {}) | dict(values))
+    if settings.lora_target_modules == ["all-linear"]:  # TRL unwraps it too
+        settings = settings.but(lora_target_modules="all-linear")
     if settings.activation_checkpointing is not None:
         settings = settings.but(gradient_checkpointing=settings.activation_checkpointing)
     if settings.dtype not in (*DTYPE_BYTES, "auto"):
         raise ValueError(f"dtype must be {', '.join(DTYPE_BYTES)} or auto, not {settings.dtype!r}")
-    if (settings.load_in_4bit or settings.load_in_8bit) and not settings.use_peft:
-        raise ValueError("a quantised model trains only with use_peft=true")
     if not 0 < settings.vllm_gpu_memory_utilization <= 1:
         raise ValueError("vllm_gpu_memory_utilization must be above 0 and at most 1")
     return settings

@@ -1,4 +1,4 @@
-"""A model's sizes, from its configuration. It is built on the meta device, so no weight is loaded."""
+"""A model's sizes, read from its modules and their weights. No weight is loaded."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,120 +8,166 @@ import transformers
 from torch import nn
 
 from regraft.engine import traits
+from regraft.tools.plan import weights
 from regraft.tools.plan.settings import Settings
+from regraft.tools.plan.weights import Weights
+
+_TRACED_TOKENS = 256  # a whole number of every mixer's chunks
+
+
+@dataclass(frozen=True)
+class Attention:
+    queries: int
+    keys: int
+    window: int | None
 
 
 @dataclass(frozen=True)
 class Shape:
-    """Counts of numbers, not bytes. Widths are for one token in one layer."""
+    """Counts of numbers, unless named as bytes. Widths are for one token in the widest layer."""
 
-    weights: int
-    layer_matrices: int  # what quantisation shrinks
-    largest_trained: int
-    adapter: int
-    adapted: int  # the weights that have an adapter
+    weights: Weights
+    layer_matrices: int
     ties_head: bool
 
     layers: int
     vocabulary: int
     hidden: int
-    queries: int
-    keys: int
+    attention: tuple[Attention, ...]  # of each layer that has it
+    mixers: int  # convolution and state-space modules
+    mixer_bytes: float | None  # that one keeps for its backward pass; None if that could not be traced
     inner: int  # of the MLP; with experts, of all that one token visits
     inner_kept: int  # how many tensors of that width the activation keeps for the backward pass
     norms: int  # the inputs of all norms
-    trained_inputs: tuple[tuple[nn.Module, int], ...]  # each trained projection's owner and input width
-    packs: bool
+    attention_inputs: tuple[tuple[str, int], ...]  # each trained projection's owner and input width
+    mlp_inputs: tuple[tuple[str, int], ...]
+    packs_up_to: float
+    sees_images: bool
+
+    @property
+    def queries(self) -> int:
+        return max((layer.queries for layer in self.attention), default=0)
+
+    @property
+    def keys(self) -> int:
+        return max((layer.keys for layer in self.attention), default=0)
 
 
-def load_config(model: str) -> Any:
-    """Raises ValueError. Code that comes with a model is never run."""
-    try:
-        config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
-    except Exception as error:  # the Hub's client and each config's validation have errors of their own
-        raise ValueError(
-            f"cannot read the config of {model!r}: {str(error).strip().splitlines()[0]}"
-        ) from error
-    if config.is_encoder_decoder:
-        raise ValueError(f"{model!r} is an encoder-decoder, which runs TRL's own code and is not estimated")
-    return config
-
-
-def measure(config: Any, settings: Settings) -> Shape:
+def measure(config: Any, settings: Settings, scores_rows: bool = False) -> Shape:
     """Raises ValueError for a model that is no decoder of layers."""
-    has_vision = getattr(config, "vision_config", None) is not None
-    auto = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
-    with torch.device("meta"):
-        try:
-            model = auto.from_config(config, trust_remote_code=False)
-        except ValueError as error:
-            raise ValueError(f"a {config.model_type} model is not a causal language model") from error
-        layers, weights = traits.layers(model), sum(weight.numel() for weight in model.parameters())
-        if not len(layers):
-            raise ValueError(f"the layers of a {config.model_type} model were not found")
-        matrices = sum(weight.numel() for weight in layers.parameters() if weight.ndim > 1)
-        projections = _projections(layers[-1])
-        packs = not traits.read(model).has_convolutions
-        if settings.use_peft:
-            _add_adapter(model, settings)
-            projections = [
-                (owner, name) for owner, name in projections if hasattr(getattr(owner, name), "lora_A")
-            ]
-
+    model = weights.build(config, settings, scores_rows)
+    layers, table = traits.layers(model), model.get_input_embeddings()
+    if not len(layers):
+        raise ValueError(f"the layers of a {config.model_type} model were not found, so it is not estimated")
+    head = model.get_output_embeddings()
     text = config.get_text_config()
-    hidden, heads = text.hidden_size, getattr(text, "num_attention_heads", 1)
-    size = getattr(text, "head_dim", None) or hidden // heads
-    queries, keys = heads * size, (getattr(text, "num_key_value_heads", None) or heads) * size
-    norms = [name for name, module in layers[-1].named_modules() if "Norm" in type(module).__name__]
-    gated = any("gate" in name or "w3" in name for name, _ in layers[-1].named_parameters())
-    return Shape(
-        weights=weights,
-        layer_matrices=matrices,
-        largest_trained=max(weight.numel() for weight in model.parameters() if weight.requires_grad),
-        adapter=sum(weight.numel() for weight in model.parameters()) - weights,
-        adapted=sum(m.in_features * m.out_features for m in model.modules() if hasattr(m, "lora_A")),
-        ties_head=bool(getattr(config, "tie_word_embeddings", False)),
-        layers=len(layers),
-        vocabulary=text.vocab_size,
-        hidden=hidden,
-        queries=queries,
-        keys=keys,
-        inner=_inner(text),
-        inner_kept=3 if gated else 4 if getattr(text, "activation_function", "") == "gelu_new" else 1,
-        norms=sum({"q_norm": queries, "k_norm": keys}.get(name.rpartition(".")[2], hidden) for name in norms),
-        trained_inputs=tuple((owner, _input_width(getattr(owner, name))) for owner, name in projections),
-        packs=packs,
-    )
-
-
-def _add_adapter(model: nn.Module, settings: Settings) -> None:
-    from peft import LoraConfig, inject_adapter_in_model
-
-    inject_adapter_in_model(LoraConfig(r=settings.lora_r, target_modules=settings.lora_target_modules), model)
-
-
-def _projections(layer: nn.Module) -> list[tuple[nn.Module, str]]:
-    return [
-        (owner, name)
-        for path, owner in layer.named_modules()
-        for name, child in owner.named_children()
-        if isinstance(child, nn.Linear | transformers.Conv1D) and ".experts." not in f".{path}."
+    hidden = text.hidden_size
+    attention = [_attention(module, hidden) for layer in layers for module in _attending(layer)]
+    mixers = [module for layer in layers for module in _mixing(layer)]
+    sample = next((layer for layer in reversed(layers) if _attending(layer)), layers[-1])
+    attending = {module for parent in _attending(sample) for module in parent.modules()}
+    projections = [(path, module, module in attending) for path, module in _linears(sample)]
+    gated = any("gate" in name or "w3" in name for name, _ in sample.named_parameters())
+    norms = [
+        name.rpartition(".")[2] for name, part in sample.named_modules() if "Norm" in type(part).__name__
     ]
-
-
-def _input_width(projection: Any) -> int:
-    return getattr(projection, "in_features", None) or len(projection.weight)
-
-
-def _inner(text: Any) -> int:
-    names = ("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner")
-    dense = next(filter(None, (getattr(text, name, None) for name in names)), 4 * text.hidden_size)
-    dense = max(dense) if isinstance(dense, list) else dense
-    visited = getattr(text, "num_experts_per_tok", None)
-    if not visited:
-        return dense
-    expert = getattr(text, "moe_intermediate_size", None) or dense
-    shared = getattr(text, "shared_expert_intermediate_size", None) or expert * (
-        getattr(text, "n_shared_experts", 0) or 0
+    widest = max(attention, key=lambda layer: layer.queries, default=Attention(0, 0, None))
+    found: dict[str, Any] = {
+        "layer_matrices": sum(weight.numel() for weight in layers.parameters() if weight.ndim > 1),
+        "ties_head": head is not None and head.weight is table.weight and not settings.use_peft,
+        "mixer_bytes": _kept_bytes(mixers[0], hidden, settings) if mixers else 0,
+        "inner": max(_inner(layer, hidden, text) for layer in layers),
+        "packs_up_to": traits.read(model).packs_up_to,
+    }
+    weighed = weights.weigh(model, settings, scores_rows)
+    trained = [
+        (in_attention, (path.rpartition(".")[0], _sides(module)[0]))
+        for path, module, in_attention in projections
+        if ".experts." not in path
+        and (not settings.use_peft or hasattr(sample.get_submodule(path), "lora_A"))
+    ]
+    return Shape(
+        weights=weighed,
+        layers=len(layers),
+        vocabulary=len(table.weight if head is None else head.weight),
+        hidden=hidden,
+        attention=tuple(attention),
+        mixers=len(mixers),
+        inner_kept=3 if gated else 4 if getattr(text, "activation_function", "") == "gelu_new" else 1,
+        norms=sum({"q_norm": widest.queries, "k_norm": widest.keys}.get(name, hidden) for name in norms),
+        attention_inputs=tuple(entry for in_attention, entry in trained if in_attention),
+        mlp_inputs=tuple(entry for in_attention, entry in trained if not in_attention),
+        sees_images=getattr(config, "vision_config", None) is not None,
+        **found,
     )
-    return visited * (expert + text.hidden_size) + shared  # each visit also copies the token, in and out
+
+
+def _attending(layer: nn.Module) -> list[nn.Module]:
+    named = (part for part in layer.children() if "Attention" in type(part).__name__)
+    return [part for part in named if part not in _mixing(layer)]
+
+
+def _mixing(layer: nn.Module) -> list[nn.Module]:
+    return [part for part in layer.children() if any(isinstance(m, nn.Conv1d) for m in part.modules())]
+
+
+def _linears(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    return [pair for pair in module.named_modules() if isinstance(pair[1], nn.Linear | transformers.Conv1D)]
+
+
+def _sides(linear: Any) -> tuple[int, int]:
+    """The widths of its input and of its output."""
+    rows, columns = linear.weight.shape
+    return (columns, rows) if isinstance(linear, nn.Linear) else (rows, columns)
+
+
+def _attention(module: nn.Module, hidden: int) -> Attention:
+    """The output projection reads all heads, and the module says how many of them share a key."""
+    sides = [_sides(linear) for _, linear in _linears(module)]
+    queries = next(
+        (width for width, output in reversed(sides) if output == hidden and width != hidden), hidden
+    )
+    window = getattr(module, "sliding_window", None)
+    keys = queries // getattr(module, "num_key_value_groups", 1)
+    return Attention(queries, keys, window if isinstance(window, int) else None)
+
+
+def _inner(layer: nn.Module, hidden: int, text: Any) -> int:
+    """The inputs of the projections that lead back to the residual stream, outside the token mixers."""
+    others = {module for part in (*_attending(layer), *_mixing(layer)) for module in part.modules()}
+    dense, experts = {}, []
+    for path, linear in _linears(layer):
+        width, output = _sides(linear)
+        if linear in others or output != hidden:
+            continue
+        if ".experts." in path:
+            experts.append(width)
+        else:
+            dense[path.rpartition(".")[0]] = width
+    fused = [w for name, w in layer.named_parameters() if w.ndim == 3 and "expert" in name]
+    experts += [weight[0].numel() // hidden for weight in fused]
+    if not experts:
+        return sum(dense.values())
+    counts = [getattr(module, "top_k", None) for module in layer.modules()]
+    counts += [getattr(text, name, None) for name in ("num_experts_per_tok", "top_k_experts")]
+    visited = next((count for count in counts if isinstance(count, int)), 1)
+    return sum(dense.values()) + visited * (min(experts) + hidden)  # each visit copies the token, in and out
+
+
+def _kept_bytes(mixer: nn.Module, hidden: int, settings: Settings) -> float | None:
+    """For each token, by running it on the meta device. Such modules keep many times their widths."""
+    own = {weight.untyped_storage() for weight in mixer.parameters()}
+    kept = set()
+    dtype = getattr(torch, settings.dtype)
+    tokens = torch.empty(1, _TRACED_TOKENS, hidden, dtype=dtype, device="meta", requires_grad=True)
+
+    def keep(tensor: torch.Tensor) -> torch.Tensor:
+        kept.add(tensor.untyped_storage())
+        return tensor
+
+    try:
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            mixer(tokens)
+    except Exception:  # a kernel or a branch on values fails there, in any way
+        return None
+    return sum(storage.nbytes() for storage in kept - own) / _TRACED_TOKENS
