@@ -18,12 +18,17 @@ from regraft_compat.errors import Exit
 
 @click.command("bench")
 @click.argument("workloads", nargs=-1)
+@click.option(
+    "--config",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A config file of the `trl` command: measure that run.",
+)
 @click.option("--model", help="A model's name or folder, in place of the built-in workloads.")
 @click.option("--data", help="For --model: a JSON, CSV or Parquet file, or a data set's name or folder.")
 @click.option(
     "--trainer",
     type=click.Choice(list(TRAINERS)),
-    help="For --model. Default: by the data's columns.",
+    help="For --config or --model. Default: by the config's keys and the data's columns.",
 )
 @set_option
 @click.option(
@@ -47,6 +52,7 @@ from regraft_compat.errors import Exit
 )
 def command(
     workloads: tuple[str, ...],
+    config: Path | None,
     model: str | None,
     data: str | None,
     trainer: str | None,
@@ -60,6 +66,8 @@ def command(
     """Train stock and patched in turn, and compare time, memory and what they learn.
 
     \b
+    Your own run, for a few steps, with nothing saved or reported:
+      regraft bench --config grpo.yaml
     Without WORKLOADS, on a GPU, in under ten minutes:
       parity, and grpo-SIZE dpo-SIZE kto-SIZE for the sizes 0.6b 1.7b 8b
     Without WORKLOADS, on a CPU (launches predicts an H100 from counts):
@@ -72,10 +80,14 @@ def command(
 
     Exits 1 if two runs differ, and 3 if one fails or a named one is left out.
     """
+    if config and (workloads or model or data):
+        raise click.UsageError(
+            "--config names the model and the data: change them with --set, without WORKLOADS"
+        )
     if model and workloads:
         raise click.UsageError("give either WORKLOADS or --model")
-    if not model and (data or trainer):
-        raise click.UsageError("--data and --trainer need --model")
+    if not (model or config) and (data or trainer):
+        raise click.UsageError("--data and --trainer need --model; --trainer also goes with --config")
     require("torch", "transformers", "trl", "peft")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # a request in a timed step would be timed too
     # Seeing several GPUs, transformers would train with DataParallel.
@@ -88,10 +100,15 @@ def command(
     with contextlib.redirect_stdout(sys.stderr):
         from regraft.tools.bench import suite
 
-        is_default = not (workloads or model)
+        is_default = not (workloads or model or config)
         budget = Budget.of(minutes or (suite.default_minutes() if is_default else None))
         try:
-            jobs = suite.own(model, data, trainer, settings) if model else suite.built_in(workloads, settings)
+            if config:
+                jobs = suite.configured(config, trainer, settings)
+            elif model:
+                jobs = suite.own(model, data, trainer, settings)
+            else:
+                jobs = suite.built_in(workloads, settings)
         except ValueError as error:
             raise click.UsageError(str(error)) from error
         document = suite.run(jobs, repeat, announce, budget, peers)

@@ -2,32 +2,46 @@
 
 import dataclasses
 import statistics
+from collections.abc import Callable
 from typing import Any
 
 from regraft.engine.devices import card
 from regraft.tools import trials
-from regraft.tools.bench import runs
+from regraft.tools.bench import runs, scripts
 from regraft.tools.bench.budget import SPENT, UNLIMITED, Budget
-from regraft.tools.bench.isolation import Failed, Purpose, isolated
+from regraft.tools.bench.isolation import Failed, Purpose, apart, isolated
 from regraft.tools.bench.runs import Measured
+from regraft.tools.bench.scripts import Script
 from regraft.tools.trials import Case
 
 SIDES = ("stock", "patched")
 _TOLERANCE = 1e-3  # twice the trials': these models are deeper, and their rows longer
 
 
+class _Attempts:
+    """Runs one side. After a failure that side is not tried again."""
+
+    def __init__(self, budget: Budget, isolate: Callable[..., Any]) -> None:
+        self.errors: dict[str, str] = {}
+        self._budget, self._isolate = budget, isolate
+
+    def __call__(self, side: str, purpose: Purpose, function: Any, job: Any, *more: Any) -> Any:
+        if self._budget.left() <= 0:
+            self.errors.setdefault(side, SPENT)
+        if side in self.errors:
+            return None
+        try:
+            return self._isolate(purpose, function, job, side == "patched", *more)
+        except Failed as failure:
+            self.errors[side] = str(failure)
+
+    def ran_out_of_time(self) -> bool:
+        return any(error.endswith(SPENT) for error in self.errors.values())
+
+
 def compare(name: str, case: Case, repeat: int, budget: Budget = UNLIMITED) -> dict[str, Any] | None:
     """None if time ran out. A side that fails has an `error` for figures; the other is still measured."""
-    errors: dict[str, str] = {}
-
-    def attempt(side: str, purpose: Purpose, function: Any, case: Case, *more: Any) -> Any:
-        if budget.left() <= 0:
-            errors.setdefault(side, SPENT)
-        try:
-            return None if side in errors else isolated(purpose, function, case, side == "patched", *more)
-        except Failed as failure:
-            errors[side] = str(failure)
-
+    attempt = _Attempts(budget, isolated)
     pairs = [
         {side: attempt(side, "time", runs.train, case, False, budget) for side in SIDES}
         for _ in range(repeat)
@@ -39,10 +53,52 @@ def compare(name: str, case: Case, repeat: int, budget: Budget = UNLIMITED) -> d
     # The products inside a CUDA graph cannot be timed one by one, and a share without them would mislead.
     if not (case.on_device or (card.is_present() and case.spec.samples)):
         clocked = attempt("patched", "time", runs.train, case.with_options(max_steps=2), True)
-    if any(error.endswith(SPENT) for error in errors.values()):
+    if attempt.ran_out_of_time():
         return None
+    names = {"name": name, "trainer": case.trainer, "model": case.pretrained}
+    return names | _result(pairs, weighed, clocked, attempt.errors)
 
-    result: dict[str, Any] = {"name": name, "trainer": case.trainer, "model": case.pretrained}
+
+def compare_script(name: str, script: Script, repeat: int, budget: Budget) -> dict[str, Any] | None:
+    """As `compare`. Where the run itself cannot show that it is stock's, an exact copy of it is tried."""
+    attempt = _Attempts(budget, apart)
+    pairs = [
+        {side: attempt(side, "time", scripts.train, script, budget) for side in SIDES} for _ in range(repeat)
+    ]
+    weighed = pairs[0]
+    if not card.is_present():
+        weighed = {side: attempt(side, "memory", scripts.weigh, script) for side in SIDES}
+    if attempt.ran_out_of_time():
+        return None
+    result = {"name": name, "trainer": script.trainer, "model": script.settings["model_name_or_path"]}
+    result |= _result(pairs, weighed, None, attempt.errors)
+    result["notes"] = [*script.notes, *result["notes"]]
+    if not attempt.errors and not result["agree"]:
+        agree, differences, note = _exact_copy(script, budget)
+        result |= {"agree": agree, "differences": differences, "notes": [*result["notes"], note]}
+    return result
+
+
+def _exact_copy(script: Script, budget: Budget) -> tuple[bool | None, list[str], str]:
+    attempt, way = _Attempts(budget, apart), "two more steps in float32, without dropout and with SGD"
+    stock, patched = (attempt(side, "time", scripts.train, script.made_exact(), budget) for side in SIDES)
+    if attempt.errors:
+        return None, [], f"same run: unknown, because {way} failed: {next(iter(attempt.errors.values()))}"
+    if not stock.exact:
+        return None, [], "same run: unknown, because this model keeps dropout or half precision of its own"
+    if not stock.run.update.any():
+        return None, [], "same run: unknown, because no gradient arose. Are all rewards of a group equal?"
+    found = [text.replace("weight update", "gradient") for text in _differences(stock, patched)]
+    return not found, found, f"same run: judged on {way}"
+
+
+def _result(
+    pairs: list[dict[str, Measured]],
+    weighed: dict[str, Measured],
+    clocked: Measured | None,
+    errors: dict[str, str],
+) -> dict[str, Any]:
+    result: dict[str, Any] = {}
     for side in SIDES:
         result[side] = (
             {"error": errors[side]}

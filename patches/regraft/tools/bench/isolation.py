@@ -45,14 +45,21 @@ def isolated(purpose: Purpose, function: Callable[..., Result], *arguments: Any)
     return _in_new_process(purpose, function, arguments)
 
 
+def apart(purpose: Purpose, function: Callable[..., Result], *arguments: Any) -> Result:
+    """In a new process on a GPU too, for the user's own code and for vLLM, which leave things behind."""
+    return _in_new_process(purpose, function, arguments, may_fork=not card.is_present())
+
+
 def on_host(function: Callable[..., Result], *arguments: Any) -> Result:
     """In a new process that sees no GPU."""
     with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
         return _in_new_process("time", function, arguments)
 
 
-def _in_new_process(purpose: Purpose, function: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
-    if sys.platform == "linux":  # each process is forked from one that has done the imports
+def _in_new_process(
+    purpose: Purpose, function: Callable[..., Result], arguments: tuple[Any, ...], may_fork: bool = True
+) -> Result:
+    if sys.platform == "linux" and may_fork:  # each process is forked from one that has done the imports
         context: Any = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["regraft", *_PRELOADED])
     else:

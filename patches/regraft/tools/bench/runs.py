@@ -14,6 +14,7 @@ import transformers
 from torch import Tensor
 
 from regraft.core import notices
+from regraft.engine import traits
 from regraft.engine.devices import card
 from regraft.tools import trials
 from regraft.tools.bench.budget import SPENT, UNLIMITED, Budget
@@ -46,10 +47,15 @@ def train(case: Case, patched: bool, time_products: bool = False, budget: Budget
             model_folder(case)
     with tempfile.TemporaryDirectory(prefix="regraft-bench-") as folder:
         run = trials.build(case, Path(folder), patched=patched)
-        trainer, watcher = run.trainer, _Watcher(run, time_products, budget)
+        trainer, watcher = run.trainer, Watcher(run, time_products, budget)
         trainer.add_callback(watcher)
         with watcher.timing:
             trials.measure(run)
+    return finished(run, watcher)
+
+
+def finished(run: Run, watcher: "Watcher") -> Measured:
+    case, trainer = run.case, run.trainer
     trainer.accelerator.free_memory()
     only_settings: Any = SimpleNamespace(args=SimpleNamespace(gradient_accumulation_steps=case.accumulation))
     return Measured(
@@ -58,7 +64,7 @@ def train(case: Case, patched: bool, time_products: bool = False, budget: Budget
         watcher.weight_bytes,
         watcher.added_bytes,
         watcher.clock.seconds(),
-        _is_exact(case, trainer),
+        _is_exact(trainer),
         [f"{topic}: {text}" for topic, texts in notices.notes.items() for text in texts],
     )
 
@@ -72,13 +78,14 @@ def weigh(case: Case, patched: bool) -> Measured:
     return train(case, patched)
 
 
-def _is_exact(case: Case, trainer: TrainerWithReference) -> bool:
-    drops = any(isinstance(module, torch.nn.Dropout) and module.p for module in trainer.model.modules())
-    halves = trainer.args.bf16 or trainer.args.fp16 or trainer.args.tf32 or case.dtype != "float32"
-    return not (halves or drops or getattr(trainer.model.config, "attention_dropout", False))
+def _is_exact(trainer: TrainerWithReference) -> bool:
+    weights = (weight for weight in trainer.model.parameters() if weight.is_floating_point())
+    halves = trainer.args.bf16 or trainer.args.fp16 or trainer.args.tf32
+    halves = halves or any(weight.dtype != torch.float32 for weight in weights)
+    return not (halves or any(map(traits.drops_out, trainer.model.modules())))
 
 
-class _Watcher(transformers.TrainerCallback):
+class Watcher(transformers.TrainerCallback):
     def __init__(self, run: Run, time_products: bool, budget: Budget) -> None:
         case, trainer = run.case, run.trainer
         self.data_tokens: list[int] = []
@@ -86,8 +93,9 @@ class _Watcher(transformers.TrainerCallback):
         self.added_bytes: int | None = None
         self.clock, self.timing = ProductClock(), ExitStack()
         self._time_products, self._budget = time_products, budget
-        self._models = [model for model in (trainer.model, trainer.ref_model) if model is not None]
-        self._counts: list[Tensor] = []
+        reference = getattr(trainer, "ref_model", None)
+        self._models = [model for model in (trainer.model, reference) if model is not None]
+        self._counts: list[Tensor | int] = []
         training_step = trainer.training_step
 
         def counting(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -95,7 +103,7 @@ class _Watcher(transformers.TrainerCallback):
             if case.spec.samples:  # its inputs are only prompts
                 sampler = cast(GRPOTrainer, trainer)
                 inputs = sampler._buffered_inputs[(sampler._step - 1) % len(sampler._buffered_inputs)]
-            self._counts += [inputs[name].sum() for name in _masks(inputs)]
+            self._counts += [inputs[name].sum() for name in _masks(inputs)] or [inputs["input_ids"].numel()]
             return loss
 
         # Not `compute_loss` or `_prepare_inputs`: if either is overridden, GRPO's rows stay where they are.

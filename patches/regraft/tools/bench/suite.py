@@ -13,14 +13,16 @@ import transformers
 
 from regraft.engine import devices
 from regraft.engine.devices import card
-from regraft.tools import doctor
-from regraft.tools.bench import comparing, heads, limits, parity, texts, workloads
+from regraft.tools import config_file, doctor
+from regraft.tools.bench import comparing, heads, limits, parity, scripts, texts, workloads
 from regraft.tools.bench.budget import SPENT, UNLIMITED, Budget
 from regraft.tools.bench.isolation import Failed, isolated
 from regraft.tools.bench.launches import branches
 from regraft.tools.bench.launches import job as launches
 from regraft.tools.bench.peers import running as peers
+from regraft.tools.bench.scripts import Script
 from regraft.tools.trials import Case
+from regraft.trainers import TRAINERS
 
 SCHEMA = 1
 GPU_MINUTES = 8.5  # with the imports, and the step that is under way at the deadline, under ten
@@ -28,7 +30,7 @@ _PACKAGES = ("regraft", "trl", "transformers", "peft", "accelerate", "torch", "t
 _PACKAGES_OF_PEERS = ("liger-kernel", "unsloth")
 _CHECKS = ("parity", "launches", "head")
 
-Jobs = dict[str, Case | None]  # the checks have no case
+Jobs = dict[str, Case | Script | None]  # the checks have no case
 Document = dict[str, Any]
 Announce = Callable[[str, Document], None]
 
@@ -66,6 +68,28 @@ def own(model: str, data: str | None, trainer: str | None, settings: Mapping[str
     return {f"{Path(model).name} {trainer}": _pretrained(model, data, trainer, settings)}
 
 
+def configured(path: Path, trainer: str | None, settings: Mapping[str, Any]) -> Jobs:
+    """The run that `trl TRAINER --config` would make. Raises ValueError for bad input."""
+    stored = config_file.read(path)
+    trainer = trainer or _trainer_of({**stored, **settings}, path)
+    return {f"{path.name} {trainer}": scripts.prepare(trainer, stored, settings)}
+
+
+def _trainer_of(stored: Mapping[str, Any], path: Path) -> str:
+    """Where the keys suit several trainers, the data's columns decide."""
+    fitting = config_file.trainers_for(stored, path)
+    if len(fitting) > 1 and stored.get("dataset_name"):
+        columns = texts.columns(
+            stored["dataset_name"], stored.get("dataset_config"), stored.get("dataset_train_split", "train")
+        )
+        needs = {name: set(TRAINERS[name].columns) for name in fitting}
+        fitting = [name for name in fitting if needs[name] and needs[name] <= columns] or fitting
+    # GRPO and DPO are far more common than the trainers that take the same keys and data.
+    if len(fitting) == 1 or set(fitting) in ({"grpo", "rloo"}, {"dpo", "reward"}):
+        return fitting[0]
+    raise config_file.ask_for_trainer(fitting, path)
+
+
 def run(
     jobs: Jobs, repeat: int, announce: Announce, budget: Budget = UNLIMITED, with_peers: bool = True
 ) -> Document:
@@ -83,13 +107,13 @@ def run(
             _compare(name, case, repeat, budget, document)
     # Peers come last, so that a short budget goes to stock and patched first.
     for result in document["workloads"] if with_peers else ():
-        if (case := jobs[result["name"]]) and case.on_device:
+        if isinstance(case := jobs[result["name"]], Case) and case.on_device:
             _add_peers(result, case, budget, lambda name: announce(name, document))
     return document
 
 
-def _obstacle(name: str, case: Case | None, budget: Budget) -> str | None:
-    if case is not None and case.on_device and (reason := workloads.obstacle(case)):
+def _obstacle(name: str, case: Case | Script | None, budget: Budget) -> str | None:
+    if isinstance(case, Case) and case.on_device and (reason := workloads.obstacle(case)):
         return reason
     if name == "launches" and (reason := branches.obstacle()):
         return reason
@@ -108,13 +132,16 @@ def _check(name: str, document: Document) -> None:
             document["parity"] = [{"name": name, "error": str(failure)}]
 
 
-def _compare(name: str, case: Case, repeat: int, budget: Budget, document: Document) -> None:
-    result = comparing.compare(name, case, repeat, budget)
+def _compare(name: str, case: Case | Script, repeat: int, budget: Budget, document: Document) -> None:
+    if isinstance(case, Script):
+        result = comparing.compare_script(name, case, repeat, budget)
+    else:
+        result = comparing.compare(name, case, repeat, budget)
     if result is None:
         document["left_out"].append({"name": name, "reason": SPENT})
         return
     document["workloads"].append(result)
-    if case.on_device:
+    if isinstance(case, Case) and case.on_device:
         machine = document["machine"]
         try:
             machine["rates"] = machine["rates"] or dataclasses.asdict(isolated("time", limits.probe))

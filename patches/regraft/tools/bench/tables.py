@@ -36,7 +36,7 @@ def show(document: dict[str, Any]) -> None:
         for line in ("The predictions assume:", *launches["assumptions"]["in_words"]):
             console.print(line if line.endswith(":") else f"- {line}", soft_wrap=True)
     for line in dict.fromkeys(_remarks(document)):
-        console.print(line, soft_wrap=True)
+        console.print("".join(filter(str.isprintable, line)), soft_wrap=True)
 
 
 def _where_timed(machine: dict[str, Any]) -> str:
@@ -162,12 +162,16 @@ def _remarks(document: dict[str, Any]) -> Iterator[str]:
                 yield f"{peer['name']}: absent: {peer['reason']}"
             elif peer["status"] != "measured":
                 yield f"{result['name']}: {peer['name']} {peer['status']}: {peer['reason']}"
-        if result.get("speedup") and result["agree"] is None:
+        if result.get("speedup") and result["agree"] is None and not _is_explained(result):
             yield "Runs in half precision or with dropout cannot be compared; `parity` is the check."
     yield from (f"{job['name']}: left out: {job['reason']}" for job in document["left_out"])
     if error := (document["launches"] or {}).get("error"):
         yield f"launches: not counted: {error}"
     yield from (f"{result['head']}: {result['error']}" for result in document["heads"] if "error" in result)
+
+
+def _is_explained(result: dict[str, Any]) -> bool:
+    return any(note.startswith("same run: ") for note in result["notes"])
 
 
 def _mebibytes(size: int | None) -> str:

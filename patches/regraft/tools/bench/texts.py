@@ -49,6 +49,14 @@ def read(source: str, count: int) -> Rows:
     return list(itertools.islice(itertools.cycle(rows), count))
 
 
+def columns(name: str, configuration: str | None, split: str) -> set[str]:
+    """Of a data set as TRL's scripts name it. Raises ValueError."""
+    try:
+        return set(next(iter(datasets.load_dataset(name, configuration, split=split, streaming=True))))
+    except Exception as error:  # each format's reader has errors of its own
+        raise ValueError(f"cannot read dataset_name {name!r}: {error or type(error).__name__}") from error
+
+
 def trainer_for(row: dict[str, Any], chosen: str | None) -> str:
     """The trainer that these columns are for. Raises ValueError."""
     candidates = [chosen] if chosen else list(COLUMNS)
