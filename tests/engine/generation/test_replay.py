@@ -17,7 +17,7 @@ from engine.attention import standins
 from regraft import RegraftError
 from regraft.core import notices
 from regraft.engine.devices import recording
-from regraft.engine.generation import fixed_cache, replaying
+from regraft.engine.generation import fixed_cache, replaying, step_attention, step_stand_in
 from regraft.trainers import grpo
 from regraft.trainers.online import rollouts
 
@@ -121,6 +121,24 @@ def test_the_cache_grows_and_ended_rows_leave_it(model, monkeypatch):
     assert len(set(rows)) > 1 and rows == sorted(rows, reverse=True)
 
 
+def test_the_kernel_attends_and_is_told_which_rows_have_ended(monkeypatch):
+    ended, attend = [], step_attention.attend
+    monkeypatch.setattr(replaying, "PAYBACK_STEPS", 100)
+    model = tiny.model()
+    ours(model, inputs())
+    monkeypatch.setattr(fixed_cache, "attend", None)
+    monkeypatch.setattr(step_attention, "attend", lambda *a: ended.append(a[2] > a[3]) or attend(*a))
+    wanted = torch.isin(ours(model, inputs())[:, WIDTH:-1], torch.tensor([1, 2])).cumsum(1) > 0
+    assert wanted.any() and torch.equal(torch.stack(ended[::2], 1), wanted)
+
+
+def test_a_wrong_kernel_steps_aside_for_sdpa(monkeypatch):
+    attend = step_stand_in.attend
+    monkeypatch.setattr(step_stand_in, "attend", lambda *a: attend(*a[:2], a[2] - 1, *a[3:]))
+    assert same_as_stock(tiny.model())["replayed steps"] == FIRST
+    assert any("decoding attends through SDPA, because" in note for note in notices.notes["gpu"])
+
+
 def test_a_windowed_layer_keeps_only_its_window(monkeypatch):
     model, sizes, attend = tiny.model(**SOFT_CAPS, attention="eager"), set(), fixed_cache.attend
     ours(model, inputs())
@@ -155,7 +173,7 @@ def test_no_weight_is_cast_in_a_replayed_step(lora, monkeypatch):
 
     def listing(step, device):
         made, result = record(step, device)
-        recorded.extend(args[0] for call, args, _ in made._calls if getattr(call, "__name__", "") == "copy_")
+        recorded.extend(call.args[0] for call in made._calls if "method copy_ " in str(call))
         return made, result
 
     monkeypatch.setattr(recording, "record", listing)
@@ -183,7 +201,7 @@ def test_a_length_that_repeats_is_recorded_only_if_that_pays():
 
 
 def test_the_cache_is_little_longer_than_the_completions(monkeypatch):
-    model, sizes, attend = tiny.model(), [], fixed_cache.attend
+    model, sizes, attend = tiny.model(attention="eager"), [], fixed_cache.attend
     arguments = inputs(max_new_tokens=1024, min_new_tokens=127, sequence_bias=[[[1], 99.0]])
     monkeypatch.setattr(fixed_cache, "attend", lambda *a: sizes.append(a[2].shape[2]) or attend(*a))
     for _ in range(2):

@@ -6,6 +6,7 @@ launches sees what it would see on a GPU.
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -15,20 +16,44 @@ from torch import Tensor
 from regraft.engine.devices.abilities import stands_in
 
 _library = torch.library.Library("regraft", "FRAGMENT")
-STAND_INS: dict[Any, Callable[..., Any]] = {}  # each operator's function
+
+Call = Callable[[], Any]
 
 
-def stand_in(schema: str) -> Callable[[Callable[..., Any]], Any]:
+@dataclass
+class StandIn:
+    operator: Any
+    function: Callable[..., Any]
+    replay: Callable[..., list[Call]] | None = None
+
+    def __call__(self, *arguments: Any) -> Any:
+        # The way through torch's dispatcher and back to Python costs as much as a small kernel.
+        if torch._C._len_torch_dispatch_stack() or torch.is_grad_enabled():
+            return self.operator(*arguments)
+        return _without_autocast(self.function, *arguments)
+
+
+STAND_INS: dict[Any, StandIn] = {}  # by operator
+
+
+def stand_in(schema: str) -> Callable[[Callable[..., Any]], StandIn]:
     """Make a function of CPU tensors one operator, without a gradient."""
 
-    def define(function: Callable[..., Any]) -> Any:
+    def define(function: Callable[..., Any]) -> StandIn:
         name = _library.define(schema)
         _library.impl(name, functools.partial(_without_autocast, function), "CPU")
         operator = getattr(torch.ops.regraft, name).default
-        STAND_INS[operator] = function
-        return operator
+        return STAND_INS.setdefault(operator, StandIn(operator, function))
 
     return define
+
+
+def replays(stand_in: StandIn) -> Callable[[Callable[..., list[Call]]], None]:
+    """For a function from a recorded call's float32 arguments and results to the calls that redo it.
+
+    A replay's tensors stay where they are, so views and temporaries can be made once.
+    """
+    return functools.partial(setattr, stand_in, "replay")
 
 
 class Function(torch.autograd.Function):
@@ -57,17 +82,40 @@ def rms_norm(hidden: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
 
 @stand_in("rms_norm(Tensor hidden, Tensor? weight, float epsilon) -> Tensor")
 def _rms_norm(hidden: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
-    normed = hidden * _factor(hidden, epsilon)
-    return (normed if weight is None else normed.mul_(weight)).type_as(hidden)
+    length = torch.linalg.vector_norm(hidden, 2, -1, True, dtype=_exact(hidden.dtype))
+    zero, least_length, root = _terms(hidden.shape[-1], epsilon, length.dtype)
+    normed = torch.addcdiv(zero, hidden, length.hypot_(least_length), value=root)
+    normed = normed if weight is None else normed.mul_(weight)
+    return normed if normed.dtype is hidden.dtype else normed.to(hidden.dtype)
+
+
+@replays(_rms_norm)
+def _rms_norm_replay(hidden: Tensor, weight: Tensor | None, epsilon: float, out: Tensor) -> list[Call]:
+    size = hidden.shape[-1]
+    rows, out = hidden.view(-1, 1, size), out.view(-1, 1, size)
+    factor, least = rows.new_empty(len(rows), 1, 1), rows.new_full((), epsilon)
+    calls: list[Call] = [
+        functools.partial(torch.baddbmm, least, rows, rows.mT, alpha=1 / size, out=factor),
+        factor.rsqrt_,
+        functools.partial(torch.mul, rows, factor, out=out),
+    ]
+    return calls if weight is None else [*calls, functools.partial(out.mul_, weight)]
+
+
+@functools.cache
+def _terms(size: int, epsilon: float, dtype: torch.dtype) -> tuple[Tensor, Tensor, float]:
+    """In the input's type, because on a small tensor a cast costs as much as the arithmetic."""
+    zero, least_length = torch.tensor([0, (size * epsilon) ** 0.5], dtype=dtype, device="cpu")
+    return zero, least_length, size**0.5
 
 
 def _factor(hidden: Tensor, epsilon: float) -> Tensor:
     length = torch.linalg.vector_norm(hidden, 2, -1, True, dtype=_exact(hidden.dtype))
-    return torch.addcmul(_constant(epsilon), length, length, value=1 / hidden.shape[-1]).rsqrt_()
+    zero, least_length, root = _terms(hidden.shape[-1], epsilon, length.dtype)
+    return torch.add(zero, length.hypot_(least_length).reciprocal_(), alpha=root)
 
 
 _exact = functools.cache(functools.partial(torch.promote_types, torch.float32))
-_constant = functools.cache(functools.partial(torch.tensor, dtype=torch.float64, device="cpu"))
 
 
 @stand_in("rms_norm_backward(Tensor grad, Tensor hidden, Tensor? weight, float epsilon) -> Tensor")

@@ -14,13 +14,14 @@ from torch import Tensor
 
 from regraft.engine.devices import cuda_graphs
 from regraft.engine.devices.abilities import is_cuda
-from regraft.engine.devices.kernels import STAND_INS
+from regraft.engine.devices.kernels import STAND_INS, Call
 from regraft.engine.devices.vetting import Operator, Unrecordable, vetted
 
 Step = Callable[[], Tensor]
 
 _MOST_HELD_BYTES = 2**30  # a list keeps every intermediate tensor, where a graph's share their memory
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_LISTS = list, tuple
 _FROM_THE_RESULT = {"dtype", "layout", "device", "pin_memory"}
 # A step's commonest operators. Their own bindings take the same arguments, and parse them faster.
 _BINDINGS: dict[str, Callable[..., Any]] = {
@@ -62,24 +63,29 @@ class OperatorList:
 
     def __init__(self, step: Step, device: torch.device) -> None:
         self.operators: list[Operator] = []  # one for each kernel of a replay
-        self._calls: list[tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]] = []
+        self._calls: list[Call] = []
         self._held = 0
         with vetted(device, self._add):
             self.output = step()
 
     def replay(self) -> Tensor:
-        with torch.inference_mode(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
-            for call, args, kwargs in self._calls:
-                call(*args, **kwargs)
+        with (
+            torch.inference_mode(),
+            torch._C._AutoDispatchBelowADInplaceOrView(),  # as in a graph, no tensor's version is counted
+            torch._C._DisableAutocast(),
+            torch._C.DisableTorchFunction(),
+        ):
+            for call in self._calls:
+                call()
         return self.output
 
     def close(self) -> None:
         self._calls.clear()
 
     def _add(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        name, writes = operator.overloadpacket.__name__, operator._schema.is_mutable
-        if operator.is_view or torch.Tag.inplace_view in operator.tags or name in _ALLOCATIONS:
+        if _computes_nothing(operator):
             return
+        writes = operator._schema.is_mutable
         # Aliases, because a tensor's own shape may yet be changed in place.
         args, result, kwargs = _aliased(args), _aliased(result), {k: _aliased(v) for k, v in kwargs.items()}
         made = [] if writes else _tensors(result)
@@ -91,17 +97,34 @@ class OperatorList:
                 f"without CUDA graphs a recording of it would hold over {_MOST_HELD_BYTES >> 30} GiB"
             )
         self.operators.append(operator)
-        if writes:
-            self._calls.append((_BINDINGS.get(name, operator._op), args, kwargs))
-        elif name in ("_to_copy", "clone"):
-            self._calls.append((result.copy_, args[:1], {}))
-        elif into := _with_out(operator):
-            options = {key: value for key, value in kwargs.items() if key in _argument_names(into)}
-            self._calls.append((_BINDINGS.get(name, into._op), args, options | {"out": result}))
+        stand_in = STAND_INS.get(operator)
+        if stand_in and stand_in.replay and all(map(_is_exact, _tensors([args, made]))):
+            self._calls += stand_in.replay(*args, *made)
         else:
-            self._calls.append(
-                (functools.partial(_copying, made, STAND_INS.get(operator, operator._op)), args, kwargs)
-            )
+            self._calls.append(_again(operator, args, kwargs, made))
+
+
+def _again(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], made: list[Tensor]) -> Call:
+    name = operator.overloadpacket.__name__
+    function = STAND_INS[operator].function if operator in STAND_INS else operator._op
+    if not made:
+        return functools.partial(_BINDINGS.get(name, function), *args, **kwargs)
+    if name in ("_to_copy", "clone"):
+        return functools.partial(made[0].copy_, args[0])
+    if into := _with_out(operator):
+        options = {key: value for key, value in kwargs.items() if key in _argument_names(into)}
+        return functools.partial(_BINDINGS.get(name, into._op), *args, **options, out=made[0])
+    return functools.partial(_copying, made, function, *args, **kwargs)
+
+
+def _is_exact(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.float32, torch.int64)
+
+
+@functools.cache
+def _computes_nothing(operator: Operator) -> bool:
+    is_view = operator.is_view or torch.Tag.inplace_view in operator.tags
+    return is_view or operator.overloadpacket.__name__ in _ALLOCATIONS
 
 
 def _copying(targets: list[Tensor], operator: Operator, /, *args: Any, **kwargs: Any) -> None:
@@ -136,9 +159,9 @@ def _aliased(value: Any) -> Any:
 
 
 def _tensors(value: Any) -> list[Tensor]:
-    if isinstance(value, list | tuple):
-        return [tensor for part in value for tensor in _tensors(part)]
-    return [value] if isinstance(value, Tensor) else []
+    if isinstance(value, Tensor):
+        return [value]
+    return [tensor for part in value for tensor in _tensors(part)] if isinstance(value, _LISTS) else []
 
 
 def _places(tensors: list[Tensor]) -> set[int]:

@@ -3,6 +3,7 @@
 CUDA would refuse it too, but in the middle of a capture, and that can spoil the process.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -56,6 +57,10 @@ class _Operators(TorchDispatchMode):
         self.refusal: Unrecordable | None = None
         self._device, self._listener = device, listener
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled under this mode, and the wrapper would run for each operator
+
     def refuse(self, reason: str) -> None:
         self.refusal = Unrecordable(reason)
         raise self.refusal
@@ -81,6 +86,11 @@ def _reads(operator: Operator, name: str, args: Any, kwargs: dict[str, Any]) -> 
         return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
     if name == "repeat_interleave" and kwargs.get("output_size") is not None:
         return False
+    return _depends_on_data(operator)
+
+
+@functools.cache
+def _depends_on_data(operator: Operator) -> bool:
     return torch.Tag.data_dependent_output in operator.tags or torch.Tag.dynamic_output_shape in operator.tags
 
 

@@ -10,8 +10,7 @@ from regraft.engine.attention.routing import Backend
 def attend(backend: Backend, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
     """[rows, heads, 1, size] in, [rows, 1, heads, size] out. `mask` is additive, [rows, 1, 1, keys]."""
     options, (rows, heads, _, size) = backend.options, query.shape
-    # Given a mask, a flash backend unpads the cache on the host, and flex attention compiles for its shape.
-    is_replaced = "flash" in backend.name or backend.name == "flex_attention"
+    is_replaced = _is_replaced(backend)
     with devices.without_cudnn_attention():
         if not (is_replaced or backend.is_plain_sdpa):
             return backend(query, keys, values, mask)
@@ -27,6 +26,18 @@ def attend(backend: Backend, query: Tensor, keys: Tensor, values: Tensor, mask: 
                 grouped, keys, values, mask, dropout_p=dropout, scale=scale
             )
     return output.reshape(rows, 1, heads, -1)
+
+
+def is_plain(backend: Backend) -> bool:
+    """Whether `attend` would compute softmax(scale q k) v and nothing more."""
+    options = backend.options
+    has_extras = options.get("dropout") or options.get("softcap") or options.get("s_aux") is not None
+    return backend.is_plain_sdpa or (_is_replaced(backend) and not has_extras)
+
+
+def _is_replaced(backend: Backend) -> bool:
+    """Given a mask, a flash backend unpads the cache on the host, and flex compiles for its shape."""
+    return "flash" in backend.name or backend.name == "flex_attention"
 
 
 def _weights(products: Tensor, scale: float, cap: float | None, sinks: Tensor | None, mask: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from torch import Tensor
 from regraft.engine.attention import masks
 from regraft.engine.attention.packed import WindowRule
 from regraft.engine.attention.routing import Backend
+from regraft.engine.generation import step_attention
 from regraft.engine.generation.attention import attend
 
 
@@ -32,18 +33,20 @@ class FixedCache:
         """`prompts` are each layer's packed keys and values; `places` [rows, width] index into them."""
         self.column = places.new_full((1,), places.shape[1] - 1)  # of the newest token
         self.starts = starts[:, None]  # each row's first column
+        self.ended = torch.zeros_like(self.starts, dtype=torch.bool)  # their logits are of no use
         self.room = 0  # columns
         self.token_bytes = sum(states[0, :, 0].nbytes for layer in prompts for states in layer)
         self._prompts, self._places, self._window_of = prompts, places, window_of
         self._layers: list[_Layer] = []
         self._views: dict[tuple[int | None, torch.dtype], tuple[Tensor, Tensor]] = {}
+        self._firsts: dict[int | None, Tensor] = {}  # like the views, of this step
         self._calls = 0
 
     def resize(self, room: int, kept: Tensor | None) -> None:
         """Make room for so many columns, and keep only these rows. One layer is copied at a time."""
         self.room = room
         if kept is not None:
-            self.starts = self.starts[kept]
+            self.starts, self.ended = self.starts[kept], self.ended[kept]
         rows = torch.arange(len(self.starts), device=self.column.device) if kept is None else kept
         for layer in self._layers:
             size, before = self._size(layer.window), layer.states[0].shape[2]
@@ -57,6 +60,7 @@ class FixedCache:
             yield
         finally:
             self._views.clear()
+            self._firsts.clear()
             self._calls = 0
 
     def __call__(self, backend: Backend, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -65,6 +69,12 @@ class FixedCache:
         layer = self._layers[self._calls]
         self._calls += 1
         keys, values = layer.states
+        if step_attention.serves(backend, query, keys, values):
+            if layer.window not in self._firsts:
+                firsts = torch.where(self.ended, self.column + 1, self._first_seen(layer.window))
+                self._firsts[layer.window] = firsts[:, 0]
+            firsts, scale = self._firsts[layer.window], backend.options.get("scaling")
+            return step_attention.attend((query, key, value), layer.states, firsts, self.column, scale)
         if (layer.window, keys.dtype) not in self._views:
             self._views[layer.window, keys.dtype] = self._place_and_mask(layer.window, keys.dtype)
         place, mask = self._views[layer.window, keys.dtype]
@@ -78,9 +88,11 @@ class FixedCache:
         return _Layer(window, [_gathered(x.to(dtype), only_row, places) for x in self._prompts.pop(0)])
 
     def _place_and_mask(self, window: int | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        size = self._size(window)
-        first = self.starts if window is None else torch.maximum(self.starts, self.column - (window - 1))
+        size, first = self._size(window), self._first_seen(window)
         return self.column % size, masks.additive(self._columns(size) >= first, dtype)[:, None, None]
+
+    def _first_seen(self, window: int | None) -> Tensor:
+        return self.starts if window is None else torch.maximum(self.starts, self.column - (window - 1))
 
     def _size(self, window: int | None) -> int:
         """One more than the window, so that the step before the newest can be run again."""

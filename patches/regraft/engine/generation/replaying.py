@@ -53,6 +53,7 @@ class ReplayedSteps:
         self._width, self._longest, self._end_tokens = prompts.shape[1], longest, end_tokens
         self._tolerance, self._device = tolerance, prompts.device
         self._latest = prompts[:, -1:].clone()
+        self._ends = devices.upload(np.array(end_tokens, dtype=np.int64), prompts.device)
         self._live = np.arange(len(prompts))
         self._live_index: Tensor | None = None  # while no row has been dropped
         self._recording: recording.Recording | None = None
@@ -109,6 +110,7 @@ class ReplayedSteps:
         cache, live = self._cache, self._live_index
         with cache.step():
             tokens = self._latest if live is None else self._latest[live]
+            cache.ended |= (tokens == self._ends).any(1, keepdim=True)
             logits = self._forward(tokens, cache.column - cache.starts)
         if live is None:
             return logits
@@ -130,18 +132,23 @@ class ReplayedSteps:
 
     def _check(self, recorded: recording.Recording, rewind: Callable[[], None]) -> Tensor:
         """A token after the recorded one, so that a frozen value shows. Dropout draws the same twice."""
-        replayed = recorded.replay().float()
+        replayed = self._going(recorded.replay())
         rewind()
         logits = self._step()
-        finite = logits.float().nan_to_num(0, 0, 0)
+        finite = self._going(logits)
         spread = (finite - finite.mean(-1, keepdim=True)).abs().mean()
-        error = float((replayed.nan_to_num(0, 0, 0) - finite).abs().mean() / spread.clamp(min=1e-12))
+        error = float((replayed - finite).abs().mean() / spread.clamp(min=1e-12))
         if not error <= self._tolerance:
             raise Mismatch(
                 f"a replayed step differs from the model's own by {error:.1e} of the logits' spread"
             )
         self._is_checked = True
         return logits
+
+    def _going(self, logits: Tensor) -> Tensor:
+        """A finite copy, with zeros for the rows that have ended."""
+        live = logits if self._live_index is None else logits[self._live_index]
+        return live.float().nan_to_num(0, 0, 0).masked_fill_(self._cache.ended[..., None], 0)
 
     def _grow(self, input_ids: Tensor) -> None:
         self._drop_recording()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from regraft.core.changes import overriding_all
 from regraft.engine import devices, structure
 from regraft.engine.devices import selfcheck
-from regraft.engine.devices.kernels import Function, stand_in
+from regraft.engine.devices.kernels import Call, Function, replays, stand_in
 from regraft.engine.layers.recognising import agrees, attempt
 
 Curve = tuple[float, float]  # a and b of the activation x * sigmoid(a x + b x^3)
@@ -76,7 +76,9 @@ def gated(gate: Tensor, up: Tensor, curve: Curve) -> Tensor:
     if fits and devices.has_triton(device):
         variant, trial = (device, dtype, curve), functools.partial(_self_check, device, dtype, curve)
         if selfcheck.holds("the gated MLP's kernel", "the activation runs in torch", variant, trial):
-            return _Gated.apply(gate, up, curve)
+            if torch.is_grad_enabled():
+                return _Gated.apply(gate, up, curve)
+            return _launchers(device)[0](gate.contiguous(), up.contiguous(), *curve)
     return ACTIVATIONS[curve](gate) * up
 
 
@@ -107,6 +109,12 @@ def _launchers(device: torch.device) -> tuple[Callable[..., Any], Callable[..., 
 @stand_in("gated(Tensor gate, Tensor up, float a, float b) -> Tensor")
 def _product(gate: Tensor, up: Tensor, a: float, b: float) -> Tensor:
     return ACTIVATIONS[a, b](gate.float()).mul_(up).to(gate.dtype)
+
+
+@replays(_product)
+def _replay(gate: Tensor, up: Tensor, a: float, b: float, out: Tensor) -> list[Call]:
+    activate = ACTIVATIONS[a, b]
+    return [lambda: torch.mul(activate(gate), up, out=out)]
 
 
 @stand_in("gated_backward(Tensor grad, Tensor gate, Tensor up, float a, float b) -> (Tensor, Tensor)")
