@@ -19,6 +19,16 @@ def test_a_use_that_may_never_run_is_unknown_under_against(project, index):
     assert project.run("check", "--against", "lib=2.0").status == 0
 
 
+def test_a_member_that_is_undecided_among_all_releases_is_so_alone(project, index):
+    index.publish("lib", "1.0", {"lib/__init__.py": "class T:\n    def go(self): ..."})
+    index.publish("lib", "2.0", {"lib/__init__.py": "from other import Base\nclass T(Base): ..."})
+    project.require("lib", config=upstream.TRACKED)
+    project.write({"app.py": "import lib\nclass Mine(lib.T):\n    def run(self):\n        self.go()\n"})
+    among_all, alone = project.run("check"), project.run("check", "--against", "lib=2.0")
+    assert alone.statuses("uses:lib.T.go").get("2.0") == among_all.statuses("uses:lib.T.go").get("2.0")
+    assert alone.status == among_all.status == 3
+
+
 def test_history_does_not_call_absent_what_it_could_not_determine(project, index):
     index.publish("lib", "1.0", {"lib/__init__.py": "class T: ..."})
     index.publish("lib", "2.0", {"lib/__init__.py": "from other import Base\nclass T(Base): ..."})

@@ -55,7 +55,7 @@ def _needs_evidence(each: Judged) -> bool:
     if any(verdict.value == UNREAD for verdict in verdicts):
         return True
     if each.role in _MAY_BE_ITS_OWN and not any(verdict.holds is False for verdict in verdicts):
-        _drop_unwitnessed(each, {})
+        return bool(_unwitnessed(each.verdicts, {}))  # what is undecided stays so, however few are checked
     is_doubtful = each.role in (*_MAY_BE_ITS_OWN, *_MAY_MISS, "model") or _may_wait(each)
     return is_doubtful and any(verdict.holds is False for verdict in verdicts)
 
