@@ -71,6 +71,10 @@ CASES = {
         {"setup.cfg": "[options]\ninstall_requires =\n\tlib<2  # why\n[options.extras_require]\nx = lib>1.0"},
         "1.0 1.1 1.2",
     ),
+    "setup.cfg with CR": (
+        {"setup.cfg": b"[options]\rpython_requires = >=3.9  # why\rinstall_requires = x; lib==1.1"},
+        "1.1",
+    ),
     "setup.cfg's file": (
         {"setup.cfg": "[options]\ninstall_requires = file: deps.lst", "deps.lst": "lib==1.1"},
         "1.1",
@@ -112,6 +116,7 @@ def test_the_releases_that_are_checked(project, case):
     ("files", "said"),
     [
         ({"requirements.txt": "lib=1.0"}, "not a valid requirement"),
+        (toml(PROJECT, "requires-python = '3.11'"), "which is no range"),
         ({"requirements.txt": "-r gone.txt"}, "gone.txt, which is no file"),
         ({"requirements.txt": "-i ${REGRAFT_TEST_UNSET}"}, "that index is not asked"),
         ({"requirements.txt": "lib @ git+https://me:s3cret@example.invalid/lib"}, "not from an index"),
@@ -132,7 +137,6 @@ def test_what_is_not_heeded_is_said(project, files, said):
     [
         (toml("project = 1"), "project must be a table"),
         (toml(PROJECT, "dependencies = 'lib'"), "project.dependencies must be a list"),
-        (toml(PROJECT, "requires-python = '3.11'"), "which is no range"),
         (toml("tool = 1"), "tool must be a table"),
         (toml(POETRY, "lib = '^x'"), "lib has a constraint that is not valid"),
         (toml("[tool.uv.sources]\nlib.index = 'lost'"), "names the index 'lost'"),

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from regraft_compat.errors import BadUsage
 from regraft_compat.project.declarations import Declarations
 from regraft_compat.project.files import read_toml
 from regraft_compat.project.formats import pip, pyproject, setuptools
@@ -49,7 +48,10 @@ def read_declarations(root: Path) -> Declarations:
     try:
         list(map(SpecifierSet, alternatives(found.python)))
     except InvalidSpecifier:
-        raise BadUsage(f"the project at {root} requires Python {found.python!r}, which is no range") from None
+        found.caveats[""].append(
+            f"{root} requires Python {found.python!r}, which is no range, so it is left out"
+        )
+        found.python = ""
     return found
 
 

@@ -49,19 +49,19 @@ def _given(extra: str, marker: str) -> str:
 
 
 def read_cfg(path: Path, found: Declarations) -> None:
-    text, parser = read_text(path, "replace"), configparser.RawConfigParser(strict=False)
+    rows = read_text(path, "replace").splitlines()
+    parser = configparser.RawConfigParser(strict=False, inline_comment_prefixes="#")
     try:
-        parser.read_string(text)
+        parser.read_file(rows)
     except configparser.Error:
         raise BadUsage(f"{path} is not a valid configuration file") from None
-    rows = text.splitlines()
 
     def listed(section: str, option: str) -> list[Line]:
         value = parser.get(section, option, fallback="").strip()
         if value.startswith("file:"):
             names = [name.strip() for name in value.removeprefix("file:").split(",")]
             return [line for name in names for line in pip.read(path.parent / name, found, name).lines]
-        entries = [re.sub(r"(^|\s)#.*", "", entry).strip() for entry in value.splitlines()]
+        entries = value.splitlines()
         if len(entries) == 1 and not parse_requirement(entries[0]):
             entries = [entry.strip() for entry in entries[0].split(";")]
         row, lines = _find(rows, rf"\[{section}\]", 0), []
