@@ -66,6 +66,8 @@ def test_it_finds_a_floor_and_a_first_cap(tested):
 def test_every_finds_a_break_that_was_mended_and_a_release_that_cannot_be_installed(tested, index):
     index.publish("lib", "1.4.1", {"lib/__init__.py": "def answer(): return 42"}, ["helper>=2"])
     assert cap(tested, "--to", "1.5").status == 0
+    index.requests.clear()
+    assert (cap(tested, "--to", "1.5", "--offline").status, index.requests) == (0, [])
     outcome = cap(tested, "--to", "1.5", "--every")
     assert (outcome.status, outcomes(outcome.json)) == (1, {"1.4": "passed", "1.4.1": "cannot be installed"})
 

@@ -1,12 +1,15 @@
 """The content of `cap`'s report."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from regraft_compat.checks.cap import CapReport
 from regraft_compat.reports.document import Annotation, Document, Item
 
+if TYPE_CHECKING:  # the other commands need not load what runs tests and edits files
+    from regraft_compat.checks.cap import CapReport
 
-def of_cap(report: CapReport) -> Document:
+
+def of_cap(report: "CapReport") -> Document:
     name, items, annotations = report.package, [], []
     groups = {
         "": report.blockers,
@@ -38,7 +41,7 @@ def of_cap(report: CapReport) -> Document:
     )
 
 
-def _tests(report: CapReport) -> Iterator[Item]:
+def _tests(report: "CapReport") -> Iterator[Item]:
     for run in report.runs:
         others = ", ".join(
             f"{name} {version}" for name, version in run.versions.items() if name != report.package
@@ -51,7 +54,7 @@ def _tests(report: CapReport) -> Iterator[Item]:
         yield Item("warning", "trained only with other code than today's", ", ".join(report.stale), "stale")
 
 
-def _outcome(report: CapReport) -> Iterator[Item]:
+def _outcome(report: "CapReport") -> Iterator[Item]:
     name, files = report.package, ", ".join(report.edited)
     if report.conflict:
         yield Item(
@@ -67,7 +70,7 @@ def _outcome(report: CapReport) -> Iterator[Item]:
         yield Item("broken", "the cap is unchanged", report.refusal, "refused")
 
 
-def _summary(report: CapReport) -> str:
+def _summary(report: "CapReport") -> str:
     parts = [
         f"{report.package} is capped at {report.current}" if report.cap else f"{report.package} has no cap"
     ]

@@ -1,14 +1,16 @@
 """Reports as JSON. Keys may be added; the schema number rises if one changes or goes."""
 
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from regraft_compat.checks.cap import CapReport
 from regraft_compat.checks.check import CheckReport, Result
 from regraft_compat.checks.findings import Finding
 from regraft_compat.checks.history import HistoryReport
 from regraft_compat.checks.scan_report import ScanReport
 from regraft_compat.reports.scan_contents import not_checked
+
+if TYPE_CHECKING:  # the other commands need not load what runs tests and edits files
+    from regraft_compat.checks.cap import CapReport
 
 SCHEMA = 1
 
@@ -58,7 +60,7 @@ def of_scan(report: ScanReport) -> dict[str, Any]:
     }
 
 
-def of_cap(report: CapReport) -> dict[str, Any]:
+def of_cap(report: "CapReport") -> dict[str, Any]:
     fields = {
         key: value for key, value in asdict(report).items() if key not in ("exit", "warnings", "places")
     }
