@@ -6,6 +6,7 @@ import re
 
 from regraft_compat.symbols import syntax
 
+_CELL_TYPES = ("code", "markdown", "raw")
 _HOLDS_PYTHON = re.compile(r"\s*%%(time|timeit|capture|prun|python3?|(write)?file .*\.py)(\s|$)")
 _HOLDS_SHELL = re.compile(r"\s*%%(bash|sh|shell|script +(ba)?sh|writefile .*\.sh)(\s|$)")
 _SHELL_LINE = re.compile(r"\s*(?:!+|%(?=pip|uv|conda|mamba|run)|(?=pip ))(.*)")
@@ -16,8 +17,11 @@ class OtherLanguage(Exception):
 
 
 def code_cells(content: bytes) -> list[tuple[int, str]]:
-    notebook = json.loads(content)
-    if "cells" not in notebook:
+    try:
+        notebook = json.loads(content)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not valid JSON: {error}") from None
+    if "cells" not in notebook or any(cell.get("cell_type") not in _CELL_TYPES for cell in notebook["cells"]):
         raise ValueError("it is not a notebook of format 4")
     metadata = notebook.get("metadata") or {}
     stated = (metadata.get("kernelspec") or {}).get("language")
@@ -26,7 +30,7 @@ def code_cells(content: bytes) -> list[tuple[int, str]]:
         raise OtherLanguage(language)
     cells = enumerate(notebook["cells"], 1)
     return [
-        (number, re.sub(r"\r\n?", "\n", "".join(cell["source"])))
+        (number, re.sub(r"\r\n?", "\n", "".join(cell.get("source", ""))))
         for number, cell in cells
         if cell["cell_type"] == "code"
     ]

@@ -65,9 +65,10 @@ def test_only_files_that_were_read_are_counted_and_the_summary_names_the_rest(pr
     )
 
 
-@pytest.mark.parametrize("name", ["a.toml", "a.yaml", "r.ipynb"])
+@pytest.mark.parametrize("name", ["a.toml", "a.yaml", "r.ipynb", "odd.ipynb"])
 def test_a_named_file_that_cannot_be_checked_does_not_pass(project, name):
     project.write({"a.toml": "a = 1", "a.yaml": "a: 1", "r.ipynb": notebook("x", language="R")})
+    project.write({"odd.ipynb": notebook("from lib import lost").replace('"code"', '"Code"')})
     outcome = project.run("scan", name)
     assert (outcome.status, outcome.json["files"]) == (3, 0)
 
