@@ -71,37 +71,21 @@ def check(
         raise BadUsage(f"nothing of {unpinned[0]} is pinned, so there is nothing to check")
     if not pinned and not source.unread:
         raise BadUsage(f"the project at {config.root} has no pins, and its source uses no tracked package")
-    chosen = [(name, None) for name in (packages or (() if against else pinned))]
-    listed = [
-        (name, place) for name in dict.fromkeys(named or pinned) for place in config.upcoming.get(name, ())
-    ]
-    if branches and not listed:
-        raise BadUsage(
-            f"no branch of {', '.join(named or pinned)} is listed: "
-            'add upcoming = ["git+URL@REF"] to the package\'s table under [tool.regraft.packages]'
-        )
     catalog.prefetch(named or pinned)
-    releases, failures = [], []
-    for name, place in [*chosen, *against]:
-        try:
-            releases += [catalog.find(name, place)] if place else supported_and_newer(catalog, name)
-            if strict and not place and name in catalog.index.stale:
-                raise Unavailable(f"new releases cannot be looked for: {catalog.index.stale[name]}")
-        except Unavailable as error:
-            failures.append(Result(name, "", "releases", "unknown", str(error), "releases", fault=True))
-    for name, place in listed if branches else ():
-        try:
-            releases.append(upcoming.branch(config, catalog, name, place))
-        except Unavailable as error:
-            failures.append(Result(name, "", "upcoming", "unknown", str(error), "releases", fault=True))
-    ordered = sorted(dict.fromkeys(releases), key=lambda r: ([*config.packages].index(r.package), r.order))
+    whole = packages or (() if against else pinned)
+    lookups = [(name, _every_release(catalog, name, strict)) for name in whole]
+    lookups += [(name, _one_release(catalog, name, place)) for name, place in against]
+    listed = upcoming.listed(config, named or pinned, required=branches)
+    if branches:
+        lookups += [(name, upcoming.branch(config, catalog, name, place)) for name, place in listed]
+    releases, failures = _look_up(config, lookups)
     report = CheckReport(failures, strict or bool(against))
-    results, undecided = _judge_releases(config, evaluator, ordered, source, report.strict)
+    results, undecided = _judge_releases(config, evaluator, releases, source, report.strict)
     if not named and not failures:
         _refuse_idle_known_breaks(config, results)
     report.results += results
     report.warnings = [*config.warnings, *catalog.warnings]
-    others = [name for name in pinned if name not in {*named, *dict(chosen)}]
+    others = [name for name in pinned if name not in (named or pinned)]
     narrowed = [name for name in dict(against) if name not in packages]
     unchecked = {
         ", ".join(others): others,
@@ -113,6 +97,31 @@ def check(
     }
     report.unchecked = [what for what, applies in unchecked.items() if applies]
     return report
+
+
+def _every_release(catalog: Catalog, name: str, strict: bool) -> Iterator[Release]:
+    yield from supported_and_newer(catalog, name)
+    if strict and name in catalog.index.stale:
+        raise Unavailable(f"new releases cannot be looked for: {catalog.index.stale[name]}")
+
+
+def _one_release(catalog: Catalog, name: str, place: str) -> Iterator[Release]:
+    yield catalog.find(name, place)
+
+
+def _look_up(
+    config: Config, lookups: Iterable[tuple[str, Iterator[Release]]]
+) -> tuple[list[Release], list[Result]]:
+    """The releases in order, and a result for each lookup that failed. A lookup runs only as it is read."""
+    releases, failures = [], []
+    for name, found in lookups:
+        try:
+            for release in found:
+                releases.append(release)
+        except Unavailable as error:
+            failures.append(Result(name, "", "releases", "unknown", str(error), "releases", fault=True))
+    order = list(config.packages)
+    return sorted(dict.fromkeys(releases), key=lambda r: (order.index(r.package), r.order)), failures
 
 
 def scan_project(config: Config) -> Usage:
