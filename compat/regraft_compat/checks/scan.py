@@ -1,6 +1,6 @@
 """What does a project use from upstream, and which releases break it?"""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -36,10 +36,11 @@ def scan(
     newer: bool = False,
     baseline: Baseline | None = None,
 ) -> ScanReport:
-    """`against` replaces every range, a notebook's too. `newer` adds the releases above the project's cap."""
+    """`against` replaces the project's ranges, and `newer` adds the releases above them."""
     catalog = evaluator.catalog
     source = scan_source(paths, catalog.by_module, config.root, config.exclude, obey_installs=False)
     source = with_recipes(evaluator, source)
+    _skip_pinned_notebooks(source, dict(against), paths)
     report = ScanReport(strict, bool(against), len(source.read), skipped=source.skipped)
     for own, uses in _by_environment(source, catalog, bool(against)).items():
         if own:
@@ -52,6 +53,17 @@ def scan(
     _suppress(report, config, Coverage(paths, source, checked, not (against or report.faults)), baseline)
     report.faults = list(dict.fromkeys([*source.unread, *report.faults]))
     return report
+
+
+def _skip_pinned_notebooks(source: Usage, against: Collection[str], named: Sequence[Path]) -> None:
+    """The release that a project moves to does not reach a notebook that installs its own."""
+    skipped = set()
+    for file, windows in source.installs.items():
+        if (own := [name + windows[name] for name in against if name in windows]) and Path(file) not in named:
+            source.skipped.append(f"{file} installs {own[0]} itself; name it to check it against another")
+            skipped.add(file)
+    source.read -= skipped
+    source.uses = [use for use in source.uses if use.where.file not in skipped]
 
 
 def _by_environment(source: Usage, catalog: Catalog, against: bool) -> dict[_Ranges, list[Use]]:

@@ -37,6 +37,8 @@ def test_a_notebook_is_checked_with_what_it_installs(project, cell):
     ]
     assert project.run("check").statuses("uses:lib.lost") == {}
     assert project.run("scan", "n.ipynb", "--against", "lib=2.0").json["findings"][0]["symbol"] == "lib.lost"
+    whole = project.run("scan", ".", "--against", "lib=2.0")
+    assert whole.status == 0 and "n.ipynb installs lib" in whole.json["skipped"][0]
 
 
 @pytest.mark.parametrize(
