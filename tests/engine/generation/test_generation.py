@@ -95,7 +95,6 @@ def test_the_callers_processors_and_stopping_criteria():
 @pytest.mark.parametrize(
     ("model", "settings", "reason"),
     [
-        ({"kind": "mamba"}, {}, "state-space"),
         ({}, {"num_beams": 2}, "sets num_beams"),
         ({"kind": "moshi", "sliding_window": 20, "ffn_dim": 64}, {}, "changes beyond 20 tokens"),
         ({}, {"cache_implementation": "static"}, "cache_implementation is 'static'"),

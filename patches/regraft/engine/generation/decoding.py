@@ -1,13 +1,11 @@
 """A model's forward pass for transformers' `generate` loop, which keeps sampling and stopping to itself."""
 
-import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutputWithPast
@@ -16,14 +14,14 @@ from regraft.core import state
 from regraft.core.changes import overriding, overriding_all
 from regraft.engine import devices, structure
 from regraft.engine.attention import routing
-from regraft.engine.attention.packed import KeyStore, PackedAttention
-from regraft.engine.generation import cpu_linears, cpu_sampling, obstacles
+from regraft.engine.generation import cpu_linears, cpu_sampling, obstacles, own_prefill, prefill
 from regraft.engine.generation.fixed_cache import FixedCache
 from regraft.engine.generation.live_cache import DecodingCache
 from regraft.engine.generation.live_steps import LiveSteps
+from regraft.engine.generation.prompts import Prompts
 from regraft.engine.generation.replaying import History, ReplayedSteps
+from regraft.engine.generation.stepping import Stepper
 from regraft.engine.layers import fusion
-from regraft.engine.packing.layout import Row, pack
 from regraft.engine.probe import readings
 from regraft.engine.scoring import passes
 from regraft.engine.scoring.plan import Plan
@@ -38,15 +36,15 @@ def history_of(language_model: Any) -> History:
 
 
 class Decoder:
-    """Prefills each distinct prefix once. Then replays a recorded step, or computes the rows that go on."""
+    """Prefills each distinct prompt once. Then replays a recorded step, or computes the rows that go on."""
 
     def __init__(
-        self, language_model: Any, plan: Plan, attention_mask: Tensor, end_tokens: list[int], longest: int
+        self, language_model: Any, plan: Plan, prompts: Prompts, end_tokens: list[int], longest: int
     ) -> None:
         self.counts: Counter[str] = Counter()
         self._model, self._plan, self._end_tokens, self._longest = language_model, plan, end_tokens, longest
-        self._forward, self._options = language_model.forward, passes.quiet_options(language_model)
-        self._starts = (attention_mask == 0).sum(1).cpu().numpy()
+        self._forward, self._prompts = language_model.forward, prompts
+        self._uses_own_prefill = own_prefill.is_needed(plan, prompts)
         self._history = history_of(language_model)
         self._steps: LiveSteps | ReplayedSteps | None = None
         self._layers = ExitStack()
@@ -78,7 +76,7 @@ class Decoder:
                 self._steps.stop_replaying()
             self._layers.close()
             self._install_layers(watches=True)
-        logits = self._prefill(input_ids) if self._steps is None else self._steps(input_ids)
+        logits = self._prefill() if self._steps is None else self._steps(input_ids)
         if isinstance(self._steps, LiveSteps):
             logits = cpu_sampling.marked(logits, self._steps.live_index)
         return CausalLMOutputWithPast(logits=logits)
@@ -90,49 +88,29 @@ class Decoder:
         if isinstance(steps, ReplayedSteps):
             steps.close()
 
-    def _prefill(self, input_ids: Tensor) -> Tensor:
-        device, width = input_ids.device, input_ids.shape[1]
-        prompts = [ids[start:] for ids, start in zip(input_ids.cpu().numpy(), self._starts, strict=True)]
-        layout = pack([Row(prompt, 0, np.array([len(prompt) - 1])) for prompt in prompts])
-        attention = PackedAttention(layout, self._plan.window_of)
-        store = attention.keep_in = KeyStore.for_prefixes(layout, [len(prompt) for prompt in prompts], device)
-        paths = np.stack([np.pad(path, (width - len(path), 0), mode="edge") for _, path in store.loans])
-        reads, of_row, places = devices.upload_all(
-            device, *np.unique(layout.reads, return_inverse=True), paths
-        )
-        autocasts: list[bool] = []
-
-        def only_reads(_: Any, args: tuple[Tensor, ...]) -> Tensor:
-            autocasts.append(torch.is_autocast_enabled(device.type))
-            return args[0].index_select(1, reads.to(args[0].device))
-
-        plan = dataclasses.replace(self._plan, fusion=fusion.Recipe())  # the layers are in place already
-        with (
-            self._model.get_output_embeddings().register_forward_pre_hook(only_reads),
-            passes.packed_inputs(self._model, plan, attention, device) as inputs,
+    def _prefill(self) -> Tensor:
+        device, autocasts = self._prompts.ids.device, []
+        compute = own_prefill.distinct_rows if self._uses_own_prefill else prefill.packed
+        with self._model.get_output_embeddings().register_forward_pre_hook(
+            lambda *_: autocasts.append(torch.is_autocast_enabled(device.type))
         ):
-            logits = self._forward(**inputs).logits
-        self._steps = self._steps_after(input_ids, store, places, any(autocasts))
-        self.counts["computed tokens"] += len(layout.tokens)
-        return logits[0, of_row.to(logits.device), None]
+            start = compute(self._model, self._forward, self._plan, self._prompts)
+        self._steps = self._steps_after(start, any(autocasts))
+        self.counts["computed tokens"] += start.tokens
+        return start.logits
 
-    def _steps_after(
-        self, prompts: Tensor, store: KeyStore, places: Tensor, autocasts: bool
-    ) -> LiveSteps | ReplayedSteps:
-        plan, device = self._plan, prompts.device
-        starts = devices.upload(self._starts, device)
-        cache = (FixedCache if plan.replays else DecodingCache)(store.layers, places, starts, plan.window_of)
+    def _steps_after(self, start: prefill.Prefilled, autocasts: bool) -> LiveSteps | ReplayedSteps:
+        plan, prompts, device = self._plan, self._prompts, start.places.device
+        starts, attends = devices.upload(prompts.starts, device), bool(start.layers)
+        kind = FixedCache if plan.replays else DecodingCache
+        cache = kind(start.layers, start.places, starts, plan.window_of)
         # No reference to the decoder: without a cycle, the cache goes the moment that the steps do.
-        inputs = {"attention_mask": routing.carrier(self._model, cache, 1, device), **self._options}
-        whole = self._forward
-
-        def forward(tokens: Tensor, positions: Tensor) -> Tensor:
-            return whole(input_ids=tokens, position_ids=positions, **inputs).logits
-
+        mask = routing.carrier(self._model, cache, 1, device) if attends else None
+        stepper = Stepper(self._forward, passes.quiet_options(self._model), mask, prompts.token_types, start)
         if isinstance(cache, DecodingCache):
-            return LiveSteps(forward, cache, self._starts.tolist(), self._end_tokens, plan.sharded, device)
+            return LiveSteps(stepper, cache, prompts.starts.tolist(), self._end_tokens, plan.sharded, device)
         # The same kernels run on the same numbers, so far less differs than between two ways to compute.
         tolerance = readings.tolerance(self._model, device, autocasts) / 5
         return ReplayedSteps(
-            forward, cache, prompts, self._end_tokens, self._longest, tolerance, self._history
+            stepper, cache, prompts.ids, self._end_tokens, self._longest, tolerance, self._history
         )

@@ -1,6 +1,7 @@
 """Whether a call of `generate` can take the faster forward pass, and how."""
 
 import dataclasses
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from packaging.version import Version
 from regraft.core import state
 from regraft.engine import devices, models
 from regraft.engine.generation import decoding, generating, obstacles, trials
+from regraft.engine.generation.prompts import Prompts
+from regraft.engine.media import spelling
 from regraft.engine.probe import planner
 from regraft.engine.scoring.plan import Plan
 from regraft.engine.traits import passing_obstacle
@@ -28,6 +31,7 @@ class _Verdicts:
 
     def __init__(self) -> None:
         self.adjusted: dict[tuple[Plan, bool], Plan] = {}
+        self.media_failures: dict[tuple[Plan, Hashable], str | None] = {}  # and by the kind of batch
         self.replay_failures: dict[Plan, str | None] = {}
 
 
@@ -42,8 +46,8 @@ def plan_for(model: Any, inputs: dict[str, Any], float32: bool) -> Plan:
         plan = planner.plan_for(model, device)
     if plan.tier != "packed":
         raise Unsupported(plan.reason)
-    if plan.mixers:
-        raise Unsupported("its convolution or state-space layers need a cache of their own")
+    if plan.mixers and (reason := _obstacle_to_own_prefill(model, plan)):
+        raise Unsupported(reason)
     known = state.part(models.language_model(model), _Verdicts).adjusted
     if (plan, float32) not in known:
         # Merged adapters are a copy of the weights: on a GPU that would raise the peak, to save little.
@@ -53,6 +57,8 @@ def plan_for(model: Any, inputs: dict[str, Any], float32: bool) -> Plan:
     if _stock_loses_context(model, inputs):  # before whatever depends on this rank's batch
         raise StockLosesContext
     if reason := plan.reason or passing_obstacle(model) or _obstacle(model, plan, inputs):
+        raise Unsupported(reason)
+    if inputs.keys() & spelling.NAMES and (reason := _obstacle_to_media(model, plan, inputs)):
         raise Unsupported(reason)
     return plan
 
@@ -83,13 +89,37 @@ def _stock_loses_context(model: Any, inputs: dict[str, Any]) -> bool:
     # transformers 4 lets a model's defaults win only if they were saved by 4.50 or later.
     if defaults.use_cache is False and Version(defaults.transformers_version or "0") >= Version("4.50"):
         return False
-    recomputing = [m for m in model.modules() if m.training and vars(m).get("gradient_checkpointing")]
-    device = inputs["input_ids"].device
+    recomputing, device = _recomputing(model), inputs["input_ids"].device
     return bool(recomputing) and state.part(language_model, trials.drops_cache, model, recomputing, device)
 
 
+def _recomputing(model: Any) -> list[torch.nn.Module]:
+    return [m for m in model.modules() if m.training and vars(m).get("gradient_checkpointing")]
+
+
+def _obstacle_to_own_prefill(model: Any, plan: Plan) -> str | None:
+    if plan.sharded:  # it calls the model once more than a rank that generates as stock does
+        return "its prompts need the model's own cache, and its weights are sharded"
+    if _recomputing(model):
+        return "its prompts need the model's own cache, which gradient checkpointing turns off"
+    return None
+
+
+def _obstacle_to_media(model: Any, plan: Plan, inputs: dict[str, Any]) -> str | None:
+    if plan.sharded:  # ranks differ in their batches, and a trial needs them all
+        return "generate is called with pictures or token types, and the weights are sharded"
+    language_model = models.language_model(model)
+    prompts = Prompts(language_model, inputs)
+    if prompts.spelling.pictures and (reason := _obstacle_to_own_prefill(model, plan)):
+        return reason
+    known, key = state.part(language_model, _Verdicts).media_failures, (plan, prompts.spelling.kind)
+    if key not in known:
+        known[key] = trials.failure_on(prompts, model, plan)
+    return known[key] and f"with pictures or token types, {known[key]}"
+
+
 def _obstacle(model: Any, plan: Plan, inputs: dict[str, Any]) -> str | None:
-    if unknown := set(inputs) - _ARGUMENTS:
+    if unknown := inputs.keys() - _ARGUMENTS - spelling.NAMES:
         return f"generate is called with {', '.join(sorted(unknown))}"
     config, mask = inputs["generation_config"], inputs["attention_mask"]
     for settings in (config, models.language_model(model).generation_config):

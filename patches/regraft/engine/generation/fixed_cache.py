@@ -4,7 +4,7 @@ All that differs between two steps is the number in `column`. A token's place is
 buffer's size, so a layer with a sliding window keeps no more than its window.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -54,6 +54,18 @@ class FixedCache:
                 places = (self._columns(size) % before).expand(len(rows), -1)
                 layer.states = [_gathered(states, rows[:, None], places) for states in layer.states]
 
+    def saved_previous(self) -> Callable[[], None]:
+        """A function that puts back the keys and values of the column before the newest."""
+        buffers = [states for layer in self._layers for states in layer.states]
+        places = {size: (self.column - 1) % size for size in {states.shape[2] for states in buffers}}
+        copies = [states.index_select(2, places[states.shape[2]]) for states in buffers]
+
+        def restore() -> None:
+            for states, copy in zip(buffers, copies, strict=True):
+                states.index_copy_(2, places[states.shape[2]], copy)
+
+        return restore
+
     @contextmanager
     def step(self) -> Iterator[None]:
         try:
@@ -95,7 +107,7 @@ class FixedCache:
         return self.starts if window is None else torch.maximum(self.starts, self.column - (window - 1))
 
     def _size(self, window: int | None) -> int:
-        """One more than the window, so that the step before the newest can be run again."""
+        """More than the window, so that the newest token never takes the place of the one before."""
         return -(-min(self.room, (window or self.room) + 1) // masks.ALIGNMENT) * masks.ALIGNMENT
 
     def _columns(self, size: int) -> Tensor:

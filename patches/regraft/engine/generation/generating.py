@@ -8,6 +8,8 @@ import torch
 
 from regraft.engine import models
 from regraft.engine.generation.decoding import Decoder
+from regraft.engine.generation.prompts import Prompts
+from regraft.engine.media import spelling
 from regraft.engine.scoring.plan import Plan
 
 
@@ -17,10 +19,13 @@ def generate(model: Any, plan: Plan, inputs: dict[str, Any]) -> tuple[Any, Count
     config = copy.deepcopy(inputs["generation_config"])
     config.use_cache, config.cache_implementation = False, None
     ends = torch.as_tensor([] if config.eos_token_id is None else config.eos_token_id).flatten().tolist()
-    decoder = Decoder(models.language_model(model), plan, inputs["attention_mask"], ends, longest(inputs))
+    language_model = models.language_model(model)
+    decoder = Decoder(language_model, plan, Prompts(language_model, inputs), ends, longest(inputs))
+    # The decoder has the pictures and token types. Given them, the loop would encode every row's.
+    text = {name: value for name, value in inputs.items() if name not in spelling.NAMES}
     has_callbacks = bool(inputs.get("logits_processor") or inputs.get("stopping_criteria"))
     with decoder.installed(watches=has_callbacks and not plan.sharded):
-        result = model.generate(**inputs | {"generation_config": config})
+        result = model.generate(**text | {"generation_config": config})
     return result, decoder.counts
 
 

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from regraft.engine import devices
 from regraft.engine.generation.live_cache import DecodingCache
-from regraft.engine.generation.replaying import Forward
+from regraft.engine.generation.stepping import Stepper
 
 
 class LiveSteps:
     def __init__(
         self,
-        forward: Forward,
+        stepper: Stepper,
         cache: DecodingCache,
         starts: list[int],
         end_tokens: list[int],
@@ -22,7 +22,7 @@ class LiveSteps:
         device: torch.device,
     ) -> None:
         self.counts = Counter[str]()
-        self._forward, self._cache, self._starts, self._end_tokens = forward, cache, starts, set(end_tokens)
+        self._stepper, self._cache, self._starts, self._end_tokens = stepper, cache, starts, set(end_tokens)
         self._sharded, self._device = sharded, device
         self._live = list(range(len(starts)))  # in the cache's order
         self._index_live_rows()
@@ -38,7 +38,7 @@ class LiveSteps:
             if any(going) and not all(going):
                 self._drop_ended(going)
             cache.begin_step(min(self._starts[row] for row in self._live))
-            logits = self._forward(latest[self.live_index], self._position_offsets + cache.length)
+            logits = self._stepper(latest[self.live_index], self._position_offsets + cache.length)
             self.counts["computed tokens"] += len(self._live)
             # Ended rows still draw, so the random stream is stock's; `generate` discards what they draw.
             everyone = logits.new_zeros(len(tokens), *logits.shape[1:])
@@ -48,9 +48,10 @@ class LiveSteps:
         rows = sum(going)
         holes = [place for place in range(rows) if not going[place]]
         sources = [place for place in range(rows, len(going)) if going[place]]
-        for source, hole in zip(sources, holes, strict=True):
-            self._live[hole] = self._live[source]
-        del self._live[rows:]
+        kept = np.arange(rows)
+        kept[holes] = sources
+        self._live = [self._live[place] for place in kept]
+        self._stepper.keep(devices.upload(kept, self._device))
         self._cache.shrink(rows, sources, holes)
         self._index_live_rows()
 

@@ -13,8 +13,7 @@ from regraft.engine.devices import recording, selfcheck
 from regraft.engine.devices.selfcheck import Mismatch
 from regraft.engine.devices.vetting import Unrecordable
 from regraft.engine.generation.fixed_cache import FixedCache
-
-Forward = Callable[[Tensor, Tensor], Tensor]  # tokens and positions, both [rows, 1], to logits
+from regraft.engine.generation.stepping import Stepper
 
 # A recording and its check cost about five eager steps, and each replay saves most of one.
 PAYBACK_STEPS = 8
@@ -39,7 +38,7 @@ class ReplayedSteps:
 
     def __init__(
         self,
-        forward: Forward,
+        stepper: Stepper,
         cache: FixedCache,
         prompts: Tensor,
         end_tokens: list[int],
@@ -49,7 +48,7 @@ class ReplayedSteps:
     ) -> None:
         """`longest` is the most columns that there can be. `tolerance` is that of the check."""
         self.steps, self.counts = 0, Counter[str]()
-        self._forward, self._cache, self._history = forward, cache, history
+        self._stepper, self._cache, self._history = stepper, cache, history
         self._width, self._longest, self._end_tokens = prompts.shape[1], longest, end_tokens
         self._tolerance, self._device = tolerance, prompts.device
         self._latest = prompts[:, -1:].clone()
@@ -72,9 +71,14 @@ class ReplayedSteps:
             return self._recording.replay()
         if self._recording is None and not self._recording_pays(length):
             return self._step()
-        rewind = devices.random_rewinder(self._device)
         try:
-            return self._record() if self._recording is None else self._check(self._recording, rewind)
+            undo = self._saved()
+        except torch.OutOfMemoryError:
+            self.counts[OUT_OF_MEMORY] += 1
+            self.stop_replaying()
+            return self._step()
+        try:
+            return self._record() if self._recording is None else self._check(self._recording, undo)
         except Unrecordable as refusal:
             self._history.refusal = str(refusal)
         except Mismatch as mismatch:
@@ -83,13 +87,8 @@ class ReplayedSteps:
             self.counts[OUT_OF_MEMORY] += 1
         except Exception as error:  # a capture can fail in any way; a fault of the model will show again
             self._history.failure = f"recording it failed ({selfcheck.summary(error)})"
-        has_replayed = self._recording is not None
         self.stop_replaying()
-        if has_replayed:  # a frozen replay writes where the step before it did
-            self._feed(input_ids[:, :-1])
-            self._step()
-            self._feed(input_ids)
-        rewind()
+        undo()
         return self._step()
 
     def stop_replaying(self) -> None:
@@ -105,13 +104,24 @@ class ReplayedSteps:
         self._latest.copy_(input_ids[:, -1:])
         self._cache.column.fill_(input_ids.shape[1] - 1)
 
+    def _saved(self) -> Callable[[], None]:
+        """A function that undoes this step, so that it can run again."""
+        parts = [devices.random_rewinder(self._device), self._stepper.saved()]
+        if self._recording is not None:  # a frozen replay writes where the step before it did
+            parts.append(self._cache.saved_previous())
+
+        def undo() -> None:
+            for restore in parts:
+                restore()
+
+        return undo
+
     def _step(self) -> Tensor:
-        """Running it twice is the same as running it once."""
         cache, live = self._cache, self._live_index
         with cache.step():
             tokens = self._latest if live is None else self._latest[live]
             cache.ended |= (tokens == self._ends).any(1, keepdim=True)
-            logits = self._forward(tokens, cache.column - cache.starts)
+            logits = self._stepper(tokens, cache.column - cache.starts)
         if live is None:
             return logits
         # Ended rows still draw, so the random stream is stock's; `generate` discards what they draw.
@@ -130,10 +140,10 @@ class ReplayedSteps:
         self.counts["recordings"] += 1
         return logits
 
-    def _check(self, recorded: recording.Recording, rewind: Callable[[], None]) -> Tensor:
+    def _check(self, recorded: recording.Recording, undo: Callable[[], None]) -> Tensor:
         """A token after the recorded one, so that a frozen value shows. Dropout draws the same twice."""
         replayed = self._going(recorded.replay())
-        rewind()
+        undo()
         logits = self._step()
         finite = self._going(logits)
         spread = (finite - finite.mean(-1, keepdim=True)).abs().mean()
@@ -154,7 +164,7 @@ class ReplayedSteps:
         self._drop_recording()
         length, kept = input_ids.shape[1], None
         expected = max(self._history.steps * 9 // 8 - self.steps, self.steps // 2)
-        affordable = _MOST_SPARE_BYTES // (len(self._live) * self._cache.token_bytes)
+        affordable = _MOST_SPARE_BYTES // max(1, len(self._live) * self._cache.token_bytes)
         growth = max(_LEAST_GROWTH, min(expected, affordable, max(USUAL_GROWTH, length // 4)))
         is_last = length + growth + growth // 4 >= self._longest
         room = max(self._longest, length) if is_last else length + growth
@@ -165,6 +175,7 @@ class ReplayedSteps:
             if 0 < len(going) < len(self._live):
                 self._live = self._live[going]
                 kept, self._live_index = devices.upload_all(self._device, going, self._live)
+                self._stepper.keep(kept)
         self._cache.resize(room, kept)
 
     def _drop_recording(self) -> None:

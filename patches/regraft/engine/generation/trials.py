@@ -4,6 +4,7 @@ import dataclasses
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, GenerationConfig
@@ -11,6 +12,7 @@ from transformers import DynamicCache, GenerationConfig
 from regraft.core.changes import overriding, overriding_all
 from regraft.engine import models, ranks
 from regraft.engine.generation.generating import generate
+from regraft.engine.generation.prompts import Prompts
 from regraft.engine.probe import readings
 from regraft.engine.scoring.plan import Plan
 
@@ -34,13 +36,20 @@ def failure(model: Any, plan: Plan, device: torch.device) -> str | None:
     """Why generating by this plan would not sample as the model does, if it would not."""
     language_model, window = models.language_model(model), plan.traits.window
     shows_window = window is not None and plan.decodes_up_to > window
+    batch = readings.tiny_batch(language_model, device, _PROMPTS)
     with (
         readings.undisturbed(model, device),
-        # The model's own defaults, such as penalties, would only blur the comparison.
-        overriding(language_model, "generation_config", GenerationConfig()),
         readings.small_windows(language_model) if shows_window else nullcontext(),
     ):
-        return _failure(model, plan, device)
+        return _failure(model, plan, {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask})
+
+
+def failure_on(prompts: Prompts, model: Any, plan: Plan) -> str | None:
+    """As `failure`, on the row with the most pictures and the one with the most padding."""
+    in_pictures = (prompts.spelling.owners(prompts.spelling.letters) >= 0).sum(1)
+    rows = np.unique([in_pictures.argmax(), prompts.starts.argmax()])
+    with readings.undisturbed(model, prompts.ids.device):
+        return _failure(model, plan, prompts.of(rows))
 
 
 @torch.no_grad()
@@ -55,14 +64,15 @@ def drops_cache(model: Any, recomputing: list[nn.Module], device: torch.device) 
     return cache.get_seq_length() == 0
 
 
-def _failure(model: Any, plan: Plan, device: torch.device) -> str | None:
-    language_model, autocasts = models.language_model(model), []
+def _failure(model: Any, plan: Plan, prompts: dict[str, Tensor]) -> str | None:
+    language_model, device, autocasts = models.language_model(model), prompts["input_ids"].device, []
     watching = language_model.get_input_embeddings().register_forward_hook(
         lambda *_: autocasts.append(torch.is_autocast_enabled(device.type))
     )
     try:
-        with watching:
-            ours, own = _logits(model, plan, device), _logits(model, None, device)
+        # The model's own defaults, such as penalties, would only blur the comparison.
+        with watching, overriding(language_model, "generation_config", GenerationConfig()):
+            ours, own = _logits(model, plan, prompts), _logits(model, None, prompts)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # an unknown model can fail in any way; stock code then serves
@@ -72,16 +82,16 @@ def _failure(model: Any, plan: Plan, device: torch.device) -> str | None:
     return "its logits would differ from those of the model's own cache"
 
 
-def _logits(model: Any, plan: Plan | None, device: torch.device) -> Tensor:
-    batch, seen = readings.tiny_batch(models.language_model(model), device, _PROMPTS), []
+def _logits(model: Any, plan: Plan | None, prompts: dict[str, Tensor]) -> Tensor:
+    ids, seen = prompts["input_ids"], []
+    forced = readings.tiny_batch(models.language_model(model), ids.device, _PROMPTS).input_ids[: len(ids)]
 
     def force(ids: Tensor, scores: Tensor) -> Tensor:
         seen.append(scores.clone())
-        return scores.scatter(1, batch.input_ids[:, -len(seen), None], 1e9)
+        return scores.scatter(1, forced[:, -len(seen), None], 1e9)
 
     inputs = {
-        "input_ids": batch.input_ids,
-        "attention_mask": batch.attention_mask,
+        **prompts,
         "generation_config": GenerationConfig(max_new_tokens=3, pad_token_id=0, disable_compile=True),
         "logits_processor": [force],
     }
