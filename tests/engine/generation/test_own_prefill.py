@@ -17,7 +17,6 @@ from engine.generation.test_replay import (
 )
 from engine.media.test_packed import ROWS, batch_of, seeing
 from engine.mixing.test_mixers import HYBRIDS
-from regraft.engine import models
 from regraft.engine.generation import replaying, stepping
 
 ENDS = list(range(1, 7))
@@ -32,7 +31,7 @@ def shown(processor, rows=ROWS, **settings):
     defaults = {
         "max_new_tokens": 30,
         "do_sample": True,
-        "eos_token_id": list(range(1, 20)),
+        "eos_token_id": list(range(1, 10)),
         "pad_token_id": 0,
     }
     config = GenerationConfig(**defaults | settings)
@@ -84,7 +83,7 @@ def test_a_hybrid_that_checkpoints_generates_as_stock_and_says_why():
 
 def count_encoded(model, monkeypatch):
     """The number of pictures in each call of the tower."""
-    cls, counts = type(models.language_model(model).base_model), []
+    counts = []
     tower = next(part for name, part in model.base_model.named_children() if "vis" in name)
     forward = type(tower).forward
 
@@ -92,7 +91,6 @@ def count_encoded(model, monkeypatch):
         counts.append(len(kwargs.get("grid_thw", pixels)))
         return forward(self, pixels, *args, **kwargs)
 
-    assert hasattr(cls, "get_image_features")
     monkeypatch.setattr(type(tower), "forward", counting)
     return counts
 

@@ -16,7 +16,7 @@ class MixerStates:
         """`step` is what `generate` would give the model, with the cache of so many prompts under `name`."""
         self._name, self._cache = name, step[name]
         self._starts = starts if step.get("cache_position") is not None else None
-        self._slots = [slot for slot in _slots(self._cache) if _read(slot).shape[:1] == (prompts,)]
+        self._slots = [slot for slot in _slots(self._cache) if _read(slot).shape[self._axis(slot)] == prompts]
         self._buffers = [_read(slot) for slot in self._slots]
         self._gather(of_row)
         self._cache.update = _keeps_nothing  # attention's keys and values have buffers of their own
@@ -53,7 +53,12 @@ class MixerStates:
 
     def _gather(self, rows: Tensor) -> None:
         for place, (table, key) in enumerate(self._slots):
-            table[key] = self._buffers[place] = table[key].index_select(0, rows.to(table[key].device))
+            state = table[key].index_select(self._axis((table, key)), rows.to(table[key].device))
+            table[key] = self._buffers[place] = state
+
+    def _axis(self, slot: _Slot) -> int:
+        """That of the rows. A tensor that the cache holds directly has the layers' states stacked."""
+        return int(slot[0] is vars(self._cache))
 
 
 def take_keys_and_values(cache: Any, convert: Callable[[Tensor], Tensor]) -> list[tuple[Tensor, Tensor]]:

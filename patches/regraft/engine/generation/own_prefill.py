@@ -56,18 +56,18 @@ def distinct_rows(model: Any, forward: Callable[..., Any], plan: Plan, prompts: 
         places=of_row[:, None] * width + torch.arange(width, device=device),
         tokens=len(rows) * width,
     )
-    if (positions := step.get("position_ids")) is not None:
+    # Qwen's models remember each row's shift. Some releases read it in a step, and some in a later pass.
+    positions, deltas = step.get("position_ids"), getattr(model.base_model, "rope_deltas", None)
+    if isinstance(deltas, Tensor) and len(deltas) == len(rows):
+        model.base_model.rope_deltas = deltas[of_row.to(deltas.device)]
+        positions = width + deltas if positions is None else positions
+    if positions is not None:
         positions = positions[..., -1:].expand(*positions.shape[:-2], len(rows), 1).to(device)
         found.shifts = positions.index_select(-2, of_row) - (width - starts)
     elif layers:
         raise Unsupported("it counts its positions by itself")
     if plan.mixers:
         found.states = mixer_states.MixerStates(name, step, len(rows), of_row, starts)
-    # Qwen's models remember each row's shift, and some releases read it in a later pass.
-    if isinstance(deltas := getattr(model.base_model, "rope_deltas", None), Tensor) and len(deltas) == len(
-        rows
-    ):
-        model.base_model.rope_deltas = deltas[of_row.to(deltas.device)]
     return found
 
 
