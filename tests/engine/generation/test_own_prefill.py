@@ -31,7 +31,7 @@ def shown(processor, rows=ROWS, **settings):
     defaults = {
         "max_new_tokens": 30,
         "do_sample": True,
-        "eos_token_id": list(range(1, 10)),
+        "eos_token_id": list(range(1, 5)),
         "pad_token_id": 0,
     }
     config = GenerationConfig(**defaults | settings)

@@ -63,6 +63,7 @@ class MixerStates:
 
 def take_keys_and_values(cache: Any, convert: Callable[[Tensor], Tensor]) -> list[tuple[Tensor, Tensor]]:
     """Each attention layer's, converted one at a time. The cache is left only their length."""
+    layers: list[tuple[_Slot, _Slot]]
     if "key_cache" in vars(cache):
         layers = [((cache.key_cache, i), (cache.value_cache, i)) for i in range(len(cache.key_cache))]
     else:

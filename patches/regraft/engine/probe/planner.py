@@ -1,5 +1,6 @@
 """A model's plan: searched for at first use, and kept for as long as the model runs in the same way."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 from regraft.core import state
 from regraft.engine import devices, models
 from regraft.engine.attention import routing
-from regraft.engine.probe import readings
+from regraft.engine.probe import readings, rebuilding
 from regraft.engine.probe.search import CallersHead as CallersHead
 from regraft.engine.probe.search import Search
 from regraft.engine.scoring.plan import Plan
@@ -34,8 +35,12 @@ def plan_for(
     plans = state.part(language_model, _Plans)
     plan = plans.get(key)
     if plan is None:
+        original = rebuilding.Original(model)
         with readings.undisturbed(model, device):
-            plan = plans[key] = Search(model, device, aux_loss, callers_head).run()
+            plan = Search(model, device, aux_loss, callers_head).run()
+        if original.restore():
+            plan = replace(plan, tier="stock", reason="the model replaces its own layers as it runs")
+        plans[key] = plan
     if plan.tier == "stock":
         raise Unsupported(plan.reason)
     return plan
