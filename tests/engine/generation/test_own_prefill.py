@@ -87,9 +87,9 @@ def count_encoded(model, monkeypatch):
     tower = next(part for name, part in model.base_model.named_children() if "vis" in name)
     forward = type(tower).forward
 
-    def counting(self, pixels, *args, **kwargs):
-        counts.append(len(kwargs.get("grid_thw", pixels)))
-        return forward(self, pixels, *args, **kwargs)
+    def counting(self, *args, **kwargs):
+        counts.append(len(kwargs.get("grid_thw", kwargs.get("pixel_values", args and args[0]))))
+        return forward(self, *args, **kwargs)
 
     monkeypatch.setattr(type(tower), "forward", counting)
     return counts

@@ -49,7 +49,8 @@ def inputs(**settings):
 def ours(model, arguments):
     notices.clear()
     torch.manual_seed(3)
-    return rollouts.generate(grpo.SPEC, TRAINER, model, **arguments)
+    with mock.patch.object(rollouts.Assumptions, "hold", return_value=True):  # there is no real trainer
+        return rollouts.generate(grpo.SPEC, TRAINER, model, **arguments)
 
 
 def same_as_stock(model, arguments=None, stock_model=None, stock_arguments=None):
