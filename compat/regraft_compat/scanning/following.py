@@ -1,7 +1,7 @@
 """Follow a call into one of the project's own functions, where its arguments or its result matter."""
 
 import ast
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
@@ -32,7 +32,6 @@ from regraft_compat.symbols import syntax
 TRANSPARENT = {"staticmethod", "classmethod", "cache", "lru_cache", "wraps", "contextmanager", "no_grad"}
 _MAKE_OBJECTS = {"from_pretrained", "HfArgumentParser", "TrlParser", "get_peft_model", "getsource"}
 _DEEPEST = 4
-_SAME_FOR_EVERY_CALL = ("import", "model", "override", "extension")
 
 Fact = TypeVar("Fact")
 
@@ -47,9 +46,8 @@ def call(state: State, function: LocalFunction, guard: Guard, site: CallSite) ->
     if not (matters or is_predicate or _MAKE_OBJECTS & words_of(function) or _registers(function, site)):
         return ()
     uses, returned = run(state, function, _bind(function, site))
-    for use in uses if matters else ():
-        if use.role not in _SAME_FOR_EVERY_CALL:
-            state.record(use.claim, use.role, use.where, both(guard, use.guard), use.raises, use.optional)
+    for use in _due_to(site, uses) if matters else ():
+        state.record(use.claim, use.role, use.where, both(guard, use.guard), use.raises, use.optional)
     outcome = predicates.outcome(function.node, returned, state.modules) if is_predicate else ()
     return outcome or _object_in(returned)
 
@@ -94,6 +92,16 @@ def _arguments_matter(function: LocalFunction, site: CallSite) -> bool:
     if not any(isinstance(thing, Upstream | Constant | Items | Table) for thing in given):
         return False
     return _learn(function, "source", lambda: reads_source(words_of(function), function.scope, lambda v: v))
+
+
+def _due_to(site: CallSite, uses: list[Use]) -> Iterator[Use]:
+    """The function's other uses are the same for every call, and are recorded with its own body."""
+    given = (*site.arguments, *site.values.values())
+    owners = tuple(f"{thing.symbol}." for value in given for thing in things(value, Upstream))
+    places = set(site.keywords.values())
+    for use in uses:
+        if use.role.endswith("anchor") or use.where in places or use.claim.symbol.startswith(owners):
+            yield use
 
 
 def _registers(function: LocalFunction, site: CallSite) -> bool:

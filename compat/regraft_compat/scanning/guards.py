@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from packaging.version import Version
 
@@ -52,12 +52,13 @@ class Not:
 @dataclass(frozen=True)
 class All:
     parts: tuple["Guard", ...]
+    size: int = field(compare=False, repr=False)  # its atoms, at any depth
 
 
 # None is a test that has nothing to do with upstream, and may go either way.
 Atom = Claim | VersionTest | Unreadable | Named
 Guard = bool | None | Atom | Not | All
-_MOST_PARTS = 24
+_MOST_PARTS, _LARGEST = 24, 96
 
 
 def negate(guard: Guard) -> Guard:
@@ -75,10 +76,18 @@ def both(*guards: Guard) -> Guard:
     parts = tuple(dict.fromkeys(part for part in flat if part is not True))
     if False in parts:
         return False
-    if len(parts) > _MOST_PARTS:  # keeps the cost of a long function linear
+    if len(parts) < 2:
+        return parts[0] if parts else True
+    size = sum(map(size_of, parts))
+    if len(parts) > _MOST_PARTS or size > _LARGEST:  # keeps the cost of a long function linear
         modules = sorted({atom.module for part in parts for atom in atoms(part)})
-        parts = tuple(map(Unreadable, modules))
-    return All(parts) if len(parts) > 1 else parts[0] if parts else True
+        return both(*map(Unreadable, modules)) if modules else None
+    return All(parts, size)
+
+
+def size_of(guard: Guard) -> int:
+    inner = guard.inner if isinstance(guard, Not) else guard
+    return inner.size if isinstance(inner, All) else 1
 
 
 def either(*guards: Guard) -> Guard:

@@ -5,10 +5,9 @@ Mentions are matched by name alone. That merges namesakes, and so errs towards "
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import NamedTuple
 
-from regraft_compat.scanning.guards import Guard, Unreadable, atoms, both, either
+from regraft_compat.scanning.guards import Guard, Unreadable, both, either, size_of
 from regraft_compat.scanning.values import Use
 
 ANY_ERROR = frozenset({"Exception", "BaseException"})
@@ -90,7 +89,7 @@ class Mentions:
                 ways.append(_Entry(guard, mention.optional or caller.optional or bool(mention.catches)))
             if ways:
                 guard = both(around.guard, either(*(way.guard for way in ways)))
-                guard = guard if len([*islice(atoms(guard), _MOST_ATOMS)]) < _MOST_ATOMS else around.guard
+                guard = guard if size_of(guard) < _MOST_ATOMS else around.guard
                 self._entries[key] = _Entry(guard, around.optional or all(way.optional for way in ways))
         return self._entries.get(key, _Entry())
 

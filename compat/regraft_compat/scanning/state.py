@@ -9,7 +9,7 @@ from typing import Any
 from regraft_compat.claims.evaluation import Claim
 from regraft_compat.claims.instances import Attribute
 from regraft_compat.claims.names import Exists
-from regraft_compat.scanning.guards import Guard, Unreadable, both, conjuncts, either, negate
+from regraft_compat.scanning.guards import Guard, Unreadable, both, conjuncts, either, negate, size_of
 from regraft_compat.scanning.program import Program
 from regraft_compat.scanning.reach import ANY_ERROR, IMPORT_ERRORS, Mention, Unit
 from regraft_compat.scanning.values import (
@@ -27,7 +27,7 @@ from regraft_compat.scanning.values import (
 from regraft_compat.symbols.loaders import takes_attributes_from_files
 
 _ANYWHERE = Unit("")
-_MOST_NEEDS = 6
+_MOST_NEEDS, _SIMPLE = 6, 3
 # What an unguarded use raises when it breaks. The others break silently, so no handler excuses them.
 _NO_ATTRIBUTE = frozenset({"AttributeError"})
 _RAISES = {
@@ -112,7 +112,7 @@ class State:
                 # If its owner is missing, the attempt has failed as well.
                 owners = (Exists(claim.symbol), Exists(claim.symbol.rpartition(".")[0]))
                 when = both(*(part for part in conjuncts(guard) if part not in owners))
-                attempt.needs.append(either(negate(when), claim))
+                attempt.needs.append(either(negate(when), claim) if size_of(when) <= _SIMPLE else None)
             guard = both(self.guard, guard, claim)  # it stays a use wherever it works
         else:
             guard = both(self.reached, guard)
