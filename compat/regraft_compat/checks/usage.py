@@ -13,7 +13,7 @@ from regraft_compat.claims.evaluation import FAULT, Claim, Evaluator, Verdict, V
 from regraft_compat.claims.loose_anchors import HasPlace, LooseAnchor
 from regraft_compat.claims.names import Exists, Keyword
 from regraft_compat.claims.overrides import ABSENT, IDLE, Members, Override
-from regraft_compat.scanning.guards import Guard, atoms, conjuncts, negate, reachable
+from regraft_compat.scanning.guards import Guard, Reachability, atoms, conjuncts, negate
 from regraft_compat.scanning.values import Location, Role, Use
 from regraft_compat.sources.files import Release
 
@@ -99,24 +99,25 @@ def judge(evaluator: Evaluator, uses: Sequence[Use], answers: Mapping[Release, V
     by_module: dict[str, list[Release]] = defaultdict(list)
     for release in answers:
         by_module[evaluator.catalog.packages[release.package].module].append(release)
-    judged, reached = [], {}
+    reach = {
+        module: Reachability(module, [(release.version, answers[release]) for release in releases])
+        for module, releases in by_module.items()
+    }
+    judged = []
+    columns: dict[Claim, list[Verdict]] = {}
     for (claim, role, guard, optional), places in group(uses).items():
-        if (claim.module, guard) not in reached:
-            releases = by_module[claim.module]
-            reached[claim.module, guard] = {
-                r: reachable(guard, claim.module, r.version, answers[r]) for r in releases
-            }
-        sure = reached[claim.module, guard]
-        verdicts = {
-            release: answers[release][claim]
-            for release in sure
-            if sure[release] or (sure[release] is None and answers[release][claim].holds is False)
-        }
+        if claim.module not in reach:
+            continue
+        releases, sure = by_module[claim.module], reach[claim.module].of(guard)
+        if claim not in columns:
+            columns[claim] = [answers[release][claim] for release in releases]
+        rows = [*zip(releases, columns[claim], sure, strict=True)]
+        verdicts = {r: v for r, v, runs in rows if runs or (runs is None and v.holds is False)}
         if role == "extension":  # the project calls it itself, so it matters only how the base does
             verdicts = {r: verdict for r, verdict in verdicts.items() if verdict.value not in (ABSENT, IDLE)}
         if role == "result":
             verdicts = {release: _as_result(verdict) for release, verdict in verdicts.items()}
-        unsure = {release for release in verdicts if not sure[release]}
+        unsure = {release for release, _, runs in rows if runs is None and release in verdicts}
         is_tested = isinstance(claim, Keyword) and any(
             isinstance(atom, Keyword) and atom.keyword == claim.keyword for atom in atoms(guard)
         )

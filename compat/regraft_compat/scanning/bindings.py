@@ -20,7 +20,6 @@ from regraft_compat.scanning.values import (
     is_worth_keeping,
     just,
     only,
-    text_of,
     things,
 )
 from regraft_compat.symbols import syntax
@@ -89,10 +88,6 @@ class Bindings:
         scope = self._state.scope
         if isinstance(target, ast.Name):
             scope[target.id] = value
-            if target.id == "__all__":
-                self._state.program.mentions.public.update(
-                    filter(None, map(text_of, containers.items_of(value) or ()))
-                )
         elif isinstance(target, ast.Attribute):
             self._set_attribute(target, value)
         elif isinstance(target, ast.Tuple | ast.List):

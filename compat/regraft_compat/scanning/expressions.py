@@ -4,13 +4,21 @@ import ast
 import builtins
 import re
 from collections.abc import Callable
-from dataclasses import replace
 
 from regraft_compat.claims.names import Exists
 from regraft_compat.claims.strings import HasKey
-from regraft_compat.scanning import anchors, calls, conditions, containers, rewriters, upstream_calls
+from regraft_compat.scanning import (
+    anchors,
+    attributes,
+    calls,
+    conditions,
+    containers,
+    rewriters,
+    upstream_calls,
+)
 from regraft_compat.scanning.guards import Guard, assuming, both, either, is_open, negate
-from regraft_compat.scanning.state import State, has_attribute, present, upstream_bases
+from regraft_compat.scanning.reach import module_unit
+from regraft_compat.scanning.state import State, present
 from regraft_compat.scanning.values import (
     Constant,
     Flag,
@@ -18,13 +26,10 @@ from regraft_compat.scanning.values import (
     Items,
     LocalClass,
     LocalFunction,
-    LocalInstance,
     NamesOf,
     Role,
     SourceOf,
-    Switched,
     Table,
-    Thing,
     Upstream,
     Value,
     VersionOf,
@@ -40,7 +45,7 @@ from regraft_compat.symbols import syntax
 _LONGEST_CONSTANT = 8
 _LONGEST_TEXT = 10_000
 _MOST_TURNS = 64
-_NUMBERS = {"major": 0, "minor": 1, "micro": 2}
+_DOTTED = re.compile(r"[\w.]{1,200}")
 
 
 class Expressions:
@@ -76,61 +81,19 @@ class Expressions:
         return guard
 
     def attribute(self, owner: Value, name: str, node: ast.AST, role: Role | None = "read") -> Value:
-        return union((guard, self._attribute_of(thing, name, guard, node, role)) for guard, thing in owner)
-
-    def _attribute_of(self, thing: Thing, name: str, guard: Guard, node: ast.AST, role: Role | None) -> Value:
-        if isinstance(thing, Imported):
-            return self.state.resolved(just(Imported(f"{thing.dotted}.{name}")))
-        if isinstance(thing, LocalClass):
-            return _bound(thing.known.get(name, ()), None)
-        if isinstance(thing, LocalInstance):
-            local, bases, alone = upstream_bases(thing.cls)
-            if owner := next((cls for cls in local[thing.is_super :] if name in cls.known), None):
-                return _bound(owner.known[name], just(LocalInstance(thing.cls)))
-            if any(name in cls.members for cls in local[thing.is_super :]) or not alone:
-                return ()
-            instances = union((taken, just(Upstream(base.symbol, instance=True))) for taken, base in bases)
-            # An override runs only where its base has the method, unless the project calls it.
-            with self.state.changed(
-                optional=self.state.optional or (thing.is_super and name == self.state.function)
-            ):
-                return self.attribute(union([(guard, instances)]), name, node, role)
-        if isinstance(thing, VersionOf):
-            return just(thing.numbers(_NUMBERS[name], _NUMBERS[name] + 1) if name in _NUMBERS else thing)
-        if isinstance(thing, NamesOf):
-            return just(thing)
-        if isinstance(thing, Switched):
-            upstream_calls.use_attribute(self.state, thing, name, self.state.locate(node))
-        if isinstance(thing, Flag):  # a match that is taken for granted
-            anchors.require(self.state, thing.guard, node)
-        if isinstance(thing, Upstream) and name == "__code__":
-            return just(NamesOf(thing.symbol, parameters=True))
-        if not isinstance(thing, Upstream) or thing.via_instance or name in thing.given:
-            return ()
-        if name == "__version__" and "." not in thing.symbol:
-            return just(VersionOf(thing.symbol))
-        if name in ("__dataclass_fields__", "__dict__", "__annotations__"):
-            return just(NamesOf(thing.symbol, parameters=False))
-        if name.startswith("__") and name != "__init__" and name != "__post_init__":
-            return ()
-        found = Upstream(f"{thing.symbol}.{name}", via_instance=thing.instance, parses=thing.parses)
-        if role and name != "__init__":
-            claim = has_attribute(found)
-            if role == "monkeypatch" and found.symbol in self.state.probed:
-                guard = both(guard, claim)
-            if thing.instance and role == "read":
-                role = "setting" if thing.is_args else "member"
-            self.state.record(claim, role, node, both(guard, present(thing.symbol)))
-        if thing.instance and name == "args" and (config := _config_of(thing.symbol)):
-            return just(Upstream(config, instance=True, is_args=True))
-        return just(found)
+        return attributes.read(self.state, owner, name, node, role) if owner else ()
 
     def _children(self, node: ast.AST) -> Value:
         children = (c for c in ast.iter_child_nodes(node) if isinstance(c, ast.expr | ast.keyword))
         return computed_from([self.value(child) for child in children])
 
     def _on_constant(self, node: ast.Constant) -> Value:
-        return just(Constant(node.value, self.state.locate(node) if isinstance(node.value, str) else None))
+        text = node.value
+        if not isinstance(text, str):
+            return just(Constant(text))
+        if _DOTTED.fullmatch(text):  # it may be given to `getattr` or `import_module`
+            self.state.mention(module_unit(text).name if "." in text else text)
+        return just(Constant(text, self.state.locate(node)))
 
     def _on_binop(self, node: ast.BinOp) -> Value:
         left, right = self.value(node.left), self.value(node.right)
@@ -302,18 +265,6 @@ class Expressions:
         return tests
 
 
-def _bound(member: Value, instance: Value | None) -> Value:
-    function = only(member)
-    if not isinstance(function, LocalFunction):
-        return member
-    decorators = set(map(syntax.last_name, function.node.decorator_list))
-    if decorators & {"property", "cached_property"}:
-        return ()
-    if "classmethod" in decorators:
-        return just(replace(function, this=()))
-    return member if "staticmethod" in decorators else just(replace(function, this=instance))
-
-
 def _joined(parts: list[Value]) -> Value:
     texts = [text for text in map(text_of, parts) if text is not None]
     if not parts or len(texts) < len(parts) or sum(map(len, texts)) > _LONGEST_TEXT:
@@ -323,13 +274,6 @@ def _joined(parts: list[Value]) -> Value:
 
 def _number(node: ast.AST | None) -> int | None:
     return node.value if isinstance(node, ast.Constant) and type(node.value) is int else None
-
-
-def _config_of(trainer: str) -> str | None:
-    if named := re.fullmatch(r"(trl(?:\.experimental\.\w+)?)[\w.]*\.(\w+)Trainer", trainer):
-        return f"{named[1]}.{named[2]}Config"
-    named = re.fullmatch(r"transformers[\w.]*\.(Seq2Seq|)Trainer", trainer)
-    return f"transformers.{named[1]}TrainingArguments" if named else None
 
 
 def _flag(guard: Guard) -> Value:

@@ -1,7 +1,7 @@
 """The conditions under which a line of a project runs, as far as they depend on an upstream release."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from packaging.version import Version
@@ -124,29 +124,53 @@ def is_open(guard: Guard) -> bool:
     return is_open(guard.inner) if isinstance(guard, Not) else guard is None
 
 
-def reachable(guard: Guard, module: str, version: str, verdicts: Mapping[Claim, Verdict]) -> bool | None:
-    """None if it depends on a test of this release whose outcome is not known."""
+class Reachability:
+    """In which releases of one package a guard can hold. None where that depends on an unknown outcome."""
 
+    def __init__(self, module: str, releases: Sequence[tuple[str, Mapping[Claim, Verdict]]]) -> None:
+        """Each release is its version, and its verdicts on the claims that guards test."""
+        self._module, self._releases = module, releases
+        self._by_atom: dict[Atom, list[bool | None]] = {}
+        self._by_guard: dict[Guard, list[bool | None]] = {}
+
+    def of(self, guard: Guard) -> list[bool | None]:
+        if guard not in self._by_guard:
+            own = substitute(guard, lambda atom: atom if atom.module == self._module else None)
+            tests = [*dict.fromkeys(atoms(own))]
+            rows = [*zip(*map(self._outcomes, tests), strict=True)] or [()] * len(self._releases)
+            # Most releases agree on every test.
+            answers = {row: _can_hold(own, dict(zip(tests, row, strict=True))) for row in set(rows)}
+            self._by_guard[guard] = [answers[row] for row in rows]
+        return self._by_guard[guard]
+
+    def _outcomes(self, atom: Atom) -> list[bool | None]:
+        if atom not in self._by_atom:
+            self._by_atom[atom] = [_outcome(atom, *release) for release in self._releases]
+        return self._by_atom[atom]
+
+
+def _outcome(atom: Atom, version: str, verdicts: Mapping[Claim, Verdict]) -> bool | None:
+    if isinstance(atom, VersionTest):
+        return atom.holds(version)
+    if not isinstance(atom, Claim):
+        return None
+    # After a fault the line stays in, so that its own verdict shows the cause.
+    return verdicts[atom].kind == FAULT or verdicts[atom].holds
+
+
+def _can_hold(guard: Guard, known: Mapping[Atom, bool | None]) -> bool | None:
     def outcomes(guard: Guard, in_doubt: bool) -> tuple[bool, bool]:
         """Whether it can be true, and whether it can be false."""
-        if isinstance(guard, bool):
-            return guard, not guard
+        if guard is None:
+            return True, True
         if isinstance(guard, Not):
             true, false = outcomes(guard.inner, in_doubt)
             return false, true
         if isinstance(guard, All):
             parts = [outcomes(part, in_doubt) for part in guard.parts]
             return all(true for true, _ in parts), any(false for _, false in parts)
-        if guard is None or isinstance(guard, Named) or guard.module != module:
-            return True, True
-        if isinstance(guard, VersionTest):
-            return outcomes(guard.holds(version), in_doubt)
-        if isinstance(guard, Unreadable):
-            return in_doubt, in_doubt
-        verdict = verdicts[guard]
-        if verdict.kind == FAULT:  # the line stays in, so that its own verdict shows the cause
-            return True, False
-        return (in_doubt, in_doubt) if verdict.holds is None else outcomes(verdict.holds, in_doubt)
+        holds = guard if isinstance(guard, bool) else known[guard]
+        return (in_doubt, in_doubt) if holds is None else (holds, not holds)
 
     if outcomes(guard, False)[0]:
         return True

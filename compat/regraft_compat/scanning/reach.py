@@ -41,6 +41,7 @@ class _Entry(NamedTuple):
 class Mentions:
     def __init__(self) -> None:
         self.public: set[str] = set()  # names that the project exports, which anyone may call
+        self.listed: set[str] = set()  # in an `__all__`, so no caller's guard is sure to hold
         self._by_name: dict[str, list[Mention]] = defaultdict(list)
         self._entries: dict[tuple[Unit, bool], _Entry] = {}
         self._distinct: dict[Unit, list[Mention]] = {}
@@ -58,7 +59,7 @@ class Mentions:
             unexcused = self._entry(use.inside, True, 0).guard
             guard = guard if unexcused == guard else either(unexcused, both(guard, use.claim))
         callers = self._mentions_of(use.inside)
-        if callers and use.raises:
+        if callers and use.raises and use.inside.name not in self.listed:
             if all(caller.catches & use.raises for caller in callers):
                 guard = both(guard, use.claim)
             elif all(caller.catches & (use.raises | ANY_ERROR) for caller in callers):
@@ -89,7 +90,9 @@ class Mentions:
                 ways.append(_Entry(guard, mention.optional or caller.optional or bool(mention.catches)))
             if ways:
                 guard = both(around.guard, either(*(way.guard for way in ways)))
-                guard = guard if size_of(guard) < _MOST_ATOMS else around.guard
+                guard = (
+                    guard if size_of(guard) < _MOST_ATOMS and unit.name not in self.listed else around.guard
+                )
                 self._entries[key] = _Entry(guard, around.optional or all(way.optional for way in ways))
         return self._entries.get(key, _Entry())
 

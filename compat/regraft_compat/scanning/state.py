@@ -16,6 +16,7 @@ from regraft_compat.scanning.values import (
     Imported,
     LocalClass,
     Location,
+    Returned,
     Role,
     Scope,
     Thing,
@@ -69,6 +70,7 @@ class State:
     optional: bool = False
     probed: set[str] = field(default_factory=set)  # names that this function has tested for
     has_source: bool = False  # this function holds upstream's source text
+    returned: list[Returned] = field(default_factory=list)  # by the call that is being followed
     written: dict[Claim, Location] = field(default_factory=dict)  # where the text of each anchor is
     depth: int = 0  # of the calls that are being followed
     unrolling: bool = False
@@ -122,7 +124,8 @@ class State:
 
     def mention(self, name: str, runs: bool = False) -> None:
         """`runs` is for a call or an import, whose errors the handlers here would catch."""
-        if not self.is_indirect:
+        # What only type checkers import is loaded in some other way.
+        if not self.is_indirect and self.guard is not False:
             catches = frozenset(name for attempt in self.attempts if runs for name in attempt.catches)
             self.program.mentions.add(name, Mention(self.inside, self.reached, self.optional, catches))
 

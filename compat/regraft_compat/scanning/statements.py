@@ -1,40 +1,25 @@
-"""Follow a project's statements: branches, functions and classes."""
+"""Follow a project's statements: branches, loops and assignments."""
 
 import ast
-from collections import deque
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 from regraft_compat.scanning import (
     anchors,
-    calls,
     conditions,
     containers,
     following,
     rewriters,
-    subclasses,
-    upstream_calls,
 )
 from regraft_compat.scanning.bindings import Bindings
+from regraft_compat.scanning.definitions import Definitions
 from regraft_compat.scanning.expressions import Expressions
 from regraft_compat.scanning.guards import Guard, VersionTest, assuming, atoms, both, either, is_open, negate
-from regraft_compat.scanning.reach import IMPORT_ERRORS, Unit, module_unit
-from regraft_compat.scanning.sites import CallSite
+from regraft_compat.scanning.reach import IMPORT_ERRORS, module_unit
 from regraft_compat.scanning.state import Attempt, State
 from regraft_compat.scanning.values import (
     Flag,
     Items,
-    LocalFunction,
-    LocalInstance,
-    Returned,
-    Scope,
-    SourceOf,
-    Upstream,
-    Use,
     Value,
-    is_worth_keeping,
-    just,
     only,
     things,
     union,
@@ -55,11 +40,7 @@ class Statements:
             state.inside = module_unit(f"{package}.{stem}".lstrip("."))
         self._bindings = Bindings(self._expressions, package)
         self._bind = self._bindings.bind
-        self._returned: list[Returned] = []
-        self._lazy_annotations = False
-        self._bodies: deque[Callable[[], None]] = deque()
-        self._around_class: Scope | None = None
-        self._class_unit: Unit | None = None
+        self._definitions = Definitions(self._expressions, self.run)
 
     def run(self, body: list[ast.stmt]) -> bool:
         """Whether control can reach the end."""
@@ -71,8 +52,7 @@ class Statements:
 
     def run_function_bodies(self) -> None:
         """They come last, because a function sees its module's names as they finally are."""
-        while self._bodies:
-            self._bodies.popleft()()
+        self._definitions.run_bodies()
 
     def _other(self, node: ast.AST) -> None:
         for child in ast.iter_child_nodes(node):
@@ -106,7 +86,10 @@ class Statements:
     def _on_if(self, node: ast.If) -> None:
         test, before = self._expressions.test(node.test), self._state.guard
         is_reported = anchors.record_test(self._state, test, node)
-        is_choice = is_open(test) and syntax.dotted(getattr(node.test, "left", None)) != "__name__"
+        is_script = syntax.dotted(getattr(node.test, "left", None)) == "__name__"
+        is_choice = is_open(test) and not is_script
+        if is_script:  # it runs without being imported
+            self._state.program.mentions.public.add(self._state.inside.name)
         self._join(
             [self._branch(test, node.body, is_choice), self._branch(negate(test), node.orelse, is_choice)]
         )
@@ -123,7 +106,7 @@ class Statements:
         state, value = self._state, self._expressions.value(node.value)
         if state.depth:
             needs = (need for attempt in state.attempts for need in attempt.needs)
-            self._returned.append((both(state.guard, *needs), value))
+            state.returned.append((both(state.guard, *needs), value))
 
     def _on_try(self, node: ast.Try) -> None:
         carry_on = [handler for handler in node.handlers if _can_carry_on(handler)]
@@ -142,6 +125,7 @@ class Statements:
         ]
         self._join([(finishes, bound | later), *handled])
         self.run(node.finalbody)
+        self._state.optional |= finishes is False and worked is None  # only a handler gets here
 
     _on_trystar = _on_try
 
@@ -188,10 +172,13 @@ class Statements:
         self._bindings.import_modules(node)
 
     def _on_importfrom(self, node: ast.ImportFrom) -> None:
-        self._lazy_annotations |= node.module == "__future__"
+        self._definitions.lazy_annotations |= node.module == "__future__"
         self._bindings.import_names(node)
 
     def _on_assign(self, node: ast.Assign) -> None:
+        if syntax.dotted(node.targets[0]) == "__all__":
+            self._state.program.mentions.listed.update(syntax.strings_in(node.value))
+            return
         value = self._expressions.value(node.value, syntax.tuple_length(node.targets[0]))
         for target in node.targets:
             self._bind(target, value)
@@ -209,115 +196,12 @@ class Statements:
             self._bind(node.target, anchors.edited(held))
 
     def _on_functiondef(self, node: Function) -> None:
-        state = self._state
-        guard, decorators = self._read_decorators(node)
-        annotations = [getattr(a, "annotation", None) for a in ast.iter_child_nodes(node.args)] + [
-            node.returns
-        ]
-        for expression in (
-            *node.args.defaults,
-            *node.args.kw_defaults,
-            *annotations * (not self._lazy_annotations),
-        ):
-            self._expressions.value(expression)
-        outer, cls = (state.scope, None) if self._around_class is None else (self._around_class, state.cls)
-        is_public_method = cls and (not node.name.startswith("_") or node.name.endswith("__"))
-        name = "" if is_public_method or _is_handed_over(node) else node.name
-        context: dict[str, object] = {
-            "cell": state.cell,
-            "cls": cls or state.cls,
-            "function": node.name,
-            "attempts": (),
-        }
-        if not state.depth:
-            around: dict[str, object] = {
-                "guard": guard,
-                "optional": state.optional,
-                "inside": Unit(name, self._class_unit or state.inside),
-            }
-            self._bodies.append(partial(self._run_function, node, outer, bool(cls), context | around))
-        state.scope[node.name] = function = just(
-            LocalFunction(node, outer, partial(self._follow, node, context))
-        )
-        for decorator, value in decorators:
-            rewriters.register(state, syntax.strings_in(decorator), function)
-            for local in things(value, LocalFunction):  # it may file the function in a registry
-                following.call(state, local, True, CallSite(ast.Call(decorator, [], []), [function]))
+        self._definitions.define_function(node)
 
     _on_asyncfunctiondef = _on_functiondef
 
-    def _read_decorators(self, node: Function | ast.ClassDef) -> tuple[Guard, list[tuple[ast.expr, Value]]]:
-        """When the body can run, and what each decorator is."""
-        guard, found = self._state.reached, []
-        for decorator in node.decorator_list:
-            name = syntax.last_name(decorator).lower()
-            if not isinstance(decorator, ast.Call):
-                found.append((decorator, self._expressions.value(decorator)))
-            elif name in ("skipif", "skipunless") and decorator.args:
-                test = self._expressions.test(decorator.args[0])
-                guard = assuming(guard, negate(test) if name == "skipif" else test)
-            else:
-                found.append((decorator, calls.evaluate(self._expressions, decorator, None, decorates=True)))
-        return guard, found
-
-    def _follow(
-        self, node: Function, context: dict[str, object], scope: Scope, depth: int
-    ) -> tuple[list[Use], list[Returned]]:
-        """One call of a function. Its caller may be in another file."""
-        before = self._returned, self._around_class, self._class_unit
-        returned: list[Returned] = []
-        self._returned, self._around_class, self._class_unit = returned, None, None
-        uses: list[Use] = []
-        has_source = any(things(value, SourceOf) for value in scope.maps[0].values())
-        fresh = {
-            "guard": True,
-            "optional": False,
-            "probed": set(),
-            "has_source": has_source,
-            "unrolling": False,
-        }
-        with self._state.changed(scope=scope, depth=depth, uses=uses, **context, **fresh):
-            self.run(node.body)
-        self._returned, self._around_class, self._class_unit = before
-        return list(dict.fromkeys(uses)), returned
-
-    def _run_function(
-        self, node: Function, outer: Scope, is_method: bool, context: dict[str, object]
-    ) -> None:
-        state, arguments = self._state, [a for a in ast.iter_child_nodes(node.args) if isinstance(a, ast.arg)]
-        with state.changed(scope=outer), state.silently():
-            declared = {
-                argument.arg: only(self._expressions.value(argument.annotation)) for argument in arguments
-            }
-        bound: dict[str, Value] = {
-            name: upstream_calls.instance_of(just(kind)) if isinstance(kind, Upstream) else ()
-            for name, kind in declared.items()
-        }
-        with state.changed(scope=outer.new_child(bound), probed=set(), has_source=False, **context):
-            if state.cls and is_method and "self" in bound:
-                bound["self"] = just(LocalInstance(state.cls))
-            self.run(node.body)
-
     def _on_classdef(self, node: ast.ClassDef) -> None:
-        state = self._state
-        guard, _ = self._read_decorators(node)
-        cls = subclasses.describe(state, node, [self._expressions.value(base) for base in node.bases])
-        subclasses.record_overrides(state, cls)
-        around, unit = self._around_class, self._class_unit
-        self._around_class = state.scope if around is None else around
-        self._class_unit = Unit("" if _is_handed_over(node) else node.name, state.inside)
-        with state.changed(scope=state.scope.new_child(), cls=cls, guard=guard):
-            self.run(node.body)
-            cls.known = {
-                name: value for name, value in state.scope.maps[0].items() if is_worth_keeping(value)
-            }
-        self._around_class, self._class_unit = around, unit
-        state.scope[node.name] = just(cls)
-
-
-def _is_handed_over(node: Function | ast.ClassDef) -> bool:
-    """A decorator may have it run from anywhere."""
-    return not set(map(syntax.last_name, node.decorator_list)) <= {*following.TRANSPARENT, "dataclass"}
+        self._definitions.define_class(node)
 
 
 def _can_carry_on(handler: ast.ExceptHandler) -> bool:

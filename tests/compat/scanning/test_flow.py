@@ -191,7 +191,9 @@ def test_ordinary_guards_raise_no_alarm(project):
 
 def test_a_guard_reaches_into_another_file_unless_the_name_is_exported(project):
     files = {
-        "app/__init__.py": "from .calls import exported",
+        "app/__init__.py": "from .calls import exported\nif TYPE_CHECKING:\n from . import lazy",
+        "app/lazy.py": "from lib import lost  # removed lib.lost",
+        "app/script.py": "from lib import lost  # removed lib.lost\nif __name__ == '__main__':\n pass",
         "app/calls.py": """
             import lib
             def private():
@@ -206,7 +208,7 @@ def test_a_guard_reaches_into_another_file_unless_the_name_is_exported(project):
             import lib
             from app import calls
             if lib.__version__ < "2":
-                from . import legacy
+                from . import legacy, script
                 calls.private(), calls.exported()
             calls.build(length=1)  # keyword lib.Config.length
         """,

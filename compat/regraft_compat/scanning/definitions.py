@@ -1,0 +1,156 @@
+"""A project's functions and classes: when their bodies are read, and with what."""
+
+import ast
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from regraft_compat.scanning import (
+    calls,
+    following,
+    rewriters,
+    subclasses,
+    upstream_calls,
+)
+from regraft_compat.scanning.expressions import Expressions
+from regraft_compat.scanning.guards import Guard, assuming, negate
+from regraft_compat.scanning.reach import Unit
+from regraft_compat.scanning.sites import CallSite
+from regraft_compat.scanning.values import (
+    LocalFunction,
+    LocalInstance,
+    Returned,
+    Scope,
+    SourceOf,
+    Upstream,
+    Use,
+    Value,
+    is_worth_keeping,
+    just,
+    only,
+    things,
+)
+from regraft_compat.symbols import syntax
+from regraft_compat.symbols.syntax import Function
+
+
+class Definitions:
+    def __init__(self, expressions: Expressions, run: Callable[[list[ast.stmt]], bool]) -> None:
+        self._expressions, self._state, self._run = expressions, expressions.state, run
+        self.lazy_annotations = False
+        self._bodies: deque[Callable[[], None]] = deque()
+        self._around_class: Scope | None = None
+        self._class_unit: Unit | None = None
+
+    def run_bodies(self) -> None:
+        while self._bodies:
+            self._bodies.popleft()()
+
+    def define_function(self, node: Function) -> None:
+        state = self._state
+        guard, decorators = self._read_decorators(node)
+        annotations = [getattr(a, "annotation", None) for a in ast.iter_child_nodes(node.args)] + [
+            node.returns
+        ]
+        for expression in (
+            *node.args.defaults,
+            *node.args.kw_defaults,
+            *annotations * (not self.lazy_annotations),
+        ):
+            self._expressions.value(expression)
+        outer, cls = (state.scope, None) if self._around_class is None else (self._around_class, state.cls)
+        is_public_method = cls and (not node.name.startswith("_") or node.name.endswith("__"))
+        name = "" if is_public_method or _is_handed_over(node) else node.name
+        context: dict[str, object] = {
+            "cell": state.cell,
+            "cls": cls or state.cls,
+            "function": node.name,
+            "attempts": (),
+        }
+        if not state.depth:
+            around: dict[str, object] = {
+                "guard": guard,
+                "optional": state.optional,
+                "inside": Unit(name, self._class_unit or state.inside),
+            }
+            self._bodies.append(partial(self._run_function, node, outer, bool(cls), context | around))
+        state.scope[node.name] = function = just(
+            LocalFunction(node, outer, partial(self._follow, node, context))
+        )
+        for decorator, value in decorators:
+            rewriters.register(state, syntax.strings_in(decorator), function)
+            for local in things(value, LocalFunction):  # it may file the function in a registry
+                following.call(state, local, True, CallSite(ast.Call(decorator, [], []), [function]))
+
+    def _read_decorators(self, node: Function | ast.ClassDef) -> tuple[Guard, list[tuple[ast.expr, Value]]]:
+        """When the body can run, and what each decorator is."""
+        guard, found = self._state.reached, []
+        for decorator in node.decorator_list:
+            name = syntax.last_name(decorator).lower()
+            if not isinstance(decorator, ast.Call):
+                found.append((decorator, self._expressions.value(decorator)))
+            elif name in ("skipif", "skipunless") and decorator.args:
+                test = self._expressions.test(decorator.args[0])
+                guard = assuming(guard, negate(test) if name == "skipif" else test)
+            else:
+                found.append((decorator, calls.evaluate(self._expressions, decorator, None, decorates=True)))
+        return guard, found
+
+    def _follow(
+        self, node: Function, context: dict[str, object], scope: Scope, depth: int
+    ) -> tuple[list[Use], list[Returned]]:
+        """One call of a function. Its caller may be in another file."""
+        before = self._around_class, self._class_unit
+        returned: list[Returned] = []
+        self._around_class, self._class_unit = None, None
+        uses: list[Use] = []
+        has_source = any(things(value, SourceOf) for value in scope.maps[0].values())
+        fresh = {
+            "guard": True,
+            "optional": False,
+            "probed": set(),
+            "has_source": has_source,
+            "unrolling": False,
+        }
+        with self._state.changed(scope=scope, depth=depth, uses=uses, returned=returned, **context, **fresh):
+            self._run(node.body)
+        self._around_class, self._class_unit = before
+        return list(dict.fromkeys(uses)), returned
+
+    def _run_function(
+        self, node: Function, outer: Scope, is_method: bool, context: dict[str, object]
+    ) -> None:
+        state, arguments = self._state, [a for a in ast.iter_child_nodes(node.args) if isinstance(a, ast.arg)]
+        with state.changed(scope=outer), state.silently():
+            declared = {
+                argument.arg: only(self._expressions.value(argument.annotation)) for argument in arguments
+            }
+        bound: dict[str, Value] = {
+            name: upstream_calls.instance_of(just(kind)) if isinstance(kind, Upstream) else ()
+            for name, kind in declared.items()
+        }
+        with state.changed(scope=outer.new_child(bound), probed=set(), has_source=False, **context):
+            if state.cls and is_method and "self" in bound:
+                bound["self"] = just(LocalInstance(state.cls))
+            self._run(node.body)
+
+    def define_class(self, node: ast.ClassDef) -> None:
+        state = self._state
+        guard, _ = self._read_decorators(node)
+        cls = subclasses.describe(state, node, [self._expressions.value(base) for base in node.bases])
+        subclasses.record_overrides(state, cls)
+        around, unit = self._around_class, self._class_unit
+        self._around_class = state.scope if around is None else around
+        self._class_unit = Unit("" if _is_handed_over(node) else node.name, state.inside)
+        with state.changed(scope=state.scope.new_child(), cls=cls, guard=guard):
+            self._run(node.body)
+            cls.known = {
+                name: value for name, value in state.scope.maps[0].items() if is_worth_keeping(value)
+            }
+        self._around_class, self._class_unit = around, unit
+        state.scope[node.name] = just(cls)
+
+
+def _is_handed_over(node: Function | ast.ClassDef) -> bool:
+    """A decorator may have it run from anywhere."""
+    return not set(map(syntax.last_name, node.decorator_list)) <= {*following.TRANSPARENT, "dataclass"}
