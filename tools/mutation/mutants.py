@@ -96,6 +96,8 @@ class Mutator:
         start = min(node.lineno for node in (first, *getattr(first, "decorator_list", ())))
         top = min(node.lineno for node in (function, *function.decorator_list))
         outer = " " * function.col_offset
+        if path not in map(_path, self._trainers):  # another class counts whole: torch may call any method
+            top, outer = text.count("\n") + 1, ""
         parameter = draw.choice(function.args.args)
         choices = {
             "comment": lambda: _inserted(text, start, f"{indent}# A remark.\n"),
