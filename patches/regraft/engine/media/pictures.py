@@ -54,7 +54,7 @@ def joined(pictures: Sequence[Picture]) -> dict[str, Tensor]:
 
 def first_equals(pictures: Sequence[Picture]) -> list[int]:
     """For each picture, the first one that equals it. A few pixels of each say which to compare in full."""
-    firsts, signs = list(range(len(pictures))), _signs(pictures)
+    firsts, signs = list(range(len(pictures))), _signs(pictures) if pictures else []
     unsettled = list(firsts)
     while unsettled:
         heads: dict[Any, int] = {}

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from regraft.core import authors, threads
 from regraft.core.changes import overriding
-from regraft.engine import models, ranks
+from regraft.engine import ranks
 from regraft.engine.head.softmax import Request
+from regraft.engine.media import spelling
+from regraft.engine.probe import media as media_probe
 from regraft.engine.scoring import scorer
 from regraft.engine.scoring.batch import Batch, Scores
 from regraft.engine.scoring.plan import Plan
@@ -74,8 +76,12 @@ def rows_per_pass(
     completion_width: int,
     rows: int,
     support: Any,
+    arguments: dict[str, Any],
 ) -> int:
-    """Without gradients, score as many micro-batches at once as pack into the tokens of one."""
+    """Without gradients, score as many micro-batches at once as pack into the tokens of one.
+
+    `arguments` are those of TRL's method. Releases differ in which images and token types it takes.
+    """
     most = min(len(ids), trainer.num_generations)
     if torch.is_grad_enabled() or 2 * rows > most or loss_traits.balances_experts(trainer):
         return rows
@@ -86,14 +92,14 @@ def rows_per_pass(
         return rows
     scored = mask.clone()
     scored[:, :-completion_width] = 0
-    batch, best = Batch(ids, mask, scored), rows
     if plan.mixers:  # they would hold all the joined rows, padded
         return rows
+    media = {name: arguments[name] for name in spelling.NAMES if arguments.get(name) is not None}
+    (plan, batch), best = media_probe.prepared(model, plan, Batch(ids, mask, scored, media)), rows
     if support is not None:  # TRL spreads it over the whole width of a pass
         most = min(most, max(rows, _SUPPORT_BYTES // (ids.shape[1] * support[0, 0].nbytes)))
     if (
-        not hasattr(models.language_model(model).config, "vision_config")
-        and not plan.traits.draws_per_pass
+        not plan.traits.draws_per_pass
         and not _padding_may_be_read(spec, trainer, call.assumptions)
         and scorer.obstacle(plan, batch) is None
     ):

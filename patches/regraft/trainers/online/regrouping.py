@@ -10,7 +10,7 @@ from regraft.core import notices
 from regraft.engine import devices, traits
 from regraft.engine.probe import planner
 from regraft.engine.scoring.batch import equal_rows
-from regraft.trainers.online import loss_traits, progress
+from regraft.trainers.online import images, loss_traits, progress
 from regraft.trainers.online.spec import OnlineSpec
 from regraft.trainers.shared.assumptions import Assumptions
 from regraft.upstream.trainers import Inputs, OnlineTrainer
@@ -34,9 +34,12 @@ def regroup(spec: OnlineSpec, trainer: OnlineTrainer, batch: Inputs) -> Inputs:
         return batch
     if not rows or not _is_unseen(spec, trainer):
         return batch
-    order = _order(batch["prompt_ids"], batch["completion_mask"].any(1), rows * together)
+    order = _order(batch, rows * together)
     notices.count(patch, "regrouped")
-    now.stock_parts = [_rows(batch, slice(at, at + rows)) for at in range(0, count - rows + 1, rows)]
+    now.stock_parts = [
+        _rows(batch, slice(number * rows, (number + 1) * rows)) | moved
+        for number, moved in enumerate(images.left_behind(batch, order, rows))
+    ]
     if now.regrouped:
         now.regrouped = progress.Regrouped(now.stock_parts, order)
     return _rows(batch, order)
@@ -62,7 +65,9 @@ def before_micro_batch(spec: OnlineSpec, trainer: OnlineTrainer) -> None:
 def _ungroup(trainer: OnlineTrainer) -> None:
     now = progress.of(trainer)
     if now.stock_parts and trainer._buffered_inputs:
-        trainer._buffered_inputs = now.stock_parts
+        trainer._buffered_inputs = [
+            images.fetched(part, trainer._buffered_inputs) for part in now.stock_parts
+        ]
     now.stock_parts, now.regrouped = None, now.regrouped and progress.Regrouped()
 
 
@@ -71,8 +76,8 @@ def _is_unseen(spec: OnlineSpec, trainer: OnlineTrainer) -> bool:
 
 
 def _why_batch_stays(trainer: OnlineTrainer, batch: Inputs) -> str | None:
-    if "pixel_values" in batch:
-        return "the batch has images"
+    if not images.are_by_row(batch):
+        return "this release of TRL does not keep the batch's images with their rows"
     known = traits.of(trainer.model)
     if known is None or known.width_matters(batch["prompt_ids"].shape[1] + batch["completion_ids"].shape[1]):
         return "the model's result may depend on the width of each micro-batch"
@@ -81,12 +86,15 @@ def _why_batch_stays(trainer: OnlineTrainer, batch: Inputs) -> str | None:
     return traits.passing_obstacle(trainer.model)
 
 
-def _order(prompts: Tensor, has_tokens: Tensor, rows_in_step: int) -> list[int]:
+def _order(batch: Inputs, rows_in_step: int) -> list[int]:
+    prompts, has_tokens, shown = batch["prompt_ids"], batch["completion_mask"].any(1), images.numbers(batch)
     table = torch.cat([prompts, has_tokens[:, None].to(prompts)], dim=1).cpu().numpy()  # one transfer
-    groups, movable = equal_rows(table[:, :-1]), table[:, -1]
+    groups = list(zip(shown, equal_rows(table[:, :-1]), strict=True))
+    # A fully masked row stays, or a micro-batch could end up with no token to take means over.
+    # So does a row without a picture, or one could end up with nothing for the tower.
+    movable = (table[:, -1] != 0) & (np.array(shown) >= 0)
     order = list(range(len(groups)))
     for start in range(0, len(order), rows_in_step):
-        # A fully masked row stays, or a micro-batch could end up with no token to take means over.
         places = [row for row in order[start : start + rows_in_step] if movable[row]]
         for place, row in zip(places, sorted(places, key=groups.__getitem__), strict=True):
             order[place] = row

@@ -29,7 +29,7 @@ class Rules:
             window=window,
             anchor="batch_size or input_ids.size(0)",
             replacement="_regraft.online.rows_per_pass("
-            f"{self._whose}, model, input_ids, attention_mask, logits_to_keep, $MATCH, {support})",
+            f"{self._whose}, model, input_ids, attention_mask, logits_to_keep, $MATCH, {support}, locals())",
             why="Small micro-batches would compute a prompt again for the old policy and the reference.",
         )
 

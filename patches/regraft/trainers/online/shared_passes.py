@@ -5,6 +5,7 @@ sees each micro-batch as usual, on detached log-probs that collect its gradient,
 it all through the model. A run never holds more tokens than one of stock's padded micro-batches.
 """
 
+import contextlib
 import dataclasses
 
 import numpy as np
@@ -17,9 +18,11 @@ from regraft.core import notices
 from regraft.core.changes import overriding
 from regraft.engine import models, ranks
 from regraft.engine.head.softmax import Request
+from regraft.engine.media import spelling
 from regraft.engine.scoring import scorer
 from regraft.engine.scoring.batch import Batch, Scores
 from regraft.engine.scoring.plan import Plan
+from regraft.engine.unsupported import Unsupported
 from regraft.trainers.online import loss_traits, progress
 from regraft.trainers.online.spec import OnlineSpec
 from regraft.trainers.shared.assumptions import Assumptions
@@ -71,9 +74,9 @@ def _holds(parts: list[Inputs], joined: Batch, first_row: int, inputs: Inputs, b
     """Whether the joined batch has this micro-batch from that row on."""
     rows, width = batch.input_ids.shape
     place = slice(first_row, first_row + rows), slice(width)
-    support = parts[first_row // len(parts[0]["prompt_ids"])].get("sampling_mask")
+    part = parts[first_row // len(parts[0]["prompt_ids"])]
     return (
-        support is inputs.get("sampling_mask")
+        all(part.get(name) is inputs.get(name) for name in ("sampling_mask", *spelling.NAMES))
         and (joined.support is None) == (batch.support is None)
         and all(np.array_equal(joined.on_host[table][place], batch.on_host[table]) for table in (0, 1))
     )
@@ -118,8 +121,9 @@ def _joined(
         and scorer.obstacle(plan, batch) is None
         and assumptions.hold(spec.online.shared_passes)
     ):
-        everything = _concatenated(spec, trainer, parts)
-        count = _fitting(everything, inputs["prompt_ids"].shape[1], len(batch.input_ids))
+        with contextlib.suppress(Unsupported):  # a later micro-batch will say why it is not packed
+            everything = _spelt(model, _concatenated(spec, trainer, parts), parts, list(batch.media))
+            count = _fitting(everything, inputs["prompt_ids"].shape[1], len(batch.input_ids))
     if plan.sharded:
         count = ranks.smallest(count)
     if count == 1:
@@ -161,6 +165,20 @@ def _concatenated(spec: OnlineSpec, trainer: OnlineTrainer, parts: list[Inputs])
     scored[:, :-width] = 0
     idle = [rows for part in parts if (rows := loss_traits.idle_rows(spec, trainer, part)) is not None]
     return Batch(column("ids"), mask, scored, idle=torch.cat(idle) if idle else None)
+
+
+def _spelt(model: nn.Module, joined: Batch, parts: list[Inputs], names: list[str]) -> Batch:
+    """With those of the parts' inputs that TRL hands to the model beside the tokens."""
+    if not names:
+        return joined
+    first, *later = ({name: part.get(name) for name in names} for part in parts)
+    for name in spelling.TOKEN_TYPES.intersection(names):
+        width = joined.input_ids.shape[1]
+        first[name] = torch.cat([nn.functional.pad(p[name], (0, width - p[name].shape[1])) for p in parts])
+    found = spelling.read(
+        models.language_model(model), joined.input_ids, joined.attention_mask, first, *later
+    )
+    return dataclasses.replace(joined, spelling=found)
 
 
 def _supports(parts: list[Inputs]) -> Tensor | None:

@@ -1,0 +1,91 @@
+"""Whole runs with images: stock's run, with each distinct picture encoded once a pass."""
+
+import pytest
+import torch
+import transformers
+from transformers import TrainerCallback
+
+from parity.checks import same_run
+from parity.vision import with_images
+from regraft.engine.probe import media
+from regraft.tools.trials import Case, build, differences, measure
+
+slow = pytest.mark.slow
+SMALL = {"batch": 2, "accumulation": 4, "prompt": (20, 24), "completion": (1, 4), "reward_levels": 100}
+
+
+def towers_batches(monkeypatch, model_type):
+    """Fills with each call's pictures, apart from the probe's."""
+    kind = transformers.MODEL_MAPPING[transformers.CONFIG_MAPPING[model_type]]
+    encode, search, seen = kind.get_image_features, media._searched, []
+
+    def get_image_features(self, pixel_values, *args, **kwargs):
+        grids = args[0] if args else kwargs.get("image_grid_thw")
+        parts = pixel_values.split(1 if grids is None else grids.prod(1).tolist())
+        seen.append([part.numpy().tobytes() for part in parts])
+        return encode(self, pixel_values, *args, **kwargs)
+
+    def searched(*args):
+        count, plan = len(seen), search(*args)
+        del seen[count:]
+        return plan
+
+    monkeypatch.setattr(kind, "get_image_features", get_image_features)
+    monkeypatch.setattr(media, "_searched", searched)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("trainer", "model_type", "counts", "lora"),
+    [
+        ("dpo", "qwen2_5_vl", (1, 0, 2), False),
+        ("kto", "gemma3", (1, 2), True),
+        pytest.param("dpo", "llava", (2, 1), True, marks=slow),
+        pytest.param("kto", "qwen3_vl", (1, 0, 2), False, marks=slow),
+    ],
+)
+def test_preferences(trainer, model_type, counts, lora, monkeypatch):
+    seen = towers_batches(monkeypatch, model_type)
+    _, patched = same_run(with_images(Case(trainer, model_type, lora=lora, accumulation=1, steps=1), counts))
+    found = patched.report[trainer].counts
+    assert found["computed tokens"] <= 0.75 * found["padded tokens"]
+    # The policy's and the reference's. KTO's mismatched rows borrow their prompts.
+    stock, ours = seen[:-2], seen[-2:]
+    assert len(stock) == (2 if trainer == "dpo" else 4)
+    assert all(sorted(pictures) == sorted(set(stock[0])) for pictures in ours)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "counts"),
+    [
+        ("qwen3_vl", (1,)),
+        pytest.param("gemma3", (1, 2, 0), marks=slow),
+        pytest.param("llava", (2, 1), marks=slow),
+    ],
+)
+def test_a_groups_micro_batches_share_its_picture(model_type, counts):
+    case = Case("grpo", model_type, **SMALL, steps=1, options={"beta": 0.1})
+    _, patched = same_run(with_images(case, counts))
+    found = patched.report["grpo"].counts
+    assert patched.report["grpo-regroup"].counts["regrouped"] == 1
+    assert found["passes shared by micro-batches"] == 2
+    assert found["packed"] == 4 + 2  # the reference scores each group at once
+    assert found["computed tokens"] < 0.4 * found["padded tokens"]
+
+
+def test_rows_that_go_back_to_trls_order_take_their_pictures_along(tmp_path):
+    class Clamping(TrainerCallback):
+        def on_step_end(self, *_, model, **__):
+            for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
+                weight.register_hook(lambda gradient: torch.clamp(gradient, -1e-2, 1e-2))
+
+    case = Case("grpo", "qwen2_5_vl", **SMALL | {"accumulation": 2}, options={"steps_per_generation": 4})
+    runs = []
+    for patched in (False, True):
+        run = build(with_images(case, (1, 2)), tmp_path, patched=patched)
+        run.trainer.add_callback(Clamping)
+        runs.append(measure(run))
+    assert differences(*runs) == []
+    assert run.report["grpo-regroup"].counts["regrouped"] == 1
+    for ours, stocks in zip(*(one.trainer._buffered_inputs for one in runs), strict=True):
+        assert all(torch.equal(ours[name], stocks[name]) for name in ("pixel_values", "image_grid_thw"))
