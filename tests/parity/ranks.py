@@ -18,6 +18,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 
 from parity.checks import TRAINERS, tier
 from parity.families import DELTA_NET
+from parity.vision import with_images
 from regraft.tools.trials import Case, build, differences, measure
 from regraft.tools.trials.data import EOS
 from regraft.tools.trials.models import model_folder
@@ -96,6 +97,11 @@ SCENARIOS = {
         "packed",
     ),
     "hybrid": (Case("dpo", "qwen3_5_text", DELTA_NET, steps=1, options=REENTRANT), None, "packed"),
+    "images": (
+        with_images(Case("grpo", "llava", batch=2, accumulation=4, steps=1, lora=False)),
+        None,
+        "packed",
+    ),
     "other-tier": (Case("dpo"), mix_rows_on_second_rank, ("packed", "rows")),
     "alone": (Case("grpo"), score_on_first_rank_alone, "packed"),
     "gradient-hook": (Case("grpo", batch=2, accumulation=4), clamp_gradients_on_second_rank, "packed"),

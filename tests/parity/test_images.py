@@ -49,10 +49,11 @@ def test_preferences(trainer, model_type, counts, lora, monkeypatch):
     _, patched = same_run(with_images(Case(trainer, model_type, lora=lora, accumulation=1, steps=1), counts))
     found = patched.report[trainer].counts
     assert found["computed tokens"] <= 0.75 * found["padded tokens"]
-    # The policy's and the reference's. KTO's mismatched rows borrow their prompts.
-    stock, ours = seen[:-2], seen[-2:]
-    assert len(stock) == (2 if trainer == "dpo" else 4)
-    assert all(sorted(pictures) == sorted(set(stock[0])) for pictures in ours)
+    passes = 2 if trainer == "dpo" else 4
+    stock, ours = seen[:passes], seen[passes:]
+    assert 2 <= len(ours) <= 3  # KTO's mismatched rows borrow as much of their prompts as fits
+    assert sorted(ours[0]) == sorted(set(stock[0]))
+    assert all(len(pictures) == len(set(pictures)) for pictures in ours)
 
 
 @pytest.mark.parametrize(

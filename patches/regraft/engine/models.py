@@ -16,6 +16,11 @@ def language_model(model: nn.Module) -> Any:
     return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
 
 
+def holder_of(language_model: nn.Module, name: str) -> Any:
+    """The part that has this attribute, or None. A model with a head may only pass its calls on to it."""
+    return next((part for part in (*language_model.children(), language_model) if hasattr(part, name)), None)
+
+
 def without_ddp(model: nn.Module) -> nn.Module:
     """For a pass that other ranks may not make: DDP's own forward can broadcast buffers."""
     return model.module if isinstance(model, DistributedDataParallel) else model

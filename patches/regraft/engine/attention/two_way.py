@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from regraft.engine import devices
 from regraft.engine.attention import blocks, flex, masks
@@ -53,9 +54,13 @@ class TwoWay:
             self._masks[kind] = masks.aligned(self._visible(bounds, window), kind[1])
         if backend.name == flex.NAME:
             backend = blocks.with_dense_masks(backend)
-        (query,), (key, value) = queries(query), keys(key, value)
-        with devices.without_cudnn_attention():
-            rows = backend(query, key, value, self._masks[kind])
+
+        def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            with devices.without_cudnn_attention():
+                return backend(*queries(query), *keys(key, value), self._masks[kind])
+
+        # Kept for the backward pass beside the causal call's tensors, these would be more than stock keeps.
+        rows = checkpoint(attend, query, key, value, use_reentrant=False)
         return causal.index_copy(1, places, rows.flatten(0, 1).index_select(0, real)[None].to(causal.dtype))
 
     def _on(self, device: torch.device) -> tuple[Copies, Copies, list[Tensor]]:

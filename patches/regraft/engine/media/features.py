@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from regraft.core.changes import overriding
+from regraft.engine import models
 from regraft.engine.attention.gathering import Copies
 from regraft.engine.media import pictures
 from regraft.engine.media.spelling import Spelling
@@ -31,9 +32,9 @@ def once_each(
     owners = spelling.owners(letters)
     letters, owners = letters[owners >= 0], owners[owners >= 0]
     if not spelling.pictures or not (len(owners) or always):
-        yield spelling.empty
+        yield {} if spelling.pictures else spelling.whole
         return
-    encoder = next((part for part in (model.base_model, model) if hasattr(part, _ENCODE)), None)
+    encoder = models.holder_of(model, _ENCODE)
     if encoder is None:
         raise Unsupported(f"it has no {_ENCODE}")
     used = np.unique(owners) if len(owners) else np.zeros(1, np.int64)
@@ -41,7 +42,8 @@ def once_each(
     places = (lengths.cumsum() - lengths)[np.searchsorted(used, owners)] + letters - spelling.starts[owners]
     spread = _Spread(places, int(lengths.sum()), model.config.get_text_config().hidden_size)
     with overriding(encoder, _ENCODE, functools.partial(_encoded, getattr(encoder, _ENCODE), spread)):
-        yield pictures.joined([spelling.pictures[owner] for owner in used])
+        whole = spelling.whole if len(used) == len(spelling.pictures) else None  # needs no copy
+        yield whole or pictures.joined([spelling.pictures[owner] for owner in used])
 
 
 def _encoded(encode: Callable[..., Any], spread: "_Spread", *args: Any, **kwargs: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from regraft.engine import models
 from regraft.engine.attention.gathering import padded
 from regraft.engine.media.pictures import GRID
 from regraft.engine.media.spelling import Spelling
@@ -15,7 +16,7 @@ _COUNT = "get_rope_index"
 
 
 def has_axes(model: Any) -> bool:
-    return hasattr(model.base_model, _COUNT)
+    return models.holder_of(model, _COUNT) is not None
 
 
 def by_axis(model: Any, spelling: Spelling, layout: Layout) -> np.ndarray:
@@ -25,7 +26,7 @@ def by_axis(model: Any, spelling: Spelling, layout: Layout) -> np.ndarray:
     tables = {"input_ids": spelling.ids(letters), "attention_mask": real, **spelling.token_types(letters)}
     if grids := [picture.grid for picture in spelling.shown(letters)]:
         tables[GRID] = np.array(grids)
-    count = getattr(model.base_model, _COUNT)
+    count = getattr(models.holder_of(model, _COUNT), _COUNT)
     wanted = inspect.signature(count).parameters
     by_row = count(**{name: torch.from_numpy(x).long() for name, x in tables.items() if name in wanted})[0]
     by_key = np.empty((len(by_row), len(layout.tokens) + len(layout.borrowed)), np.int64)

@@ -29,7 +29,7 @@ class Spelling:
     starts: np.ndarray  # each one's first letter, and then the letter after the last
     image_token: int
     marks: dict[str, bool]  # for each input of token types: whether it is 1 in pictures, or 0 throughout
-    empty: dict[str, Tensor]  # the images' tensors of a batch that has none
+    whole: dict[str, Tensor]  # the images' tensors as given, if they hold just the distinct pictures, or none
     touching: bool  # one picture follows another at once
     exceeds_window: bool  # a picture is longer than the model's sliding window
     source: Any  # the pixels. Batches with the same ones have the same letters
@@ -37,7 +37,7 @@ class Spelling:
     @property
     def kind(self) -> Hashable:
         """A model treats batches of one kind in one way."""
-        names = frozenset(self.pictures[0].tensors if self.pictures else self.empty)
+        names = frozenset(self.pictures[0].tensors if self.pictures else self.whole)
         return names, tuple(self.marks.items()), bool(self.pictures), self.exceeds_window
 
     def ids(self, letters: np.ndarray) -> np.ndarray:
@@ -100,7 +100,7 @@ def read(
         np.array(starts),
         image_token,
         marks,
-        empty={} if shown else given,
+        whole={} if len(distinct) < len(shown) or (shown and more) else given,
         touching=len(runs) < len(shown),
         exceeds_window=known is not None and known.window is not None and longest > known.window,
         source=inputs.get(pictures.PIXELS),

@@ -96,7 +96,7 @@ def _searched(model: nn.Module, plan: Plan, spelt: Spelling, device: torch.devic
         best = min(errors, key=errors.__getitem__)
         if errors[best] < plan.tolerance:
             return replace(plan, media=best)
-    held = "images" if spelt.pictures else ", ".join([*spelt.marks, *spelt.empty])
+    held = "images" if spelt.pictures else ", ".join([*spelt.marks, *spelt.whole])
     return replace(plan, tier="rows", reason=f"when packed with {held}, {reason}")
 
 
@@ -114,7 +114,8 @@ def _treatments(language_model: Any, plan: Plan, spelt: Spelling) -> list[Treatm
 
 def _trial(model: nn.Module, plan: Plan, spelt: Spelling, device: torch.device) -> tuple[Batch, Tensor]:
     """Two rows with the same pictures and one with others, and the model's own log-probs for them."""
-    language_model, padding = models.language_model(model), np.full(_MARGIN, -1)
+    language_model = models.language_model(model)
+    padding = np.full(0 if plan.lone_rows_see_padding else _MARGIN, -1)
     spelt, prompt, other = _prompts(spelt)
     ends = [readings.tiny_batch(language_model, torch.device("cpu"), (end,)) for end in _ENDS]
     starts = np.r_[padding, prompt], np.r_[padding, prompt], other
@@ -164,11 +165,11 @@ def _inputs(spelt: Spelling, letters: np.ndarray, device: torch.device) -> dict[
     """What a processor would give for these rows, in which padding is -1."""
     tables = {"input_ids": spelt.ids(letters.clip(min=0)), "attention_mask": letters >= 0}
     tables |= spelt.token_types(letters)
-    images = pictures.joined(spelt.shown(letters)) if spelt.pictures else spelt.empty
+    images = pictures.joined(spelt.shown(letters)) if spelt.pictures else spelt.whole
     return {name: torch.from_numpy(table).long().to(device) for name, table in tables.items()} | images
 
 
 def _keeping_offsets(language_model: Any) -> Any:
     """Qwen's models remember from a pass how far its pictures moved the positions."""
-    parts = (part for part in (language_model, language_model.base_model) if "rope_deltas" in vars(part))
-    return overriding_all([(part, "rope_deltas", part.rope_deltas) for part in parts])
+    holder = models.holder_of(language_model, "rope_deltas")
+    return overriding_all([] if holder is None else [(holder, "rope_deltas", holder.rope_deltas)])
