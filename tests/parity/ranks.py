@@ -96,9 +96,9 @@ SCENARIOS = {
         mask_everything_on_second_rank,
         "packed",
     ),
-    "hybrid": (Case("dpo", "qwen3_5_text", DELTA_NET, steps=1, options=REENTRANT), None, "packed"),
+    "hybrid": (Case("dpo", "qwen3_5_text", DELTA_NET, steps=1, options=CHECKPOINTING), None, "packed"),
     "images": (
-        with_images(Case("grpo", "llava", batch=2, accumulation=4, steps=1, lora=False)),
+        with_images(Case("grpo", "llava", batch=2, accumulation=4, steps=1)),
         None,
         "packed",
     ),
