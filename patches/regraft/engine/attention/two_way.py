@@ -56,8 +56,9 @@ class TwoWay:
             backend = blocks.with_dense_masks(backend)
 
         def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            (query,), (key, value) = queries(query), keys(key, value)
             with devices.without_cudnn_attention():
-                return backend(*queries(query), *keys(key, value), self._masks[kind])
+                return backend(query, key, value, self._masks[kind])
 
         # Kept for the backward pass beside the causal call's tensors, these would be more than stock keeps.
         rows = checkpoint(attend, query, key, value, use_reentrant=False)

@@ -32,7 +32,7 @@ def once_each(
     owners = spelling.owners(letters)
     letters, owners = letters[owners >= 0], owners[owners >= 0]
     if not spelling.pictures or not (len(owners) or always):
-        yield {} if spelling.pictures else spelling.whole
+        yield spelling.empty
         return
     encoder = models.holder_of(model, _ENCODE)
     if encoder is None:

@@ -35,9 +35,14 @@ class Spelling:
     source: Any  # the pixels. Batches with the same ones have the same letters
 
     @property
+    def empty(self) -> dict[str, Tensor]:
+        """The images' tensors of a batch that has none."""
+        return {} if self.pictures else self.whole
+
+    @property
     def kind(self) -> Hashable:
         """A model treats batches of one kind in one way."""
-        names = frozenset(self.pictures[0].tensors if self.pictures else self.whole)
+        names = frozenset(self.pictures[0].tensors if self.pictures else self.empty)
         return names, tuple(self.marks.items()), bool(self.pictures), self.exceeds_window
 
     def ids(self, letters: np.ndarray) -> np.ndarray:

@@ -96,7 +96,7 @@ def _searched(model: nn.Module, plan: Plan, spelt: Spelling, device: torch.devic
         best = min(errors, key=errors.__getitem__)
         if errors[best] < plan.tolerance:
             return replace(plan, media=best)
-    held = "images" if spelt.pictures else ", ".join([*spelt.marks, *spelt.whole])
+    held = "images" if spelt.pictures else ", ".join([*spelt.marks, *spelt.empty])
     return replace(plan, tier="rows", reason=f"when packed with {held}, {reason}")
 
 
@@ -165,7 +165,7 @@ def _inputs(spelt: Spelling, letters: np.ndarray, device: torch.device) -> dict[
     """What a processor would give for these rows, in which padding is -1."""
     tables = {"input_ids": spelt.ids(letters.clip(min=0)), "attention_mask": letters >= 0}
     tables |= spelt.token_types(letters)
-    images = pictures.joined(spelt.shown(letters)) if spelt.pictures else spelt.whole
+    images = pictures.joined(spelt.shown(letters)) if spelt.pictures else spelt.empty
     return {name: torch.from_numpy(table).long().to(device) for name, table in tables.items()} | images
 
 

@@ -137,7 +137,9 @@ def _store(
     lengths, tokens = lending.prefixes(layout, borrowers, most)
     if not sizes.repays_loan(device, tokens):
         return None
-    return dataclasses.replace(KeyStore.for_prefixes(layout, lengths, device), pixels=_pixels(batch))
+    store = KeyStore.for_prefixes(layout, lengths, device)
+    store.pixels = _pixels(batch)
+    return store
 
 
 def _pixels(batch: Batch) -> Tensor | None:
