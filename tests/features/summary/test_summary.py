@@ -43,7 +43,7 @@ def test_a_run_that_gains_nothing_says_so_and_why(capsys):
 
 def test_savings_that_the_users_code_voids_are_listed_as_off(tmp_path, capsys):
     run = build(Case("dpo", steps=1), tmp_path, patched=True)
-    run.trainer.model.get_decoder().layers[0].register_forward_hook(lambda *_: None)
+    run.trainer.model.get_base_model().model.layers[0].register_forward_hook(lambda *_: None)
     measure(run)
     on, _, off = next(line for line in said(capsys) if " On: " in line).partition(" Off: ")
     assert "the tiled head" in on and off.startswith("packing (") and "<lambda>" in off

@@ -29,6 +29,8 @@ def held(weight):
 @pytest.mark.parametrize("in_4_bits", [False, True])
 @pytest.mark.parametrize("kind", MODELS)
 def test_the_weights_are_the_loaded_models(kind, in_4_bits):
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip("this release of transformers lacks the family")
     loading = {"dtype": "bfloat16"}
     if in_4_bits:
         pytest.importorskip("bitsandbytes")

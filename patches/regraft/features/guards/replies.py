@@ -61,7 +61,7 @@ def _incomplete(text: str, source: str, kinds: str, cause: str | None) -> Incomp
     incomplete = Incomplete(text)
     incomplete.problem = (
         f"{source} replied with a block of type {kinds}, which would not reach the model: {cause}. "
-        "Return text that describes it instead."
+        "Return text that describes it instead, or set REGRAFT_DISABLE=guards-replies to go on without it."
     )
     return incomplete
 

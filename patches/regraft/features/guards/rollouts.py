@@ -16,16 +16,16 @@ def check_alignment(
     given = {name: rows for name, rows in per_token.items() if rows is not None}
     for name, rows in {"prompt_ids": prompts, "completion_ids": completions, **given}.items():
         if len(rows) != count:
-            raise ValueError(
+            raise _refusal(
                 f"{source} gave {len(rows)} rows of {name} for {count} prompts. Return one for each."
             )
     for index, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
         for name, ids in (("prompt_ids", prompt), ("completion_ids", completion)):
             if len(ids) == 0:
-                raise ValueError(f"{source} gave row {index} empty {name}. Return at least one token.")
+                raise _refusal(f"{source} gave row {index} empty {name}. Return at least one token.")
         for name, rows in given.items():
             if problem := _problem(name, rows[index], len(completion)):
-                raise ValueError(f"{source} gave row {index} {problem}.")
+                raise _refusal(f"{source} gave row {index} {problem}.")
 
 
 def _problem(name: str, values: Sequence[Any] | None, length: int) -> str | None:
@@ -49,7 +49,7 @@ def check_extension(row: int, sampled: list[int], next_turn: Sequence[int], toke
     pairs = enumerate(zip(sampled, next_turn, strict=False))
     at = next((index for index, (one, other) in pairs if one != other), len(next_turn))
     was, now = (tokenizer.decode(ids[at : at + 8]) for ids in (sampled, next_turn))
-    raise ValueError(
+    raise _refusal(
         f"The next turn of row {row} does not extend the tokens that were sampled: at token {at} "
         f"the model had {was!r}, and the chat template renders {now!r}. Masks would fit other tokens. "
         "Use TRL 0.29.1 or later, which appends to the sampled tokens, or a template that reproduces them."
@@ -63,8 +63,12 @@ def check_placeholders(placeholders: list[int], images: list[int], grids: Tensor
         exact = None if needed is None else int(needed[row].sum())
         if found < count or (found and not count) or exact not in (None, found):
             needs = "" if exact is None else f", which need {exact}"
-            raise ValueError(
+            raise _refusal(
                 f"Row {row} has {found} image placeholder tokens for {count} images{needs}. "
                 "Tokenize each prompt and reply together with its images, with a chat template that renders "
                 "them, and do not cut a sequence inside an image."
             )
+
+
+def _refusal(text: str) -> ValueError:
+    return ValueError(f"{text} To train on it as it is, set REGRAFT_DISABLE=guards-rollouts.")

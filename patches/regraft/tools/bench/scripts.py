@@ -112,11 +112,13 @@ def train(script: Script, patched: bool, budget: Budget = UNLIMITED) -> runs.Mea
         meter, watcher = Meter(run.step_seconds, run.step_tokens), runs.Watcher(run, False, budget)
         for callback in (gradients, meter, watcher):
             trainer.add_callback(callback)
+        completions = _Completions(trainer)
         if case.spec.samples:
-            _record_completions(trainer, run.completions)
+            trainer.add_callback(completions)
         with meter.watching(trainer.model):
             trainer.train()
     run.update = torch.cat([part.float().cpu() for part in gradients.parts] or [torch.zeros(1)])
+    run.completions = completions.by_step()
     run.logs = [entry for entry in trainer.state.log_history if "loss" in entry]
     return runs.finished(run, watcher)
 
@@ -170,15 +172,25 @@ def _trainer(script: Script, patched: bool, path: str) -> Any:
     raise RuntimeError(f"trl.scripts.{script.trainer} ended without training")
 
 
-def _record_completions(trainer: Any, seen: list[Any]) -> None:
-    """From the tokenizer, because a reward function may be a model, or asynchronous."""
-    decode = trainer.processing_class.batch_decode
+class _Completions(transformers.TrainerCallback):
+    """The tokens of the batch that each step ended in. Reward functions may be models, or asynchronous."""
 
-    def recording(*args: Any, **kwargs: Any) -> Any:
-        seen.extend(texts := decode(*args, **kwargs))
-        return texts
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._parts: list[list[tuple[torch.Tensor, torch.Tensor]]] = []
 
-    trainer.processing_class.batch_decode = recording
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        batch = self._trainer._buffered_inputs
+        self._parts.append([(part["completion_ids"], part["completion_mask"]) for part in batch])
+
+    def by_step(self) -> list[list[list[int]]]:
+        """Sorted, because regrouping moves rows."""
+        return [
+            sorted(
+                row[kept.bool()].tolist() for ids, mask in step for row, kept in zip(ids, mask, strict=True)
+            )
+            for step in self._parts
+        ]
 
 
 class _Gradients(transformers.TrainerCallback):

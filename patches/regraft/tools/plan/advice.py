@@ -146,6 +146,8 @@ def _remedy(job: Job, config: Any, card: int) -> dict[str, Any] | None:
         except ValueError:  # PEFT has no default layers for some models
             continue
         if sum(_peak(other, card)[1].values()) < 0.97 * sum(_peak(job, card)[1].values()):
+            if "gradient_checkpointing" in change and settings.activation_checkpointing is not None:
+                change = {"activation_checkpointing": True}  # the user's name for it, which wins
             job, changed = other, changed | change
             if split := _best_split(job, card):
                 return changed | _new_in(split, job.settings)

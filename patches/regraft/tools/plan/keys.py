@@ -13,7 +13,7 @@ _WEIGHTLESS = re.compile(
     r"""(logging|log|save|hub|push_to_hub|dataset|dataloader|warmup|lr_scheduler|adam|wandb|report)(_.*)?
     |model_name_or_path|datasets|output_dir|overwrite_output_dir|run_name|project|disable_tqdm|(data_)?seed
     |learning_rate|weight_decay|max_grad_norm|max_steps|num_train_epochs|resume_from_checkpoint|tf32
-    |lora_(alpha|dropout|task_type)|use_rslora|bnb_4bit_(quant_type|quant_storage)|disable_dropout|trust_remote_code
+    |lora_(alpha|task_type)|use_rslora|bnb_4bit_(quant_type|quant_storage)|trust_remote_code
     |temperature|top_[kp]|min_p|repetition_penalty|epsilon(_high)?|delta|scale_rewards|reward_weights
     |mask_truncated_completions|num_completions_to_print|num_iterations|importance_sampling_level
     |label_smoothing|(un)?desirable_weight|truncation_mode|remove_unused_columns|shuffle_dataset

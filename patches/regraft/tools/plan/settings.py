@@ -13,7 +13,11 @@ DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 USUAL_LENGTH = 512  # tokens of a prompt or a completion, where nothing says
 LIMITS = ("max_length", "max_prompt_length", "max_completion_length")
 
-_DEFAULTS: dict[str, dict[str, Any]] = {"rloo": {"beta": 0.05, "num_generations": 2}}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "grpo": {"disable_dropout": False},
+    "rloo": {"disable_dropout": False, "beta": 0.05, "num_generations": 2},
+    "sft": {"disable_dropout": False},
+}
 _TRUTHS = dict.fromkeys(("yes", "true", "t", "y", "1"), True) | dict.fromkeys(
     ("no", "false", "f", "n", "0"), False
 )
@@ -41,6 +45,8 @@ class Settings:
     lora_target_modules: list | str | None = None
     lora_target_parameters: list | None = None
     lora_modules_to_save: list | None = None
+    lora_dropout: float | int = 0.05
+    disable_dropout: bool = True
     use_dora: bool = False
     load_in_4bit: bool = False
     load_in_8bit: bool = False
