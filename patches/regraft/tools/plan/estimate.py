@@ -222,7 +222,7 @@ class _Step:
         return self.shape.inner_kept * self.shape.inner * self.computed + self._inputs_kept(mlp=True)
 
     def _inputs_kept(self, mlp: bool) -> float:
-        """A trained projection keeps its input: a copy of its own if it casts or drops, else the shared one."""
+        """A trained projection keeps its input: its own copy if it casts or drops, else the shared one."""
         inputs = self.shape.mlp_inputs if mlp else self.shape.attention_inputs
         if not self.full and self.settings.lora_dropout and not self.settings.disable_dropout:
             mask = self._adapter_bytes() if self.settings.use_cpu else 1
