@@ -23,7 +23,9 @@ def read(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is over 1 MiB, so it is no config file")
     try:
         stored = yaml.safe_load(text)
-    except (yaml.YAMLError, RecursionError) as error:
+    except yaml.reader.ReaderError as error:
+        raise ValueError(f"{path} is not text at byte {error.position}: save it as UTF-8") from error
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         hint = "\nYAML allows no tab here: use spaces" if "'\\t'" in str(error) else ""
         raise ValueError(f"{path} is not YAML or JSON: {error}{hint}") from error
     if not isinstance(stored, dict):

@@ -165,3 +165,23 @@ def test_fused_experts_stay_unquantised_and_other_formats_are_refused():
 def test_layers_of_several_widths():
     transformers.Gemma4TextConfig().save_pretrained("model")
     assert plan("--trainer grpo --card h200 --set dtype=bfloat16")["peak_bytes"] > 0
+
+
+SAVED = "use_peft: true\nmax_length: 2048\nlora_target_modules:\n  - q_proj\n"
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        (SAVED.replace("\n", "  \r\n").encode("utf-16"), ""),
+        (SAVED.replace("  -", "\t-").encode(), "use spaces"),
+        (f"# caf\xe9\n{SAVED}".encode("cp1252"), "save it as UTF-8"),
+        (SAVED.replace("max_", "\u200bmax_").encode(), "is not a setting's name"),
+        (SAVED.replace("max_", "max-").encode(), "did you mean max_length?"),
+    ],
+    ids=["utf-16", "tab", "cp1252", "zero width", "dash"],
+)
+def test_a_file_as_people_save_it_is_read_or_its_fault_is_named(saved, message, tmp_path):
+    (tmp_path / "run.yaml").write_bytes(saved)
+    result = run("model --trainer dpo --config run.yaml")
+    assert message in result.stderr and ("1024 + 1024 tokens" in result.stdout) == (not message)

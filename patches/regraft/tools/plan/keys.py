@@ -1,6 +1,7 @@
 """Sort a config file's keys: used, of no weight for memory, or named as not counted."""
 
 import contextlib
+import difflib
 import json
 import re
 from collections.abc import Mapping
@@ -32,7 +33,6 @@ _REASONS = {
     r"async_grpo_prefetch|ref_model_ema_alpha": "its copy of the trained weights would come on top",
     r"activation_offloading|.*_checkpointing_kwargs": "offloaded or skipped checkpoints are not modelled",
 }
-_OTHERWISE = "the estimate does not model it"
 
 
 def sort(stored: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
@@ -44,8 +44,13 @@ def sort(stored: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
                 used[name] = settings.from_text(name, value)
         elif not _is_weightless(name, value):
             reasons = (reason for pattern, reason in _REASONS.items() if re.fullmatch(pattern, name))
-            ignored[shown] = next(reasons, _OTHERWISE)
+            ignored[shown] = next(reasons, None) or _unknown(name)
     return used, ignored
+
+
+def _unknown(name: str) -> str:
+    near = difflib.get_close_matches(name.lower(), settings.NAMES, 1, 0.85)
+    return "the estimate does not model it" + "".join(f" (did you mean {known}?)" for known in near)
 
 
 def _flattened(stored: Mapping[str, Any]) -> list[tuple[str, str, Any]]:
