@@ -203,8 +203,12 @@ class _Step:
         return max(self._attention_kept(), self._mixer_kept())
 
     def _mixer_kept(self) -> float:
-        """A convolution or state-space module sees whole rows."""
-        return self.rows * (self.job.prompt + self.job.completion) * (self.shape.mixer_bytes or 0)
+        """A convolution or state-space module sees whole rows; the two norms of its layer, packed tokens."""
+        if not self.shape.mixers:
+            return 0
+        norms = 2 * self.shape.hidden * (4 + (self.stored if self.full else 0))
+        whole_rows = self.rows * (self.job.prompt + self.job.completion)
+        return whole_rows * (self.shape.mixer_bytes or 0) + self.tokens * norms
 
     def _attention_kept(self) -> float:
         shape = self.shape
