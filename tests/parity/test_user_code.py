@@ -4,10 +4,15 @@ import contextlib
 import functools
 import logging
 import sys
+import traceback
+from unittest import mock
 
 import pytest
 import torch
+from torch.nn.utils import prune
 from transformers import TemperatureLogitsWarper, TrainerCallback
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import regraft
 from parity.checks import TRL, tier
@@ -67,6 +72,7 @@ class Clipping:
 
 
 class Halving(TrainerCallback):
+    @torch.no_grad()  # a library's decorator does not make it the library's
     def on_substep_end(self, *_, model, **__):
         for weight in model.parameters():
             weight.grad /= 2
@@ -119,6 +125,16 @@ def test_code_that_sees_each_micro_batch_keeps_them_as_trl_made_them(change, nam
     assert named in line and "regrouping" in line and "packing" not in line
 
 
+@pytest.mark.parametrize(("length", "off"), [(6, ("shared", "regrouped")), (8, ())])
+def test_a_loader_of_the_users_matters_if_an_epoch_ends_within_a_step(length, off, same_run):
+    class Short:
+        def get_train_dataloader(self):
+            batches = list(super().get_train_dataloader())[:length]
+            return torch.utils.data.DataLoader(batches, batch_size=None, collate_fn=list)
+
+    assert savings(same_run(GRPO.but(steps=3 if off else 1), mixing_in(Short))) == only_off(*off)
+
+
 @pytest.mark.skipif(TRL.release < (0, 27), reason="the mask is newer")
 def test_an_override_of_a_method_that_the_loss_calls(same_run):
     class Relative:
@@ -149,6 +165,23 @@ def subclass_a_layer(trainer):
     mlp.__class__ = Noisy
 
 
+def compile_a_layer(trainer):
+    layer = trainer.model.model.layers[0]
+    layer.mlp = torch.compile(layer.mlp, backend="eager")
+
+
+def wrap_a_layer_in_an_object(trainer):
+    trainer.model.model.layers[0].mlp.forward = Wrapper(trainer.model.model.layers[0].mlp).forward
+
+
+class Wrapper:
+    def __init__(self, module):
+        self.module, self.inner = module, module.forward
+
+    def forward(self, states):
+        return by_width(self.module, None, self.inner(states))
+
+
 def hook_the_embeddings(trainer):
     trainer.model.get_input_embeddings().register_forward_hook(by_width)
 
@@ -159,7 +192,14 @@ def hook_a_backward_pass(trainer):
 
 @pytest.mark.parametrize(
     ("case", "change"),
-    [(GRPO, hook_the_embeddings), (DPO, wrap_a_layer), (KTO, subclass_a_layer), (DPO, hook_a_backward_pass)],
+    [
+        (GRPO, hook_the_embeddings),
+        (DPO, wrap_a_layer),
+        (KTO, subclass_a_layer),
+        (DPO, hook_a_backward_pass),
+        (DPO, compile_a_layer),
+        (DPO, wrap_a_layer_in_an_object),
+    ],
     ids=lambda value: getattr(value, "trainer", None) or value.__name__,
 )
 def test_code_in_the_layers_sees_stocks_rows_and_the_head_stays_tiled(case, change, same_run):
@@ -180,6 +220,74 @@ def test_a_hook_sees_no_trial_and_stocks_calls_in_stocks_order(same_run):
     for case in (GRPO.with_options(num_iterations=2), KTO):
         same_run(case, watch)
         assert seen[-1] == seen[-2]
+
+
+class Recording(torch.nn.Sequential):
+    def forward(self, states):
+        self.keep(output := super().forward(states))
+        return output
+
+    def keep(self, output):
+        self.outputs.append(output)
+
+
+def test_a_layer_that_keeps_what_it_sees_gets_stocks_calls_and_no_others(same_run):
+    def penalise(trainer):
+        layer, loss = trainer.model.model.layers[0], trainer.compute_loss
+        layer.mlp = Recording(layer.mlp)
+        layer.mlp.outputs = outputs = []
+        trainer.compute_loss = lambda *a, **k: loss(*a, **k) + outputs.pop(0).square().mean()
+
+    assert "Recording.forward, which keeps state" in same_run(DPO, penalise).said[0]
+
+
+def test_an_attention_function_that_keeps_what_it_sees(same_run, monkeypatch):
+    seen = []
+
+    def watch(_):
+        seen.append(shapes := [])
+
+        def attend(module, query, *arguments, **options):
+            shapes.append(query.shape)
+            return sdpa_attention_forward(module, query, *arguments, **options)
+
+        monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa", attend)
+
+    assert "which keeps state, as attention" in same_run(DPO, watch).said[0] and seen[0] == seen[1]
+
+
+def test_a_layers_class_that_changes_in_the_middle_of_a_run_is_probed_again(same_run):
+    def change_later(trainer):
+        mlp = trainer.model.model.layers[0].mlp
+        stock = type(mlp)
+        mlp.__class__ = type("Changing", (stock,), {})
+
+        class Changing(TrainerCallback):
+            def on_step_end(self, *_, **__):
+                type(mlp).forward = mixed
+
+        def mixed(self, states):
+            return stock.forward(self, states) + states.mean(1, keepdim=True)
+
+        trainer.add_callback(Changing)
+
+    assert tier(same_run(DPO.but(steps=2), change_later)) != "packed"
+
+
+def test_pruning_and_a_plain_layer_of_the_users_cost_nothing(same_run):
+    class Scaled(torch.nn.Sequential):
+        def forward(self, states):
+            parts = []
+            parts.append(super().forward(states))
+            return 2 * parts[0]
+
+    def change(trainer):
+        layer = trainer.model.model.layers[0]
+        prune.l1_unstructured(layer.mlp.up_proj, "weight", 0.3)
+        layer.mlp = Scaled(layer.mlp)
+
+    run = same_run(DPO, change)
+    assert tier(run) == "packed" and not run.said
 
 
 def test_a_hook_on_the_head_that_comes_in_the_middle_of_a_run(same_run):
@@ -221,6 +329,17 @@ def test_a_wrapper_around_generate_gets_stocks_calls(same_run):
     assert savings(run) == only_off("decoded") and "cool_each_call.cooling" in run.said[0]
 
 
+def test_a_wrapper_around_a_part_of_generate_gets_no_trial(same_run):
+    counts = []
+
+    def count(trainer):
+        counts.append(spy := mock.Mock(wraps=trainer.model._get_logits_processor))
+        trainer.model._get_logits_processor = spy
+
+    same_run(GRPO, count)
+    assert [spy.call_count for spy in counts] == [1, 1]
+
+
 def test_a_harmless_wrapper_around_generate_gets_no_trial_prompts(same_run):
     run = same_run(GRPO.but(steps=2), lambda trainer: regraft.harmless(cool_each_call(trainer)))
     assert savings(run) == only_off() and not run.said
@@ -235,6 +354,17 @@ def test_observers_and_what_is_declared_harmless_cost_nothing(same_run):
         def training_step(self, *arguments, **options):
             return super().training_step(*arguments, **options)
 
+    class Decorated:
+        @regraft.harmless
+        @torch.enable_grad()
+        def compute_loss(self, *arguments, **options):
+            return super().compute_loss(*arguments, **options)
+
+    @regraft.harmless
+    class Watching(TrainerCallback):
+        def on_substep_end(self, *_, **__):
+            pass
+
     class Logging(TrainerCallback):
         def on_log(self, *_, **__):
             pass
@@ -245,6 +375,8 @@ def test_observers_and_what_is_declared_harmless_cost_nothing(same_run):
 
     def observe(trainer):
         mixing_in(Counting)(trainer)
+        mixing_in(Decorated)(trainer)
+        trainer.add_callback(type("Derived", (Watching,), {}))
         trainer.add_callback(Logging)
         trainer.add_callback(regraft.harmless(Timing()))
         trainer.model.register_forward_hook(logger["log"])
@@ -279,6 +411,33 @@ def test_training_again_after_an_interruption_between_micro_batches(micro_batche
     run = same_run(GRPO.but(steps=2), lambda trainer: trainer.add_callback(Interrupting), twice)
     # Half a step in, pairs of micro-batches still share a step.
     assert run.report["grpo-regroup"].counts["regrouped"] == (1 if micro_batches == 1 else 3)
+
+
+@pytest.mark.parametrize("place", ["probe.search", "generation.trials"])
+def test_an_interruption_leaves_the_model_with_its_own_code_and_the_users(place, tmp_path, monkeypatch):
+    def interrupt(*arguments):
+        if any(frame.f_globals["__name__"].endswith(place) for frame, _ in traceback.walk_stack(None)):
+            raise KeyboardInterrupt
+        return silu(*arguments)
+
+    def parts():
+        return [
+            (
+                vars(module).get("forward"),
+                dict(module._forward_hooks),
+                [*map(id, module._parameters.values())],
+            )
+            for module in model.modules()
+        ]
+
+    trainer, silu = build(GRPO, tmp_path, patched=True).trainer, torch.nn.functional.silu
+    model = trainer.model
+    model.model.norm.register_forward_hook(regraft.harmless(lambda *_: None))
+    before = parts()
+    monkeypatch.setattr(torch.nn.functional, "silu", lambda states, **_: interrupt(states))
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    assert parts() == before and all(weight.requires_grad for weight in model.parameters())
 
 
 def test_a_training_loop_of_the_users_own(tmp_path, caplog):

@@ -14,6 +14,7 @@ _LIBRARIES = (
     *("accelerate", "bitsandbytes", "compressed_tensors", "deepspeed", "hqq", "liger_kernel", "peft"),
     *("regraft", "torchao", "transformers", "transformers_modules", "trl"),
     *("torch.amp", "torch.distributed", "torch.nn.modules", "torch.nn.parallel", "torch.utils._contextlib"),
+    *("torch.nn.utils.prune", "torch.nn.utils.weight_norm"),
 )
 # Theirs only log.
 _OBSERVERS = (
@@ -21,6 +22,9 @@ _OBSERVERS = (
     *("tensorboardX", "torch.profiler", "torch.utils.flop_counter", "torch.utils.module_tracker"),
     *("torch.utils.tensorboard", "trackio", "wandb"),
 )
+_KNOWN = *_LIBRARIES, *_OBSERVERS
+_DECORATORS = *_KNOWN, "contextlib"  # what theirs wrap can be anybody's
+_BOUND = types.MethodType, staticmethod, classmethod
 
 # By identity: `functools.wraps` would hand a mark on to a wrapper, and not all objects have a hash.
 declared: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -31,7 +35,7 @@ def harmless(code: Code) -> Code:
 
     Takes a function, a method, a callback, or a class with all that it defines. Also a decorator.
     """
-    kept = code.__func__ if isinstance(code, types.MethodType | staticmethod | classmethod) else code
+    kept = code.__func__ if isinstance(code, _BOUND) else code
     try:
         declared[id(kept)] = kept
     except TypeError:
@@ -40,38 +44,45 @@ def harmless(code: Code) -> Code:
     return code
 
 
+def peeled(code: Any) -> list[Any]:
+    """It, and all that lies between it and the function that its author wrote."""
+    if isinstance(code, functools.partial):
+        return [code, *peeled(code.func)]
+    if isinstance(code, _BOUND):
+        return [code, *peeled(code.__func__)]
+    if hasattr(code, "__wrapped__") and _is_within(_module_of(code), _DECORATORS):
+        return [code, *peeled(code.__wrapped__)]
+    return [code]
+
+
 def function_of(code: Any) -> Any:
-    """Under partial application and binding."""
-    while isinstance(code, functools.partial | types.MethodType | staticmethod | classmethod):
-        code = code.func if isinstance(code, functools.partial) else code.__func__
-    return code
+    """Under partial application, binding, and decorators such as `torch.no_grad()`."""
+    return peeled(code)[-1]
 
 
 def home(code: Any) -> str:
-    """Its module. A function's globals tell, which `functools.wraps` does not copy to a wrapper."""
-    function = function_of(code)
-    return getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
+    return _module_of(function_of(code))
 
 
 def name(code: Any) -> str:
     function = function_of(code)
-    own = function.__code__.co_qualname if hasattr(function, "__code__") else type(function).__qualname__
-    return _short(f"{home(function)}.{own}")
+    if hasattr(function, "__code__"):
+        return _short(f"{home(function)}.{function.__code__.co_qualname}")
+    return _short(f"{home(function)}.{getattr(function, '__name__', type(function).__qualname__)}")
 
 
 def is_a_librarys(code: Any) -> bool:
-    return _is_within(home(code), _LIBRARIES)
+    return _is_within(home(code), _LIBRARIES) and not _observes(peeled(code))
 
 
 def is_harmless(code: Any) -> bool:
-    function = function_of(code)
-    owner = code.__self__ if isinstance(code, types.MethodType) else function
-    candidates = code, function, owner, type(owner)
-    return any(id(part) in declared for part in candidates) or _is_within(home(function), _OBSERVERS)
+    parts = peeled(code)
+    return _is_declared(parts) or (_observes(parts) and _is_within(_module_of(parts[-1]), _KNOWN))
 
 
 def is_users(code: Any) -> bool:
-    return not (is_a_librarys(code) or is_harmless(code))
+    parts = peeled(code)
+    return not (_is_within(_module_of(parts[-1]), _KNOWN) or _is_declared(parts))
 
 
 def caller(unless_from: tuple[str, ...]) -> str | None:
@@ -79,7 +90,7 @@ def caller(unless_from: tuple[str, ...]) -> str | None:
     frame = inspect.currentframe()
     while frame is not None:
         module, code = frame.f_globals.get("__name__", ""), frame.f_code
-        if _is_within(module, (*_LIBRARIES, *_OBSERVERS, "torch")):
+        if _is_within(module, (*_KNOWN, "torch")):
             if code.co_name in unless_from:
                 return None
         elif module.partition(".")[0] not in sys.stdlib_module_names:
@@ -87,6 +98,29 @@ def caller(unless_from: tuple[str, ...]) -> str | None:
             return None if is_declared else _short(f"{module}.{code.co_qualname}")
         frame = frame.f_back
     return None
+
+
+def _module_of(function: Any) -> str:
+    """A function's globals tell, which `functools.wraps` does not copy to a wrapper."""
+    if isinstance(function, types.BuiltinFunctionType):
+        return function.__module__ or "builtins"
+    return getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
+
+
+def _observes(parts: list[Any]) -> bool:
+    return any(_is_within(_module_of(part), _OBSERVERS) for part in parts)
+
+
+def _is_declared(parts: list[Any]) -> bool:
+    """Itself, its object, that object's class, or the class that defines it."""
+    if not declared:
+        return False
+    owner = next((part.__self__ for part in parts if isinstance(part, types.MethodType)), parts[-1])
+    candidates = *parts, owner, type(owner)
+    return any(id(part) in declared for part in candidates) or any(
+        id(kind) in declared and not set(map(id, parts)).isdisjoint(map(id, vars(kind).values()))
+        for kind in type(owner).__mro__
+    )
 
 
 def _declared_code() -> list[types.CodeType | None]:

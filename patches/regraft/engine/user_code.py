@@ -1,21 +1,26 @@
 """Find the user's hooks and wrappers on a model, and hide them from trials."""
 
+import functools
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import chain
-from operator import attrgetter
+from itertools import chain, filterfalse
+from operator import attrgetter, is_not
 from typing import Any
 
 from torch import nn
+from transformers import GenerationMixin
 
-from regraft.core import authors
+from regraft.core import authors, state
 from regraft.core.changes import overriding
-from regraft.engine import models, structure
+from regraft.engine import habits, models, structure
+from regraft.engine.attention import routing
 
 _HOOKS = ("a forward pre-hook", "a forward hook", "a backward pre-hook", "a backward hook")
 _GRADIENT_HOOKS = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
-_GENERATION = ("generate", "prepare_inputs_for_generation", "_sample")
+_GENERATION = tuple(
+    name for name, part in vars(GenerationMixin).items() if isinstance(part, types.FunctionType)
+)
 _LONGEST_CHAIN = 8
 
 
@@ -26,8 +31,10 @@ class Sight:
         self._shells = _shells(model)
         self._model: Any = self._shells[-1]
         self._known = known = structure.of(self._model)
-        key = Sight, frozenset(authors.declared)
-        self._in_layers, self._in_head = known.derived(key, lambda: _inside(self._model, known))
+        attention = routing.functions(self._model)
+        key = Sight, frozenset(authors.declared), tuple(map(routing.code_of, attention))
+        inside = known.derived(key, lambda: _inside(self._model, known, attention))
+        self._in_layers, self._in_head = inside
 
     def in_layers(self) -> str | None:
         embeddings = self._known.embeddings  # the structure does not follow their hooks
@@ -35,7 +42,9 @@ class Sight:
 
     def at_head(self) -> str | None:
         everywhere = (f"{found} for all modules" for found in _hooks(structure.GLOBAL_HOOKS))
-        return self._in_head or _first(everywhere, *(_on("the model", shell) for shell in self._shells))
+        on_shells = (_on("the model", shell) for shell in self._shells)
+        stateful = _with_habit(habits.keeps_state, "the model", self._model)
+        return self._in_head or _first(everywhere, *on_shells, stateful)
 
     def around_steps(self) -> str | None:
         """What a replayed step would leave out. `generate` still calls the hooks of the model itself."""
@@ -43,7 +52,8 @@ class Sight:
         return self.in_layers() or self._in_head or _first(everywhere, _around("the model", self._model))
 
     def on_gradients(self) -> str | None:
-        weights = filter(_is_weight, chain.from_iterable(map(dict.values, self._known.weight_tables)))
+        entries = chain.from_iterable(map(dict.values, self._known.weight_tables))
+        weights = filter(functools.partial(is_not, None), entries)  # no line of Python for each
         tables = filter(None, chain.from_iterable(map(_GRADIENT_HOOKS, weights)))
         hooks = filter(authors.is_users, chain.from_iterable(map(dict.values, tables)))
         return _first(f"{authors.name(hook)}, a gradient hook" for hook in hooks)
@@ -55,6 +65,17 @@ class Sight:
             for name, method in methods
             for code in filter(authors.is_users, _chain(method))
         )
+
+
+def forwards(model: nn.Module) -> frozenset[Any]:
+    """Those of its layers' classes that no library wrote. What a probe found holds only for these."""
+    known = state.part(model, structure.Structure, model)  # a `Sight` has just looked for changes
+
+    def find() -> frozenset[Any]:
+        functions = {authors.function_of(type(module).forward) for module in known.modules.values()}
+        return frozenset(filterfalse(authors.is_a_librarys, functions))
+
+    return known.derived(forwards, find)
 
 
 @contextmanager
@@ -73,9 +94,10 @@ def hidden(model: nn.Module) -> Iterator[None]:
         for module in modules:
             names = _GENERATION if module in shells else (models.forward_name(module),)
             for name in vars(module).keys() & names:
-                if not all(map(_is_the_models, _chain(vars(module)[name]))):
-                    own = types.MethodType(getattr(type(module), name), module)
-                    stack.enter_context(overriding(module, name, own))
+                is_wrapped = not all(_is_its_own(code, module) for code in _chain(vars(module)[name]))
+                own = getattr(type(module), name, nn.Module.forward)
+                if is_wrapped and own is not nn.Module.forward:  # a compiled module's class has none
+                    stack.enter_context(overriding(module, name, types.MethodType(own, module)))
         yield
 
 
@@ -103,14 +125,20 @@ def _shells(model: nn.Module) -> list[nn.Module]:
     return shells
 
 
-def _inside(model: Any, known: structure.Structure) -> tuple[str | None, str | None]:
-    """In the layers, and in the head."""
+def _inside(model: Any, known: structure.Structure, attention: list[Any]) -> tuple[str | None, str | None]:
+    """In the layers, and in the head. Code that a trial can neither hide nor run counts as the head's."""
     output_layer = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     head = set(output_layer.modules()) if output_layer else set()
-    layers = (
-        _on(name, m) for name, m in known.modules.items() if m not in head and m is not known.embeddings
-    )
-    return _first(*layers), _first(*(_on(name, m) for name, m in known.modules.items() if m in head))
+    in_layers: list[str] = []
+    in_head: list[str] = []
+    for place, module in known.modules.items():
+        if module is not known.embeddings:
+            (in_head if module in head else in_layers).extend(_on(place, module))
+        in_head.extend(_with_habit(habits.keeps_state, place, module))
+    for function in attention:
+        in_layers.extend(_with_habit(habits.reads_mode, "attention", function))
+        in_head.extend(_with_habit(habits.keeps_state, "attention", function))
+    return _first(in_layers), _first(in_head)
 
 
 def _on(place: str, module: nn.Module) -> Iterator[str]:
@@ -131,21 +159,26 @@ def _around(place: str, module: nn.Module) -> Iterator[str]:
         if authors.is_users(hook):
             yield f"{authors.name(hook)}, a hook of accelerate's kind on {place}"
     for code in chain(_chain(own.get("forward")), _chain(own.get("_old_forward"))):
-        if authors.is_users(code) and not _is_the_models(code):
+        if authors.is_users(code) and not _is_its_own(code, module):
             yield f"{authors.name(code)}, a wrapper around the forward of {place}"
-    # A module's class is part of the model and is probed with it, but only in evaluation mode.
-    forward = type(module).forward
-    reads_mode = "training" in getattr(getattr(forward, "__code__", None), "co_names", ())
-    if reads_mode and authors.is_users(types.MethodType(forward, module)):
-        yield f"{authors.name(forward)}, which acts otherwise in training, as {place}"
+    yield from _with_habit(habits.reads_mode, place, module)
 
 
-def _is_the_models(code: Any) -> bool:
-    """A library's, or some class's own `forward`, which is what a kernel from the Hub is."""
-    function = authors.function_of(code)
-    names = function.__code__.co_qualname.split(".") if isinstance(function, types.FunctionType) else []
+def _with_habit(has_it: Callable[[Any], str | None], place: str, part: Any) -> Iterator[str]:
+    """A module's class and an attention function are parts of the model, and are probed with it."""
+    if isinstance(part, nn.Module):
+        part = types.MethodType(type(part).forward, part)
+    if authors.is_users(part) and (habit := has_it(part)):
+        yield f"{authors.name(part)}, which {habit}, as {place}"
+
+
+def _is_its_own(code: Any, module: nn.Module) -> bool:
+    """A library's, or some class's `forward` that runs on this module, as a kernel from the Hub does."""
+    parts = authors.peeled(code)
+    names = parts[-1].__code__.co_qualname.split(".") if isinstance(parts[-1], types.FunctionType) else []
     is_forward = len(names) > 1 and names[-1] == "forward" and names[-2] != "<locals>"
-    return authors.is_a_librarys(code) or (is_forward and isinstance(code, types.MethodType))
+    owners = (part.__self__ for part in parts if isinstance(part, types.MethodType))
+    return authors.is_a_librarys(code) or (is_forward and all(owner is module for owner in owners))
 
 
 def _chain(code: Any, depth: int = 0) -> Iterator[Any]:
@@ -153,17 +186,15 @@ def _chain(code: Any, depth: int = 0) -> Iterator[Any]:
     if not callable(code) or depth > _LONGEST_CHAIN:
         return
     yield code
-    function = authors.function_of(code)
-    inner = [getattr(function, "__wrapped__", None), getattr(function, "model_forward", None)]
-    if isinstance(function, types.FunctionType):
-        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        inner += [cell.cell_contents for name, cell in cells if name.endswith("forward")]
+    parts = authors.peeled(code)
+    inner = [getattr(parts[-1], "__wrapped__", None), getattr(parts[-1], "model_forward", None)]
+    for function in parts:
+        if isinstance(function, types.FunctionType):
+            cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+            inner += [cell.cell_contents for name, cell in cells if name.endswith("forward")]
     for part in inner:
-        yield from _chain(part, depth + 1)
-
-
-def _is_weight(entry: Any) -> bool:
-    return entry is not None
+        if part not in parts:
+            yield from _chain(part, depth + 1)
 
 
 def _first(*findings: Iterable[str]) -> str | None:

@@ -150,6 +150,12 @@ def implementations(model: nn.Module) -> tuple[str, ...]:
     return state.part(model, _Lookups, model).names()
 
 
+def functions(model: nn.Module) -> list[Any]:
+    """Those through which the model can attend now."""
+    lookups = state.part(model, _Lookups, model)
+    return [changes.unwrapped(table[key]) for table, key in lookups.slots(lookups.names()) if table.get(key)]
+
+
 def backends(model: nn.Module) -> Hashable:
     """Changes when the model would attend through other code, and not when the same code is wrapped."""
     lookups = state.part(model, _Lookups, model)

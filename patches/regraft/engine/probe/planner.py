@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from regraft.core import state
-from regraft.engine import devices, models
+from regraft.engine import devices, models, user_code
 from regraft.engine.attention import routing
 from regraft.engine.probe import readings, rebuilding
 from regraft.engine.probe.search import CallersHead as CallersHead
@@ -31,7 +31,7 @@ def plan_for(
     model = models.without_ddp(model)
     place = device, devices.acts_as_gpu(device), language_model.dtype
     code = routing.backends(language_model), frozenset(models.wrappers(model)), _adapters(model)
-    key = place, code, torch.is_grad_enabled(), aux_loss, callers_head
+    key = place, code, user_code.forwards(language_model), torch.is_grad_enabled(), aux_loss, callers_head
     plans = state.part(language_model, _Plans)
     plan = plans.get(key)
     if plan is None:

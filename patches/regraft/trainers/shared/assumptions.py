@@ -7,6 +7,7 @@ from types import FunctionType
 from typing import Any
 
 from torch import nn
+from transformers.trainer_utils import has_length
 
 from regraft.core import authors, notices
 from regraft.engine.user_code import Sight
@@ -14,7 +15,6 @@ from regraft.trainers.spec import Saving, TrainerSpec, UserCode
 from regraft.upstream import bodies, releases
 from regraft.upstream.trainers import Trainer
 
-_DECORATORS = ("trl.extras.profiling", "contextlib", "torch.utils._contextlib")
 _WAY_OUT = (
     "The run stays stock's. If that code does not mind how rows are packed and grouped, "
     "pass it to regraft.harmless()"
@@ -26,7 +26,7 @@ class Assumptions:
 
     def __init__(self, spec: TrainerSpec, trainer: Trainer, model: nn.Module) -> None:
         self.spec, self._trainer, self._model = spec, trainer, model
-        self._found: dict[UserCode, str | None] = {}
+        self._found: dict[UserCode | str, str | None] = {}  # by place, or by the name of a method
 
     def hold(self, saving: Saving) -> bool:
         """Ask only where the saving would be taken: if it is off, the user is told."""
@@ -46,15 +46,18 @@ class Assumptions:
 
     def overrides(self, saving: Saving) -> list[str]:
         """Those that void it. Unlike hooks and callbacks, they are the same on every rank."""
-        names = _watched(self.spec.target, saving)
-        return list(filter(None, (_override(self.spec, self._trainer, name) for name in names)))
+        return list(filter(None, map(self._find, _watched(self.spec.target, saving))))
 
     def _culprits(self, saving: Saving) -> list[str]:
         return [*self.overrides(saving), *filter(None, map(self._find, saving.voided_by))]
 
-    def _find(self, place: UserCode) -> str | None:
+    def _find(self, place: UserCode | str) -> str | None:
         if place not in self._found:
-            self._found[place] = _FINDERS[place](self)
+            self._found[place] = (
+                _override(self.spec, self._trainer, place)
+                if isinstance(place, str)
+                else _FINDERS[place](self)
+            )
         return self._found[place]
 
     @functools.cached_property
@@ -67,8 +70,17 @@ class Assumptions:
                 return f"{authors.name(event)}, a callback between micro-batches"
         if authors.is_users(backward := self._trainer.accelerator.backward):
             return f"{authors.name(backward)}, which replaces the accelerator's backward"
-        loop = authors.caller(unless_from=("train",))
-        return loop and f"{loop}, which runs the steps itself"
+        if loop := authors.caller(unless_from=("train",)):
+            return f"{loop}, which runs the steps itself"
+        return self._cutting_steps_short()
+
+    def _cutting_steps_short(self) -> str | None:
+        """A sampler or a loader of the user's matters only if its epochs end in the middle of a step."""
+        trainer, names = self._trainer, ["get_batch_samples"]
+        loader = trainer.callback_handler.train_dataloader
+        if has_length(loader) and len(loader) % trainer.args.gradient_accumulation_steps:
+            names += "get_train_dataloader", "_get_train_sampler"
+        return next(filter(None, map(self._find, names)), None)
 
     def _twice_differentiating(self) -> str | None:
         kinds = type(self._trainer).__mro__
@@ -105,29 +117,27 @@ def _stock_classes(target: str) -> tuple[type, ...]:
 @functools.lru_cache(maxsize=64)
 def _asking_for_a_graph(kind: type) -> list[Any]:
     """A keyword's name is among a function's constants. `Call` catches in the act what this misses."""
-    methods = map(_undecorated, vars(kind).values())
+    methods = ((method, authors.function_of(method)) for method in vars(kind).values())
     return [
-        m for m in methods if isinstance(m, FunctionType) and "'create_graph'" in repr(m.__code__.co_consts)
+        method
+        for method, function in methods
+        if isinstance(function, FunctionType) and "'create_graph'" in repr(function.__code__.co_consts)
     ]
 
 
 def _override(spec: TrainerSpec, trainer: Trainer, name: str) -> str | None:
-    """A subclass's method, one set on the trainer, or one put into TRL's own class."""
+    """A subclass's method, one set on the trainer, or one put into TRL's class or into transformers'."""
     stock = _stock_classes(spec.target)
     for owner in (trainer, *type(trainer).__mro__):
         if (method := vars(owner).get(name)) is None:
             continue
-        method = _undecorated(method)
+        method = method.fget if isinstance(method, property) else method
         if not isinstance(owner, type) and not callable(method):  # an attribute of that name
             return None
-        if owner in stock and authors.home(method) == owner.__module__:
-            return None
-        if not (authors.is_harmless(method) or id(owner) in authors.declared):
+        function = authors.function_of(method)
+        if owner in stock and authors.home(function) == owner.__module__:
+            if "super" not in function.__code__.co_names:  # or the next class's runs too
+                return None
+        elif not (authors.is_harmless(method) or id(owner) in authors.declared):
             return f"{authors.name(method)}, which overrides {name}"
     return None
-
-
-def _undecorated(method: Any) -> Any:
-    method = authors.function_of(method.fget if isinstance(method, property) else method)
-    is_decorated = authors.home(method) in _DECORATORS and hasattr(method, "__wrapped__")
-    return _undecorated(method.__wrapped__) if is_decorated else method
