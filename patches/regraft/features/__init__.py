@@ -4,6 +4,7 @@ from regraft.features.controls import rules as controls
 from regraft.features.guards import rules as guards
 from regraft.features.reference import rules as reference
 from regraft.features.repairs import rules as repairs
+from regraft.features.stock import rules as stock
 from regraft.features.summary import rules as summary
 from regraft.features.vllm import rules as vllm
 from regraft.rewriting import Patch
@@ -15,5 +16,6 @@ PATCHES: tuple[Patch, ...] = (
     *guards.PATCHES,
     *vllm.PATCHES,
     *reference.PATCHES,
+    *stock.PATCHES,
     *summary.PATCHES,
 )

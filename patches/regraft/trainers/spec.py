@@ -23,7 +23,8 @@ class Saving:
     """Work that stock does and regraft leaves out, and what must be true for the run to stay stock's.
 
     A name that a release does not have is passed over; if a later release defines it, that is a change.
-    In `methods` and `alone`, `name()` stands for the statements anywhere in the class that call `name`.
+    In `methods` and `alone`, `name()` stands for the statements anywhere in the class that call `name`,
+    and `.name` for a function in its module.
     After a change to either, run `nox -s tables`.
     """
 
@@ -34,6 +35,7 @@ class Saving:
     overrides: tuple[str, ...] = ()  # void if the user replaces one of these, or a method that they call
     voided_by: tuple[UserCode, ...] = ()
     window: str = ""  # the releases of TRL on which it saves anything
+    of_reward_models: bool = False  # rather than of the model in training
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +47,8 @@ class TrainerSpec:
     other_savings: tuple[Saving, ...] = ()
     columns: tuple[str, ...]  # of its data, beside the prompt
     samples: bool = False  # it generates its own completions
+    classifies: bool = False  # its model gives a score, not logits: `head` is then `packing`
+    has_reference: bool = True
 
     @property
     def name(self) -> str:
@@ -58,7 +62,7 @@ class TrainerSpec:
     @property
     def savings(self) -> tuple[Saving, ...]:
         """The first of each patch is the one without which that patch does nothing."""
-        return self.head, self.packing, *self.other_savings
+        return tuple(dict.fromkeys((self.head, self.packing, *self.other_savings)))
 
     @property
     def trainer_class(self) -> str:

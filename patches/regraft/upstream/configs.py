@@ -60,3 +60,8 @@ class DPOArgs(Args, Protocol):
 @view("trl.KTOConfig")
 class KTOArgs(Args, Protocol):
     use_liger_loss: Annotated[bool, Window("<0.28.0")]
+
+
+@view("trl.SFTConfig")
+class SFTArgs(Args, Protocol):
+    loss_type: str

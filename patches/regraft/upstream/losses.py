@@ -22,6 +22,8 @@ DPO = frozenset(
     | {"aot", "aot_pair", "aot_unpaired", "apo_zero", "apo_down", "discopop", "sft", "udpo"}
 )
 KTO = frozenset({"kto", "apo_zero_unpaired"})
+SFT = frozenset({"nll", "chunked_nll", "dft"})
+SFT_DFT = "trl.trainer.sft_trainer.dft_loss"  # which older releases pass as the `compute_loss_func`
 
 
 def grpo() -> frozenset[str]:

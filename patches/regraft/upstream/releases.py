@@ -19,6 +19,10 @@ SCORES_PADDING = "<1.15.0"  # that head gives zeros there
 FUSED_HEAD_ON_CPU = ">=1.16.0"
 LIGER_SWITCHES = {"use_liger_loss": "<0.25.0", "use_liger_kernel": ">=0.25.0,<1.15.0"}  # of the Liger loss
 
+# SFT's loss
+SFT_LOSS_IS_THE_MODELS = "<1.15.0"  # later, the trainer works it out from log-probs
+SFT_ENTROPY_OF_ALL_TOKENS = "<1.3.0"  # later, only of those before a label
+
 # GRPO's loss
 LOSS_RUNS_REFERENCE = "<0.19.0"  # later, the batch holds its log-probs
 LOSS_NEEDS_OLD_LOGPS_KEY = "<0.20.0"  # even if the value is None

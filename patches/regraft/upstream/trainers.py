@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Annotated, Any, Protocol
 
-from regraft.upstream.configs import Args, DPOArgs, GRPOArgs, KTOArgs, OnlineArgs
+from regraft.upstream.configs import Args, DPOArgs, GRPOArgs, KTOArgs, OnlineArgs, SFTArgs
 from regraft.upstream.views import Window, view
 
 if TYPE_CHECKING:
@@ -27,6 +27,8 @@ class Trainer(Protocol):
     train_dataset: Any
     callback_handler: Any
     is_fsdp_enabled: bool
+    compute_loss_func: Callable[..., Any] | None
+    label_smoother: Any
 
     add_callback: Callable[[Any], None]
     remove_callback: Callable[[Any], None]
@@ -39,6 +41,11 @@ class Trainer(Protocol):
 @view("trl.GRPOTrainer", "trl.RLOOTrainer", "trl.DPOTrainer", "trl.KTOTrainer")
 class TrainerWithReference(Trainer, Protocol):
     ref_model: "PreTrainedModel | None"
+
+
+@view("trl.SFTTrainer")
+class SFTTrainer(Trainer, Protocol):
+    args: SFTArgs
 
 
 @view("trl.DPOTrainer")

@@ -62,7 +62,7 @@ def mixers(reader: readings.Reader, least_change: float) -> tuple[Mixer, ...]:
     """
     model, layers = reader.language_model, traits.layers(reader.language_model)
     modules = {name: part for name, part in model.named_modules() if not _holds(part, layers)}
-    del modules[next(name for name, part in modules.items() if part is model.get_output_embeddings())]
+    modules = {name: part for name, part in modules.items() if part is not model.get_output_embeddings()}
     trace = _Trace(least_change)
     with ExitStack() as stack:
         attending = stack.enter_context(routing.watched(model))

@@ -22,7 +22,11 @@ class _Plans(dict[Any, Plan]):
 
 
 def plan_for(
-    model: nn.Module, device: torch.device, aux_loss: bool = False, callers_head: CallersHead | None = None
+    model: nn.Module,
+    device: torch.device,
+    aux_loss: bool = False,
+    callers_head: CallersHead | None = None,
+    search: type[Search] = Search,
 ) -> Plan:
     """The plan for this model in the current gradient mode."""
     language_model = models.language_model(model)
@@ -31,13 +35,14 @@ def plan_for(
     model = models.without_ddp(model)
     place = device, devices.acts_as_gpu(device), language_model.dtype
     code = routing.backends(language_model), frozenset(models.wrappers(model)), _adapters(model)
-    key = place, code, user_code.forwards(language_model), torch.is_grad_enabled(), aux_loss, callers_head
+    asked = torch.is_grad_enabled(), aux_loss, callers_head, search
+    key = place, code, user_code.forwards(language_model), asked
     plans = state.part(language_model, _Plans)
     plan = plans.get(key)
     if plan is None:
         original = rebuilding.Original(model)
         with readings.undisturbed(model, device):
-            plan = Search(model, device, aux_loss, callers_head).run()
+            plan = search(model, device, aux_loss, callers_head).run()
         if original.restore():
             plan = replace(plan, tier="stock", reason="the model replaces its own layers as it runs")
         plans[key] = plan

@@ -203,6 +203,8 @@ class Reader:
     @torch.no_grad()
     def transform(self) -> tuple[LogitTransform, int]:
         """Put known numbers in place of the head's output, and see what the model makes of them."""
+        if self.language_model.get_output_embeddings() is None:
+            raise Unsupported("the model has no output layer")
         seen = []
         whole, tiny, huge = self.language_model.forward, 2.0**-14, 2.0**30
 

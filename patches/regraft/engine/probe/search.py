@@ -49,11 +49,13 @@ class Search:
     Any other may be called by one rank alone, which must not wait for the rest.
     """
 
+    reads = Reader
+
     def __init__(self, model: nn.Module, device: torch.device, aux_loss: bool, head: CallersHead | None):
         self.sharded, self.head = models.is_sharded(model), head
         # A sharded model's backward pass would reduce gradients, so there only values are compared.
         gradients = torch.is_grad_enabled() and not self.sharded
-        self.reader = Reader(model, device, gradients, aux_loss, head.temperature if head else 1.0)
+        self.reader = self.reads(model, device, gradients, aux_loss, head.temperature if head else 1.0)
         self.tolerance = math.inf
         self.limits: dict[str, float] = {}
         self.failure = ""
@@ -281,6 +283,4 @@ def _ruled_out(model: nn.Module, language_model: Any) -> str | None:
         return "the model is compiled, and packed shapes change at every step"
     if "DataParallel" in wrappers:
         return "DataParallel splits a batch by rows; launch one process per device"
-    if language_model.get_output_embeddings() is None:
-        return "the model has no output layer"
     return None

@@ -58,10 +58,10 @@ def _alignment(era: str, window: str, mask: str) -> Rule:
     )
 
 
-def _images(place: str, window: str, anchor: str, why: str) -> Rule:
+def _images(place: str, window: str, anchor: str, why: str, target: str = _SCORE) -> Rule:
     return Rule(
         name=f"guards-images-{place}",
-        target=_SCORE,
+        target=target,
         window=window,
         anchor=anchor,
         replacement=(
@@ -202,4 +202,19 @@ ROLLOUTS = Patch(
     ),
 )
 
-PATCHES: tuple[Patch, ...] = (CHECKPOINTS, OPTIONS, SETTINGS, REPLIES, ROLLOUTS)
+RLOO_ROLLOUTS = Patch(
+    name="guards-rollouts-rloo",
+    why="Refuses a rollout whose tokens and images do not line up.",
+    trainers=("rloo",),
+    rules=(
+        _images(
+            "rloo",
+            ">=1.0.0",
+            "old_logps = $_",
+            "A model that finds no placeholder may ignore the image.",
+            "trl.RLOOTrainer._generate_and_score_completions",
+        ),
+    ),
+)
+
+PATCHES: tuple[Patch, ...] = (CHECKPOINTS, OPTIONS, SETTINGS, REPLIES, ROLLOUTS, RLOO_ROLLOUTS)

@@ -43,7 +43,7 @@ def _rollout(era: str, method: str, window: str, hits: int = 1) -> Rule:
 ENGINE = Patch(
     name="vllm-engine",
     why="Starts a colocated vLLM with the keywords that its release needs.",
-    trainers=("grpo",),
+    trainers=("grpo", "rloo"),
     rules=(
         _engine("trainer", f"{_GRPO}.__init__", ">=0.18.2,<0.28.0"),
         _engine("generation", f"{_GENERATION}._init_vllm", ">=0.28.0"),
@@ -53,7 +53,7 @@ ENGINE = Patch(
 SYNC = Patch(
     name="vllm-sync",
     why="With LoRA, sends vLLM only the weights that changed, in one call.",
-    trainers=("grpo",),
+    trainers=("grpo", "rloo"),
     rules=(
         Rule(
             name="vllm-sync-trainer",
@@ -77,7 +77,7 @@ SYNC = Patch(
 SLEEP = Patch(
     name="vllm-sleep",
     why="After a sleep, vLLM samples from the trained weights and not from those on disk.",
-    trainers=("grpo",),
+    trainers=("grpo", "rloo"),
     rules=(
         Rule(
             name="vllm-sleep-same-step",

@@ -21,9 +21,10 @@ def load_model(case: Case) -> Any:
     if case.on_device:
         return _made_on_device(case)
     source = case.pretrained or model_folder(case)
-    model_class = _auto_class(transformers.AutoConfig.from_pretrained(source))
+    model_class = _auto_class(transformers.AutoConfig.from_pretrained(source), case)
     chosen = {"attn_implementation": case.attention} if case.attention else {}
-    return model_class.from_pretrained(source, **chosen).to(getattr(torch, case.dtype))
+    labels = {"num_labels": 1} if case.spec.classifies else {}
+    return model_class.from_pretrained(source, **chosen, **labels).to(getattr(torch, case.dtype))
 
 
 def _made_on_device(case: Case) -> Any:
@@ -33,7 +34,7 @@ def _made_on_device(case: Case) -> Any:
     torch.set_default_dtype(getattr(torch, case.dtype))  # a float32 model first would need twice the room
     try:
         with card.device():
-            return _auto_class(config).from_config(config, **chosen).eval()
+            return _auto_class(config, case).from_config(config, **chosen).eval()
     finally:
         torch.set_default_dtype(before)
 
@@ -41,12 +42,12 @@ def _made_on_device(case: Case) -> Any:
 def model_folder(case: Case) -> Path:
     stops = case.completion[1] if case.spec.samples else None
     sizes = (case.hidden, case.layers, case.vocabulary, case.spread)
-    key = repr((case.model_type, case.traits, sizes, case.seed, stops))
+    key = repr((case.model_type, case.traits, sizes, case.seed, stops, case.spec.classifies))
     if key not in _folders:
         config = small_config(case.model_type, case, dict(case.traits))
         with torch.random.fork_rng():
             torch.manual_seed(case.seed)
-            model = _auto_class(config).from_config(config).float().eval()
+            model = _auto_class(config, case).from_config(config).float().eval()
             if stops:
                 _make_completions_ragged(model, case.vocabulary, chance=min(0.5, 2 / stops))
         folder = Path(tempfile.mkdtemp(dir=_scratch().name))
@@ -66,6 +67,8 @@ def small_config(model_type: str, case: Case, traits: dict[str, Any]) -> Any:
             values[name] = size
     values |= {name: 0.0 for name in stored if "drop" in name and isinstance(stored[name], float)}
     values |= {"pad_token_id": PAD, "eos_token_id": EOS, "bos_token_id": None, "tie_word_embeddings": False}
+    if case.spec.classifies:
+        values["num_labels"] = 1
     if defaults.is_encoder_decoder:
         values["decoder_start_token_id"] = PAD
     if "text_config" in stored:
@@ -95,7 +98,9 @@ def _sizes(case: Case) -> dict[str, Any]:
     return {name: value for value, names in by_value for name in names.split()}
 
 
-def _auto_class(config: Any) -> Any:
+def _auto_class(config: Any, case: Case) -> Any:
+    if case.spec.classifies:
+        return transformers.AutoModelForSequenceClassification
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
     if getattr(config, "vision_config", None) is not None:

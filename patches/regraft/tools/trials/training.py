@@ -143,12 +143,13 @@ def _arguments(case: Case, completions: list[Any]) -> dict[str, Any]:
     if case.spec.samples:
         first, *others = case.rewards or [hash_reward(case.reward_levels)]
         arguments["reward_funcs"] = [_recording(first, completions), *others]
-    elif not case.lora:
+    elif case.spec.has_reference and not case.lora:
         arguments["ref_model"] = load_model(case.but(seed=case.seed + 1))  # or every log-ratio is zero
     if case.lora:
         from peft import LoraConfig
 
         task = "SEQ_2_SEQ_LM" if arguments["model"].config.is_encoder_decoder else "CAUSAL_LM"
+        task = "SEQ_CLS" if case.spec.classifies else task
         # Both factors start random, so that both have a gradient and the policy is not the reference.
         lora = {"r": 4, "target_modules": "all-linear", "task_type": task, "init_lora_weights": False}
         arguments["peft_config"] = LoraConfig(**lora | dict(case.lora_options))

@@ -33,4 +33,9 @@ ROLLOUTS = _rules.rollouts(
     _rules.generation("", "_generate_single_turn", ">=0.24.0"),
 )
 
-PATCHES = (SCORING, _rules.regrouping(">=0.18.2"), ROLLOUTS)
+REWARD_MODELS = _rules.reward_models(
+    _rules.reward_call("-0.18", "_generate_and_score_completions", "<0.19.0"),
+    _rules.reward_call("", "_calculate_rewards", ">=0.19.0"),
+)
+
+PATCHES = (SCORING, _rules.regrouping(">=0.18.2"), ROLLOUTS, REWARD_MODELS)

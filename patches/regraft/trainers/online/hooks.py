@@ -21,6 +21,7 @@ from regraft.engine.unsupported import Unsupported
 from regraft.trainers.online import loss_traits, progress, shared_passes
 from regraft.trainers.online.regrouping import before_micro_batch as before_micro_batch
 from regraft.trainers.online.regrouping import regroup as regroup
+from regraft.trainers.online.reward_models import rewards as rewards
 from regraft.trainers.online.rollouts import generate as generate
 from regraft.trainers.online.spec import OnlineSpec
 from regraft.trainers.online.stock_metrics import logged_as_stock as logged_as_stock

@@ -53,6 +53,16 @@ class Rules:
             why="Prefill each prompt once, and stop computing rows that have finished.",
         )
 
+    def reward_call(self, era: str, method: str, window: str) -> Rule:
+        return Rule(
+            name=f"{self.name}-reward-model{era}",
+            target=f"{self.target}.{method}",
+            window=window,
+            anchor="reward_func(**reward_inputs)",
+            replacement=f"_regraft.online.rewards({self._whose}, reward_func, **reward_inputs)",
+            why="Score packed rows with the reward model's own head.",
+        )
+
     def scoring(self, *rules: Rule) -> Patch:
         why = "Drops padding, computes a group's prompt once, and never builds the full logits."
         return Patch(name=self.name, why=why, trainers=(self.name,), rules=rules)
@@ -60,6 +70,10 @@ class Rules:
     def rollouts(self, *rules: Rule) -> Patch:
         why = "Samples the same completions with less work."
         return Patch(name=f"{self.name}-rollouts", why=why, trainers=(self.name,), rules=rules)
+
+    def reward_models(self, *rules: Rule) -> Patch:
+        why = "Drops padding and computes a group's prompt once in each reward model."
+        return Patch(name=f"{self.name}-reward-models", why=why, trainers=(self.name,), rules=rules)
 
     def regrouping(self, window: str) -> Patch:
         return Patch(

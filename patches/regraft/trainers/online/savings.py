@@ -25,6 +25,7 @@ class Savings(NamedTuple):
     shared_passes: Saving
     regrouping: Saving
     rollouts: Saving
+    reward_models: Saving
 
 
 def of(patch: str) -> tuple[Saving, Saving, Savings]:
@@ -76,6 +77,14 @@ def of(patch: str) -> tuple[Saving, Saving, Savings]:
             methods=(),
             alone=(*_BATCH, "_generate_single_turn"),
             voided_by=(UserCode.AT_HEAD, UserCode.IN_LAYERS, UserCode.AROUND_GENERATE),
+        ),
+        reward_models=Saving(
+            name="packing for a reward model",
+            patch=f"{patch}-reward-models",
+            methods=(),
+            alone=(*_BATCH, "_calculate_rewards"),
+            voided_by=(UserCode.AT_HEAD, UserCode.IN_LAYERS),
+            of_reward_models=True,
         ),
     )
     return head, packing, others

@@ -37,7 +37,8 @@ class Assumptions:
             return False
         culprit = next(iter(self._culprits(saving)), None)
         if culprit:
-            self.announce(culprit, [s for s in self.spec.savings if culprit in self._culprits(s)])
+            alike = (s for s in self.spec.savings if s.of_reward_models == saving.of_reward_models)
+            self.announce(culprit, [s for s in alike if culprit in self._culprits(s)])
         return culprit is None
 
     def announce(self, culprit: str, savings: list[Saving]) -> None:

@@ -1,7 +1,6 @@
 """Answer a model call that a trainer was about to make, from the scorer or else from the model itself."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -29,7 +28,7 @@ Score = Callable[[nn.Module, Plan, Batch, Request], Scores]
 
 _HANDLED = {"input_ids", "attention_mask", "use_cache", "logits_to_keep", "output_router_logits"}
 _UNREAD = {"output_hidden_states"}  # asked for by old DPO; the rules verify that nothing reads them
-_SEEN = "the user's code sees the layers' inputs"
+SEEN = "the user's code sees the layers' inputs"
 
 
 @dataclass(frozen=True)
@@ -41,6 +40,8 @@ class Call:
     refusal: str | None = None  # the trainer's own reason to run stock code
     score: Score = scorer.score
     is_announced: bool = False  # the user has been told why this batch may not be packed
+    check: Callable[[Plan, Batch], None] | None = None  # the trainer's last word; raises Unsupported
+    stock_tokens: int | None = None  # of stock's batch, if `inputs` has another shape
 
     @property
     def patch(self) -> str:
@@ -48,14 +49,14 @@ class Call:
 
     def logits(self, scored: Tensor) -> Any:
         """In place of `model(**inputs)`, where TRL reads `.logits` at the scored tokens."""
-        scores = self._scores(scored, trls_head=None, handled=_HANDLED)
+        scores = self.scores(scored, trls_head=None, handled=_HANDLED)
         if scores is None:
             return self.model(**self.inputs)
         following = self.inputs["input_ids"].roll(-1, dims=1)
         targets = following.new_zeros(len(scores.values["log_probs"]))
         targets[scores.slots[:, -following.shape[1] :]] = following
         slots = scores.slots[:, -int(self.inputs.get("logits_to_keep", 0)) :]
-        lazy = LazyLogits(scores, slots, targets, self.request.temperature, self._real_logits())
+        lazy = LazyLogits(scores, slots, targets, self.request.temperature, self.real_logits())
         return SimpleNamespace(logits=lazy, aux_loss=scores.aux_loss)
 
     def fused(self) -> Any:
@@ -63,7 +64,7 @@ class Call:
         # This head is tiled too, so ours may exceed it only by what packing frees.
         frugal = dataclasses.replace(self, request=dataclasses.replace(self.request, room=0))
         scored = self.inputs["labels"] != -100
-        scores = frugal._scores(scored, self.trls_head(), _HANDLED | {"labels", "support_ids"})
+        scores = frugal.scores(scored, self.trls_head(), _HANDLED | {"labels", "support_ids"})
         if scores is None:
             return self.model(**self.inputs, fused_lm_head=True)
         wanted = {"log_probs", *self.request.extras}
@@ -84,50 +85,50 @@ class Call:
             refusal = refusal or traits.passing_obstacle(self.model)
         if unknown := set(inputs) - handled - _UNREAD - spelling.NAMES:
             refusal = refusal or f"the model is called with {', '.join(sorted(unknown))}"
-        if on_any_rank(self.model, is_void or refusal is not None):
-            raise Unsupported("" if is_void else refusal or "another rank's batch needs it")
+        refuse_together(self.model, "" if is_void else refusal)
         aux_loss = bool(inputs.get("output_router_logits"))
         plan = planner.plan_for(self.model, inputs["input_ids"].device, aux_loss, trls_head)
         if self.assumptions.hold(spec.packing):
             return plan
-        return dataclasses.replace(plan, tier="rows", reason=_SEEN, trims_columns=False)
+        return dataclasses.replace(plan, tier="rows", reason=SEEN, trims_columns=False)
 
-    def _scores(
-        self, scored: Tensor, trls_head: planner.CallersHead | None, handled: set[str]
+    def scores(
+        self, scored: Tensor, trls_head: planner.CallersHead | None, handled: set[str] = _HANDLED
     ) -> Scores | None:
+        """None if the call must be stock's, which the user has then been told."""
         try:
             plan = self.plan(trls_head, handled)
+            plan, batch = media_probe.prepared(self.model, plan, self._batch(scored))
+            if self.check:
+                self.check(plan, batch)
         except Unsupported as reason:
             stock(self.patch, str(reason))
             return None
-        inputs = self.inputs
-        aux_loss = bool(inputs.get("output_router_logits"))
-        media = {
-            name: value for name, value in inputs.items() if name in spelling.NAMES and value is not None
-        }
-        support = inputs.get("support_ids")
-        batch = Batch(inputs["input_ids"], inputs["attention_mask"], scored, media, aux_loss, support=support)
-        plan, batch = media_probe.prepared(self.model, plan, batch)
         scores = self.score(self.model, plan, batch, self.request)
-        self._report(plan, scores)
-        if (log_probs := scores.values["log_probs"]).grad_fn is not None:
-            log_probs.register_hook(functools.partial(_refuse_second_derivatives, self.patch))
+        self._report(plan, batch, scores)
+        refuse_second_derivatives(self.patch, scores.values["log_probs"])
         return scores
 
-    def _report(self, plan: Plan, scores: Scores) -> None:
-        notices.count(self.patch, scores.tier)
-        notices.count(self.patch, "padded tokens", self.inputs["input_ids"].numel())
-        notices.count(self.patch, "computed tokens", scores.tokens)
+    def _batch(self, scored: Tensor) -> Batch:
+        inputs = self.inputs
+        return Batch(
+            inputs["input_ids"],
+            inputs["attention_mask"],
+            scored,
+            media(inputs),
+            bool(inputs.get("output_router_logits")),
+            support=inputs.get("support_ids"),
+            stock_tokens=self.stock_tokens,
+        )
+
+    def _report(self, plan: Plan, batch: Batch, scores: Scores) -> None:
+        count(self.patch, self.model, plan, scores.tier, batch.stock_size, scores.tokens)
         if scores.idle_rows:
             notices.count(self.patch, "rows without a backward pass", scores.idle_rows)
-        if scores.tier == "packed":
-            notices.note(self.patch, "tier: packed")
-        elif not (self.is_announced or scores.reason == _SEEN):
+        if scores.tier != "packed" and not (self.is_announced or scores.reason == SEEN):
             notices.fallback(self.patch, f"tier: rows (padded, with the tiled head), because {scores.reason}")
-        if plan.traits.has_dropout and self.model.training:
-            notices.note(self.patch, "dropout is on, so the random draws may differ from stock's")
 
-    def _real_logits(self) -> Callable[[str], Tensor]:
+    def real_logits(self) -> Callable[[str], Tensor]:
         """They may be asked for after TRL has left the block that switched its adapter and gradients off."""
         model = models.without_ddp(self.model)
         adapters, gradients = models.adapter_snapshot(model), torch.is_grad_enabled()
@@ -142,6 +143,17 @@ class Call:
             return computed[0]
 
         return real
+
+
+def count(patch: str, model: nn.Module, plan: Plan, tier: str, padded: int, computed: int) -> None:
+    """Record a call that was not stock's, with its tokens."""
+    notices.count(patch, tier)
+    notices.count(patch, "padded tokens", padded)
+    notices.count(patch, "computed tokens", computed)
+    if tier == "packed":
+        notices.note(patch, "tier: packed")
+    if plan.traits.has_dropout and model.training:
+        notices.note(patch, "dropout is on, so the random draws may differ from stock's")
 
 
 def stock(patch: str, reason: str) -> None:
@@ -159,12 +171,27 @@ def on_any_rank(model: nn.Module, flag: bool) -> bool:
     return ranks.anyone(flag) if is_sharded else flag
 
 
-def _refuse_second_derivatives(patch: str, _: Tensor) -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError(
-            "A gradient is taken with create_graph=True, but regraft's head and fused layers have no second "
-            f"derivatives. Set REGRAFT_DISABLE={patch}, or take it in a method of your trainer's subclass."
-        )
+def refuse_together(model: nn.Module, reason: str | None) -> None:
+    """Raises Unsupported if there is a reason, even an empty one, here or on a rank that shares the model."""
+    if on_any_rank(model, reason is not None):
+        raise Unsupported("another rank's batch needs it" if reason is None else reason)
+
+
+def refuse_second_derivatives(patch: str, result: Tensor) -> None:
+    def refuse(_: Tensor) -> None:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "A gradient is taken with create_graph=True, but regraft's head and fused layers have no "
+                f"second derivatives. Set REGRAFT_DISABLE={patch}, or take it in a method of your trainer's "
+                "subclass."
+            )
+
+    if result.grad_fn is not None:
+        result.register_hook(refuse)
+
+
+def media(inputs: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in inputs.items() if name in spelling.NAMES and value is not None}
 
 
 def named(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

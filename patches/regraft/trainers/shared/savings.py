@@ -2,13 +2,14 @@
 
 from regraft.trainers.spec import Saving, UserCode
 
+_SEES_HEAD = UserCode.AT_HEAD, UserCode.TWICE_DIFFERENTIATING
+SEES_PACKING = *_SEES_HEAD, UserCode.IN_LAYERS
+
 
 def scoring(patch: str, methods: tuple[str, ...], alone: tuple[str, ...] = ()) -> tuple[Saving, Saving]:
     """Both rely on the methods that call the model or read what it returns. Packing needs the head too."""
     methods = (*methods, "add_fused_lm_head()")  # the head that ours stands in for, and its settings
-    head = UserCode.AT_HEAD, UserCode.TWICE_DIFFERENTIATING
-    layers = *head, UserCode.IN_LAYERS
     return (
-        Saving(name="the tiled head", patch=patch, methods=methods, alone=alone, voided_by=head),
-        Saving(name="packing", patch=patch, methods=methods, alone=alone, voided_by=layers),
+        Saving(name="the tiled head", patch=patch, methods=methods, alone=alone, voided_by=_SEES_HEAD),
+        Saving(name="packing", patch=patch, methods=methods, alone=alone, voided_by=SEES_PACKING),
     )

@@ -91,6 +91,9 @@ class Class:
 
     def member(self, name: str) -> Body:
         """A method or a class attribute, with whatever the class assigns in its place on `self`."""
+        if name.startswith("."):  # a function beside the class
+            found = (body for cls in self.lineage for body in self.package.lookup(cls.module, (name[1:],)))
+            return next(found, Body(name[1:]))
         if name not in self._bodies:
             statements = self._calls(name[:-2]) if name.endswith("()") else self._definitions(name)
             label = f"{self.name}'s calls of {name[:-2]}" if name.endswith("()") else f"{self.name}.{name}"

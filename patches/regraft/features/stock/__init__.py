@@ -1,0 +1,1 @@
+"""Says which of TRL's trainers regraft leaves as they are."""

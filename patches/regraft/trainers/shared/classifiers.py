@@ -1,0 +1,43 @@
+"""Answer a call of a sequence classifier, from a packed pass or else from the model itself."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from regraft.engine import models, traits
+from regraft.engine.probe import planner
+from regraft.engine.probe.classifiers import ClassifierSearch
+from regraft.engine.scoring import pooling, scorer
+from regraft.trainers.shared import calls
+from regraft.trainers.shared.assumptions import Assumptions
+from regraft.trainers.spec import Saving
+
+_NEEDED = {"input_ids", "attention_mask"}
+
+
+def packed(assumptions: Assumptions, saving: Saving, model: nn.Module, inputs: Mapping[str, Any]) -> Any:
+    """The output of `model(**inputs)`. Raises Unsupported: with no reason if the user has been told it."""
+    is_void = not assumptions.hold(saving)
+    calls.refuse_together(model, "" if is_void else _refusal(model, inputs))
+    ids = inputs["input_ids"]
+    plan = planner.plan_for(model, ids.device, search=ClassifierSearch)
+    batch = pooling.PooledBatch.of(models.language_model(model), ids, inputs["attention_mask"])
+    calls.refuse_together(model, scorer.obstacle(plan, batch))
+    output, tokens = pooling.classify(model, plan, batch)
+    calls.count(saving.patch, model, plan, "packed", ids.numel(), tokens)
+    calls.refuse_second_derivatives(saving.patch, output.logits)
+    return output
+
+
+def _refusal(model: nn.Module, inputs: Mapping[str, Any]) -> str | None:
+    language_model = models.language_model(model)
+    if language_model is None:
+        return "the model is not a transformers model"
+    if unknown := set(inputs) - _NEEDED - {"use_cache"}:
+        return f"the model is called with {', '.join(sorted(unknown))}"
+    if missing := _NEEDED - set(inputs):
+        return f"the model is called without {', '.join(sorted(missing))}"
+    if language_model.config.output_hidden_states or language_model.config.output_attentions:
+        return "its config asks for every layer's outputs"
+    return traits.passing_obstacle(model)
