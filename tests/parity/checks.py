@@ -8,14 +8,25 @@ import pytest
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from regraft import trainers
 from regraft.tools.trials import differences, train, update_error
-from regraft.trainers import TRAINERS
+from regraft.upstream import releases
 
 TIERS = ("packed", "rows", "stock")
 TRL = Version(metadata.version("trl"))
 TRANSFORMERS = Version(metadata.version("transformers"))
 
-every_trainer = pytest.mark.parametrize("trainer", TRAINERS)
+# Those that this release has rules for.
+TRAINERS = {name: spec for name, spec in trainers.TRAINERS.items() if releases.has(spec.window)}
+
+
+def each_trainer(*, nightly=(), without=()):
+    """`nightly` names those that share the code in question with another one."""
+    marked = (pytest.param(name, marks=[pytest.mark.slow] * (name in nightly)) for name in TRAINERS)
+    return pytest.mark.parametrize("trainer", [each for each in marked if each.values[0] not in without])
+
+
+every_trainer = each_trainer()
 
 
 def tier(run):

@@ -79,7 +79,10 @@ def clamp_gradients_on_second_rank(trainer):
 
 # Each is a case, a change to its trainer, and the tier that both ranks must use, or each.
 SCENARIOS = {
-    **{f"{name}-lora": (Case(name, options={"beta": 0.1}), None, "packed") for name in TRAINERS},
+    **{
+        f"{name}-lora": (Case(name, options={"beta": 0.1} if spec.has_reference else {}), None, "packed")
+        for name, spec in TRAINERS.items()
+    },
     **{f"{name}-full": (Case(name, lora=False, options=CHECKPOINTING), None, "packed") for name in TRAINERS},
     "small-batches": (Case("grpo", batch=2, accumulation=4), None, "packed"),
     "small-batches-full": (

@@ -10,7 +10,7 @@ import torch
 from transformers import TrainerCallback
 
 import regraft
-from parity.checks import every_trainer, tier
+from parity.checks import each_trainer, tier
 from regraft.tools.trials import Case, build, measure, train
 from regraft.tools.trials.comparing import TOLERANCE
 from regraft.tools.trials.models import load_model
@@ -24,6 +24,8 @@ SAVING = {
     "adam_epsilon": 1e-4,
 }
 TOKENS = torch.tensor([[0, 0, 11, 12, 13], [21, 22, 23, 24, 25]])
+
+first_three = each_trainer(nightly=["rloo", "sft", "reward"])
 
 
 class Killed(BaseException):
@@ -48,7 +50,7 @@ def killed_and_resumed(case, folder, first, second):
     return trained_weights(resumed.trainer.model) - start
 
 
-@every_trainer
+@first_three
 @pytest.mark.parametrize("lora", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_either_side_resumes_a_killed_run_of_the_other(trainer, lora, tmp_path):
     case = Case(trainer, lora=lora, steps=3, options=SAVING)
@@ -65,7 +67,7 @@ def contents(path):
         return b"".join(map(archive.read, archive.namelist()))
 
 
-@every_trainer
+@first_three
 @pytest.mark.parametrize("lora", [True, False])
 def test_saved_files_do_not_need_or_mention_regraft(trainer, lora, tmp_path):
     case = Case(trainer, lora=lora, steps=1, options=SAVING)
@@ -88,7 +90,8 @@ def behaviour(model):
     model.eval()
     inputs = {"input_ids": TOKENS, "attention_mask": (TOKENS > 0).long()}
     with torch.no_grad():
-        return model(**inputs).logits, model.generate(**inputs, do_sample=False, max_new_tokens=5)
+        generated = model.generate(**inputs, do_sample=False, max_new_tokens=5) if model.can_generate() else 0
+        return model(**inputs).logits, generated
 
 
 def assert_behaves_as_a_fresh_model(model, case):
@@ -97,7 +100,7 @@ def assert_behaves_as_a_fresh_model(model, case):
     torch.testing.assert_close(behaviour(model), behaviour(fresh), rtol=0, atol=0)
 
 
-@every_trainer
+@each_trainer(nightly=["rloo"])
 def test_after_training_the_model_is_an_ordinary_one(trainer):
     case = Case(trainer, lora=False, steps=1)
     run = train(case, patched=True)
@@ -110,7 +113,7 @@ def test_after_training_the_model_is_an_ordinary_one(trainer):
     assert_behaves_as_a_fresh_model(model, case)
 
 
-@every_trainer
+@first_three
 @pytest.mark.parametrize("calls", [0, 3, 1000], ids=["at once", "early", "in the second step"])
 def test_after_an_exception_in_a_layer_the_model_is_an_ordinary_one(trainer, calls, tmp_path):
     case = Case(trainer, lora=False)
@@ -127,7 +130,7 @@ def test_after_an_exception_in_a_layer_the_model_is_an_ordinary_one(trainer, cal
     assert tier(measure(run)) == "packed"
 
 
-@every_trainer
+@first_three
 def test_configs_pickle(trainer, tmp_path):
     config = build(Case(trainer), tmp_path, patched=True).trainer.args
     stored = io.BytesIO()

@@ -6,7 +6,7 @@ import peft
 import pytest
 import trl
 
-from parity.checks import TRL, every_trainer, same_run, same_run_or_refusal
+from parity.checks import TRL, each_trainer, every_trainer, same_run, same_run_or_refusal
 from parity.vision import with_images
 from regraft.tools.trials import Case, Run, build, differences, measure, train, update_error
 from regraft.tools.trials.data import make_dataset, make_rows, make_tokenizer
@@ -39,7 +39,7 @@ def test_soft_caps_logit_scales_and_windows_hold(model_type, traits, plain):
     matters(stock, case.but(traits=plain))
 
 
-@every_trainer
+@each_trainer(nightly=["rloo"], without=["reward"])
 @pytest.mark.parametrize(
     "lora", [{"target_modules": ["q_proj", "lm_head"]}, {"modules_to_save": ["lm_head"]}]
 )
@@ -89,7 +89,7 @@ def test_label_smoothing_and_class_weights_with_a_peft_reference(trainer, option
     matters(stock, Case(trainer, steps=1))
 
 
-@every_trainer
+@each_trainer(without=["sft", "reward"])
 def test_a_reference_that_is_a_second_adapter(trainer):
     from transformers import set_seed
 

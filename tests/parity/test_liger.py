@@ -5,14 +5,14 @@ import torch
 import trl
 from packaging.version import Version
 
-from parity.checks import TRL, every_trainer, same_run
+from parity.checks import TRL, each_trainer, same_run
 from parity.options import VARIANTS
 from regraft.tools.trials import Case
 
 pytest.importorskip("liger_kernel")
 
 
-@every_trainer
+@each_trainer(without=["rloo", "sft", "reward"])  # TRL has no Liger loss of its own for these
 def test_ligers_option_gives_stocks_run(trainer):
     config = getattr(trl, f"{trainer.upper()}Config")
     switch = "use_liger_loss" if Version("0.25") > TRL else "use_liger_kernel"

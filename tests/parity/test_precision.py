@@ -5,7 +5,7 @@ import statistics
 import pytest
 import torch
 
-from parity.checks import every_trainer, tier
+from parity.checks import each_trainer, tier
 from regraft.tools.trials import Case, build, measure, update_error
 from regraft.tools.trials.data import EOS
 
@@ -28,7 +28,7 @@ def run(case, patched, tmp_path):
     return measure(built)
 
 
-@every_trainer
+@each_trainer(nightly=["rloo", "sft"])
 @pytest.mark.parametrize(
     "precision",
     [

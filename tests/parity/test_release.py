@@ -7,7 +7,8 @@ import sys
 import pytest
 from packaging.version import Version
 
-from parity.checks import TRANSFORMERS, TRL, every_trainer, same_run
+from parity.checks import TRAINERS, TRANSFORMERS, TRL, each_trainer, every_trainer, same_run
+from parity.pipeline import under_one_system_prompt, with_reward_model
 from regraft.tools.trials import Case
 
 
@@ -22,8 +23,8 @@ def test_lora_with_reentrant_checkpointing(trainer, row, monkeypatch):
     stock, patched = same_run(Case(trainer, options=checkpointing(True)), row=row)
     row["tokens"] = [stock.step_tokens[-1], patched.step_tokens[-1]]  # the first step has the probe's too
     assert patched.step_tokens[-1] < 0.8 * stock.step_tokens[-1]
-    if trainer == "grpo":
-        rollouts = patched.report["grpo-rollouts"]
+    if TRAINERS[trainer].samples:
+        rollouts = patched.report[f"{trainer}-rollouts"]
         loses_context = Version("0.22") > TRL and Version("4.53") <= TRANSFORMERS
         assert any("without its context" in note for note in rollouts.notes) == loses_context
         assert ("packed" in rollouts.counts) != loses_context
@@ -34,9 +35,20 @@ def test_full_with_a_reference_model_and_evaluation(trainer, row, monkeypatch):
     monkeypatch.setenv("REGRAFT_STRICT", "1")
     row.update(trainer=trainer, name="full")
     case = Case(trainer, lora=False, chat=True, evaluate=True, accumulation=1, options=checkpointing(False))
-    if trainer == "grpo":
+    if case.spec.samples:
         case = case.but(batch=8).with_options(beta=0.1, temperature=0.8, num_iterations=2)
-    same_run(case, row=row)
+        case = with_reward_model(case)
+    _, patched = same_run(case, row=row)
+    if case.spec.samples:
+        assert set(patched.report[f"{trainer}-reward-models"].notes) == {"tier: packed"}
+
+
+@each_trainer(without=set(TRAINERS) - {"sft"})
+def test_packed_documents_with_the_other_loss(trainer, row, monkeypatch):
+    monkeypatch.setenv("REGRAFT_STRICT", "1")
+    row.update(trainer=trainer, name="packing")
+    options = {"packing": True, "max_length": 64, "loss_type": "dft"}
+    same_run(Case(trainer, steps=1, rows=under_one_system_prompt(), options=options), row=row)
 
 
 @every_trainer
@@ -48,8 +60,8 @@ def test_on_a_gpus_branches(trainer, row, monkeypatch):
     options = {} if trainer == "grpo" and Version("0.22") > TRL else checkpointing(False)
     _, patched = same_run(Case(trainer, "qwen3", completion=(1, 32), options=options), row=row)
     assert patched.report["layers"].notes == ("fused: norms, rotary embedding, gated MLPs, LoRA",)
-    if trainer == "grpo":
-        assert patched.report["grpo-rollouts"].counts["replayed steps"] > 10
+    if TRAINERS[trainer].samples:
+        assert patched.report[f"{trainer}-rollouts"].counts["replayed steps"] > 10
 
 
 @pytest.mark.skipif(str(TRL) != "1.15.0", reason="only this release needs Triton")
@@ -58,7 +70,7 @@ def test_patched_needs_no_triton(row):
     script = (
         "import sys; sys.modules['triton'] = None\n"
         "from regraft.tools.trials import Case, train\n"
-        "for name in ('grpo', 'dpo', 'kto'):\n"
+        f"for name in {list(TRAINERS)}:\n"
         "    run = train(Case(name), patched=True)\n"
         "    assert run.update.norm() > 0 and run.report[name].counts['packed']\n"
     )

@@ -163,9 +163,7 @@ def test_no_keys_of_kto_last_into_the_backward_pass(refused, options, tmp_path, 
         backward(*args, **kwargs)
 
     monkeypatch.setattr(KeyStore, "for_prefixes", watched)
-    monkeypatch.setattr(
-        kto.losses, "unknown", lambda *_: "of a test" if next(calls) % 2 == refused else None
-    )
+    monkeypatch.setattr(kto.losses, "unknown", lambda *_: "of a test" if next(calls) % 2 == refused else None)
     run.trainer.accelerator.backward = checked
     assert measure(run).report["kto"].counts["packed"]
     assert bool(stores) is (not options and refused != 0)
