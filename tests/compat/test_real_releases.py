@@ -94,7 +94,7 @@ def test_a_trainer_without_a_rule_and_patches_that_collide_are_breaks(on_real_in
         r["pin"]: r["message"]
         for r in on_real_index.run("check", "--against", "trl=1.0.0").with_status("broken")
     }
-    assert broken.keys() == {"patch:twin", "patch:dpo", "patch:kto"}
+    assert broken.keys() == {"patch:twin", *(f"patch:{name}" for name in pins.TRAINERS if name != "grpo")}
     assert broken["patch:twin"].startswith("after the earlier patches")
 
 

@@ -1,4 +1,4 @@
-"""Values to try for each option of the three configs. An option that is in neither table fails a test."""
+"""Values to try for each option of the configs. An option that is in neither table fails a test."""
 
 import inspect
 import re
@@ -123,7 +123,44 @@ KTO = {
     "undesirable_weight": tried(0.4),
 }
 
-VARIANTS = {"grpo": COMMON | GRPO, "dpo": COMMON | PREFERENCES | DPO, "kto": COMMON | PREFERENCES | KTO}
+# These have no Liger loss, so the option changes only the layers.
+LIGER_LAYERS = {"use_liger_kernel": tried(True, refusal=LIGER["refusal"])}
+
+RLOO = LIGER_LAYERS | {
+    "normalize_advantages": tried(True),
+    "reward_clip_range": tried((0.5, 1.5)),
+}
+
+FROM_TEXTS = {
+    "activation_offloading": PREFERENCES["activation_offloading"],
+    "eos_token": tried("t9"),
+    "max_length": tried(28),
+    "pad_token": tried("<unk>", "<eos>"),
+}
+
+PACKED_ROWS = {"packing": True, "max_length": 64}
+
+SFT = {
+    "completion_only_loss": tried(False),
+    "eval_packing": tried(False, eval_strategy="steps", eval_steps=1, **PACKED_ROWS),
+    "label_smoothing_factor": tried(0.1, loss_type="nll", tier="stock"),
+    "packing": tried(True, max_length=64),
+    "packing_strategy": tried("wrapped", "bfd_split", packing=True, max_length=24),
+    "padding_free": tried(True, max_length=None),
+    "shuffle_dataset": tried(True),
+    "truncation_mode": PREFERENCES["truncation_mode"],
+}
+
+REWARD = LIGER_LAYERS | {"center_rewards_coefficient": tried(0.5)}
+
+VARIANTS = {
+    "grpo": COMMON | GRPO,
+    "dpo": COMMON | PREFERENCES | DPO,
+    "kto": COMMON | PREFERENCES | KTO,
+    "rloo": COMMON | GRPO | RLOO,
+    "sft": COMMON | FROM_TEXTS | SFT,
+    "reward": COMMON | FROM_TEXTS | REWARD,
+}
 
 NOT_TRIED = {
     r"use_vllm|vllm_.*": "generation by vLLM: `nox -s vllm`",
@@ -132,10 +169,10 @@ NOT_TRIED = {
         "another generation loop, which regraft leaves alone"
     ),
     r"(ref_)?model_init_kwargs|trust_remote_code|is_encoder_decoder": "only says how to load the model",
-    r"(model|ref)_adapter_name": "has its own test",
+    r"(model|ref)_adapter_name|assistant_only_loss": "has its own test",
     r"max_tool_calling_iterations": "bounds TRL's loop around generation, which regraft leaves alone",
     r"base_model_attribute_name": "read by Liger's loss only",
-    r"dataset_num_proc|tools": "prepares the data only",
+    r"dataset_(num_proc|kwargs|text_field)|chat_template_path|tools": "prepares the data only",
     r"num_completions_to_print|(wandb_)?log_unique_prompts|log_completions_hub_repo|log_multimodal": (
         "logging only"
     ),

@@ -15,6 +15,9 @@ QUICK = {
     "grpo": {"importance_sampling_level", "steps_per_generation", "top_entropy_quantile", "entropy_coef"},
     "dpo": {"ld_alpha", "use_weighting", "loss_weights", "truncation_mode", "precompute_ref_log_probs"},
     "kto": {"precompute_ref_log_probs", "sync_ref_model"},
+    "rloo": {"steps_per_generation"},
+    "sft": {"loss_type", "padding_free", "completion_only_loss"},
+    "reward": {"center_rewards_coefficient", "pad_token"},
 }
 
 
@@ -23,12 +26,12 @@ def fields(config):
 
 
 def options(trainer):
-    return fields(getattr(trl, f"{trainer.upper()}Config"))
+    return fields(getattr(trl, TRAINERS[trainer].config_class))
 
 
 def variants(trainer):
-    beside = {"grpo": OFF_POLICY, "dpo": {"label_smoothing": 0.1}, "kto": {}}[trainer]
-    for loss in loss_types(getattr(trl, f"{trainer.upper()}Trainer")):
+    beside = {"grpo": OFF_POLICY, "dpo": {"label_smoothing": 0.1}}.get(trainer, {})
+    for loss in loss_types(getattr(trl, TRAINERS[trainer].trainer_class)):
         yield "loss_type", Variant(loss, beside, tier=LOSS_TIERS.get(loss, "packed"))
     for option in options(trainer):
         yield from ((option, variant) for variant in VARIANTS[trainer].get(option, ()))
@@ -47,7 +50,7 @@ def cases():
 def test_option(trainer, option, variant, row):
     row.update(trainer=trainer, name=option, value=json.dumps(variant.value))
     case = Case(trainer, lora=not variant.full, options={**variant.beside, option: variant.value})
-    if trainer == "grpo":
+    if case.spec.samples:
         case = case.but(
             rewards=[hash_reward(4), lambda completions, **_: [len(str(c)) % 3 for c in completions]]
         )
@@ -66,4 +69,5 @@ def test_no_option_is_overlooked(trainer, row):
     left = {option: reason_not_tried(option) for option in own if option not in VARIANTS[trainer]}
     row.update(trainer=trainer, not_tried=left)
     assert [option for option, reason in left.items() if reason is None] == []
-    assert len(loss_types(getattr(trl, f"{trainer.upper()}Trainer"))) >= 2
+    if "loss_type" in options(trainer):
+        assert len(loss_types(getattr(trl, TRAINERS[trainer].trainer_class))) >= 2

@@ -19,7 +19,7 @@ from regraft.trainers import TRAINERS
 
 
 def methods():
-    classes = (getattr(trl, f"{name.upper()}Trainer") for name in TRAINERS)
+    classes = (getattr(trl, spec.trainer_class) for spec in TRAINERS.values())
     members = ((cls, *member) for cls in classes for member in inspect.getmembers(cls, inspect.isfunction))
     return {f"{cls.__name__}.{name}": inspect.unwrap(function) for cls, name, function in members}
 
@@ -59,7 +59,8 @@ def test_patching_twice_is_patching_once_and_unpatch_gives_all_back():
 
 def test_importing_a_trainer_gives_trls_own_class_and_patches_only_it():
     assert regraft.DPOTrainer is trl.DPOTrainer and regraft.DPOConfig is trl.DPOConfig
-    assert [states()[name] for name in TRAINERS] == ["not applied", "applied", "not applied"]
+    assert {name for name in TRAINERS if states()[name] != "not applied"} == {"dpo"}
+    assert states()["dpo"] == "applied"
 
 
 def test_a_trainer_made_earlier_from_a_subclass_gains_too(tmp_path):
@@ -96,7 +97,9 @@ def test_a_miss_refuses_its_whole_patch_and_says_so_once(broken_dpo, caplog):
     stock = code()
     regraft.patch()
     outcome = regraft.patch()["dpo"]
-    assert [states()[name] for name in TRAINERS] == ["applied", "refused", "applied"]
+    assert {name: states()[name] for name in TRAINERS} == dict.fromkeys(TRAINERS, "applied") | {
+        "dpo": "refused"
+    }
     fitting = {f"DPOTrainer.{rule.target.rpartition('.')[2]}" for rule in broken_dpo[:-1]}
     assert fitting and all(code()[name] is stock[name] for name in fitting)
     assert "rule dpo-missing does not fit trl." in outcome.reason

@@ -12,6 +12,7 @@ import regraft
 from regraft.core import caps
 from regraft.tools import doctor
 from regraft.trainers import TRAINERS
+from regraft.upstream import releases
 from regraft_compat.project.config import shipped_matrix
 
 
@@ -51,12 +52,15 @@ def command() -> None:
 def _train_each() -> bool:
     click.secho("\nOne step on a tiny model", bold=True)
     works = True
-    for trainer in TRAINERS:
+    for trainer, spec in TRAINERS.items():
+        if not releases.has(spec.window):
+            click.echo(f"  {trainer:<7}is stock: regraft has it on trl{spec.window}")
+            continue
         try:
-            click.echo(f"  {trainer:<6}trains: {doctor.try_training(trainer)}")
+            click.echo(f"  {trainer:<7}trains: {doctor.try_training(trainer)}")
         except Exception as error:  # a broken combination of releases can raise anything
             works = False
-            click.echo(f"  {trainer:<6}fails: {_root_cause(error)}")
+            click.echo(f"  {trainer:<7}fails: {_root_cause(error)}")
     click.secho("\nPatches", bold=True)
     regraft.unpatch()  # forget the last trainer's counts
     try:

@@ -1,16 +1,21 @@
 """Which of regraft's trainers an object is. Hooks in transformers' own classes also meet all others."""
 
 from regraft.trainers import TRAINERS, TrainerSpec
+from regraft.upstream import releases
 
 
 def of_trainer(trainer: object) -> TrainerSpec | None:
     names = _trl_classes(type(trainer))
-    return next((spec for spec in TRAINERS.values() if spec.trainer_class in names), None)
+    return next((spec for spec in _covered() if spec.trainer_class in names), None)
 
 
 def of_config(kind: type) -> TrainerSpec | None:
     names = _trl_classes(kind)
-    return next((spec for spec in TRAINERS.values() if spec.config_class in names), None)
+    return next((spec for spec in _covered() if spec.config_class in names), None)
+
+
+def _covered() -> list[TrainerSpec]:
+    return [spec for spec in TRAINERS.values() if releases.has(spec.window)]
 
 
 def _trl_classes(kind: type) -> set[str]:

@@ -56,7 +56,8 @@ def _scoring(model: Any, spec: TrainerSpec, totals: Totals) -> Iterator[Feature]
     counts, reason = totals.of(spec.name), _why_not(spec.name)
     is_scored = bool(counts["packed"] or counts["rows"])
     yield "packing", bool(counts["packed"]), reason
-    yield "the tiled head", is_scored, reason
+    if not spec.classifies:
+        yield "the tiled head", is_scored, reason
     allowed = {kind for plan in planner.plans_of(model) for kind in plan.fusion.kinds}
     if is_scored and allowed:
         yield f"fused layers ({', '.join(kind for kind in fusion.KINDS if kind in allowed)})", True, ""

@@ -17,7 +17,7 @@ def _on_entry(method: str, call: str, why: str) -> Rule:
 
 def _sampling(spec: TrainerSpec) -> Patch:
     target = f"trl.{spec.trainer_class}._generate_and_score_completions"
-    first = ">=0.18.2" if spec.name == "grpo" else ">=0.22.0"
+    first = ">=0.18.2" if spec.name == "grpo" else spec.window
     why = "The completions are lists here, so counting them does not wait for the device."
     return Patch(
         name=f"summary-{spec.name}",
@@ -43,7 +43,7 @@ def _sampling(spec: TrainerSpec) -> Patch:
             Rule(
                 name=f"summary-{spec.name}-generated",
                 target=target,
-                window=">=0.24.0",
+                window=f"{first},>=0.24.0",
                 anchor="self._generate($*_)",
                 replacement="_regraft.summary.generated(self, $MATCH)",
                 why=why,

@@ -54,8 +54,13 @@ def least_seconds(case: Case, rates: Rates) -> float:
         decoded = case.options.get("max_completion_length", case.completion[1])
         scored = passes * rows * decoded
         prompts = (passes + 1) * rows / case.generations  # and the prefill
+        if case.trainer == "rloo":  # which always scores its samples once more
+            scored, prompts = scored + rows * decoded, prompts + rows / case.generations
+    elif not case.spec.has_reference:
+        scored, prompts = passes * rows * completion * len(case.spec.columns), passes * rows
     else:  # and the reference; KTO scores a mismatched completion with both, without gradients
         scored = rows * completion * (2 * (passes + 1) if case.trainer == "dpo" else passes + 3)
         prompts = (passes + 1) * rows
-    flops = 2 * (prompts * prompt + scored) * shape.layer_weights + 2 * scored * shape.head_weights
+    head = 0 if case.spec.classifies else shape.head_weights
+    flops = 2 * (prompts * prompt + scored) * shape.layer_weights + 2 * scored * head
     return flops / rates.flops_per_second + decoded * shape.token_bytes / rates.bytes_per_second

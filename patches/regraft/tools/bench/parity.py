@@ -8,6 +8,7 @@ from regraft.engine.devices import card
 from regraft.tools import trials
 from regraft.tools.trials import Case
 from regraft.trainers import TRAINERS
+from regraft.upstream import releases
 
 _FAMILIES: dict[str, dict[str, Any]] = {
     "qwen2": {},
@@ -18,6 +19,7 @@ _FAMILIES: dict[str, dict[str, Any]] = {
         "lora": False,
     },
 }
+_ON_ALL_FAMILIES = ("grpo", "dpo", "kto")  # the others run the same kernels
 
 
 def check() -> list[dict[str, Any]]:
@@ -27,6 +29,7 @@ def check() -> list[dict[str, Any]]:
         )
         for trainer in TRAINERS
         for family, more in _FAMILIES.items()
+        if releases.has(TRAINERS[trainer].window) and (trainer in _ON_ALL_FAMILIES or family == "mistral")
     }
     results = [_result(f"{name} float32", *_exact(case)) for name, case in cases.items()]
     # Flash kernels run in half precision only. GRPO is left out: rounding would change what it samples.

@@ -17,6 +17,7 @@ from regraft.core import notices
 from regraft.engine import traits
 from regraft.engine.devices import card
 from regraft.tools import trials
+from regraft.tools.bench import pictures
 from regraft.tools.bench.budget import SPENT, UNLIMITED, Budget
 from regraft.tools.bench.isolation import Scale
 from regraft.tools.bench.products import ProductClock
@@ -37,6 +38,8 @@ class Measured:
 
 
 def train(case: Case, patched: bool, time_products: bool = False, budget: Budget = UNLIMITED) -> Measured:
+    if case.model_type == pictures.MODEL_TYPE:
+        case = pictures.with_pictures(case)
     if case.pretrained:
         tokenizer = transformers.AutoTokenizer.from_pretrained(case.pretrained)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token

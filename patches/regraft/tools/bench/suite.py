@@ -14,7 +14,7 @@ import transformers
 from regraft.engine import devices
 from regraft.engine.devices import card
 from regraft.tools import config_file, doctor
-from regraft.tools.bench import comparing, heads, limits, parity, scripts, texts, workloads
+from regraft.tools.bench import comparing, heads, limits, parity, pictures, scripts, texts, workloads
 from regraft.tools.bench.budget import SPENT, UNLIMITED, Budget
 from regraft.tools.bench.isolation import Failed, isolated
 from regraft.tools.bench.launches import branches
@@ -23,6 +23,7 @@ from regraft.tools.bench.peers import running as peers
 from regraft.tools.bench.scripts import Script
 from regraft.tools.trials import Case
 from regraft.trainers import TRAINERS
+from regraft.upstream import releases
 
 SCHEMA = 1
 GPU_MINUTES = 8.5  # with the imports, and the step that is under way at the deadline, under ten
@@ -37,7 +38,7 @@ Announce = Callable[[str, Document], None]
 
 def default_names() -> list[str]:
     if card.is_present():
-        return ["parity", *(name for name in workloads.qwen3() if not name.endswith("-tiny"))]
+        return ["parity", *(name for name, case in workloads.qwen3().items() if workloads.by_default(case))]
     return ["parity", "launches", *workloads.built_in(gpu=False), "head"]
 
 
@@ -115,6 +116,10 @@ def run(
 def _obstacle(name: str, case: Case | Script | None, budget: Budget) -> str | None:
     if isinstance(case, Case) and case.on_device and (reason := workloads.obstacle(case)):
         return reason
+    if isinstance(case, Case) and case.model_type == pictures.MODEL_TYPE and not doctor.installed("pillow"):
+        return "it needs pillow"
+    if isinstance(case, Case) and not releases.has(case.spec.window):
+        return f"regraft has {case.spec.title} on trl{case.spec.window}"
     if name == "launches" and (reason := branches.obstacle()):
         return reason
     return SPENT if budget.left() <= 0 else None

@@ -11,8 +11,9 @@ from regraft.trainers import TRAINERS
 
 Rows = list[dict[str, Any]]
 
-# A trainer that needs only prompts fits any data, so it is tried last.
-_BY_NEEDS = sorted(TRAINERS.values(), key=lambda spec: not spec.columns)
+# A trainer that needs only prompts fits any data, so it is tried after those that need more.
+# SFT comes after it: GRPO's data often has a completion to check answers against.
+_BY_NEEDS = sorted(TRAINERS.values(), key=lambda spec: (not spec.has_reference, not spec.columns))
 COLUMNS = {spec.name: set(spec.columns) or {"prompt"} for spec in _BY_NEEDS}
 _LOADERS = {".jsonl": "json", ".json": "json", ".csv": "csv", ".parquet": "parquet"}
 _INSTRUCTION = (
@@ -84,6 +85,8 @@ def questions(trainer: str, count: int, chat: bool, seed: int) -> Rows:
         row: dict[str, Any] = {"prompt": turns if chat else f"{_INSTRUCTION}\n{question}"}
         if "chosen" in COLUMNS[trainer]:
             row |= {"chosen": answer(changes, 0), "rejected": answer(changes[:-1], draw.randint(1, 9))}
+        elif COLUMNS[trainer] == {"completion"}:
+            row["completion"] = answer(changes, 0)
         elif "label" in COLUMNS[trainer]:
             row |= {"completion": answer(changes, index % 2), "label": index % 2 == 0}
         rows.append(row)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from regraft.engine.devices import card
-from regraft.tools.bench import shapes, texts
+from regraft.tools.bench import pictures, shapes, texts
 from regraft.tools.bench.shapes import Shape
 from regraft.tools.trials import Case
 from regraft.tools.trials.training import classes
@@ -43,12 +43,18 @@ def built_in(gpu: bool) -> dict[str, Case]:
     )
     grpo = base.but(trainer="grpo", prompt=(128, 384), completion=(1, 128), generations=8, accumulation=2)
     dpo = base.but(prompt=(64, 384), completion=(16, 160))
+    kinds = ["conv", "conv", "full_attention"] * base.layers
     return {
         "grpo": grpo,
         "grpo-reasoning": grpo.but(prompt=(32, 96), completion=(1, 320)),
         "grpo-small-batches": grpo.but(batch=2, accumulation=8),
         "dpo": dpo,
         "kto": dpo.but(trainer="kto"),
+        "rloo": grpo.but(trainer="rloo"),
+        "sft": dpo.but(trainer="sft"),
+        "reward": dpo.but(trainer="reward"),
+        "hybrid": grpo.but(model_type="lfm2", traits={**base.traits, "layer_types": kinds[: base.layers]}),
+        "images": grpo.but(model_type=pictures.MODEL_TYPE, prompt=(16, 64)),  # a run adds the pictures
         "dense": base.but(prompt=(2, 2), completion=(128, 128)),
         "wide-vocab": base.but(
             hidden=128, layers=2, vocabulary=151936, prompt=(32, 64), completion=(64, 160), steps=2
@@ -60,16 +66,21 @@ def built_in(gpu: bool) -> dict[str, Case]:
 def qwen3() -> dict[str, Case]:
     """The steps that `launches` predicts. In the order in which a short time budget should go to them."""
     cases = {}
-    for trainers in ("grpo", "dpo"), ("kto",):
+    for trainers in ("grpo", "dpo"), ("kto",), ("rloo", "sft", "reward"):
         for size, trainer in itertools.product([*shapes.QWEN3, "tiny"], trainers):
             case = _base(trainer, gpu=True).but(dtype="bfloat16", spread=0.02, accumulation=1)
             if size == "tiny":
                 case = case.but(batch=4, generations=4, prompt=(8, 16), completion=(4, 12))
             else:
-                prompt = (500 if trainer == "grpo" else 250, 500)
+                prompt = (500 if case.spec.samples else 250, 500)
                 case = case.but(batch=8, generations=8, prompt=prompt, completion=(64, 256))
             cases[f"{trainer}-{size.lower()}"] = shapes.QWEN3.get(size, shapes.TINY).given_to(case)
     return cases
+
+
+def by_default(case: Case) -> bool:
+    """Whether a GPU runs this Qwen3 workload unasked. More would leave the peers no time."""
+    return case.trainer in ("grpo", "dpo", "kto") and Shape.of(case) != shapes.TINY
 
 
 def obstacle(case: Case) -> str | None:
@@ -89,7 +100,7 @@ def obstacle(case: Case) -> str | None:
 def pretrained(model: str, trainer: str, gpu: bool) -> Case:
     """Without rows: `with_rows` adds them once the settings say how many."""
     case = _base(trainer, gpu).but(pretrained=model, accumulation=1, completion=(1, 128 if gpu else 32))
-    return case.but(batch=8, generations=8) if gpu or trainer == "grpo" else case.but(batch=2)
+    return case.but(batch=8, generations=8) if gpu or case.spec.samples else case.but(batch=2)
 
 
 def with_rows(case: Case, rows: list[dict[str, Any]] | None, chat: bool) -> Case:

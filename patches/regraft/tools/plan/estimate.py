@@ -182,7 +182,7 @@ class _Step:
         elif job.samples and (settings.loss_type != "bnpo" or settings.generated_rows == batch):
             prompts = math.ceil((batch + group - math.gcd(batch, group)) / group)
             # Micro-batches of one group share a pass, while it is no larger than stock's.
-            if batch < group and job.trainer == "grpo" and not self.shape.mixers:
+            if batch < group and not self.shape.mixers:
                 room = (batch * (job.prompt + job.completion) - job.prompt) // (batch * job.completion)
                 rows = batch * max(1, min(room, settings.gradient_accumulation_steps, group // batch))
         return rows, prompts * job.prompt + rows * job.completion

@@ -31,11 +31,11 @@ def case(trainer: str, layers: int, attention: str = "sdpa") -> Case:
         generations=ROWS,
         seed=42,
         options={"bf16": True, "use_cpu": True, "gradient_checkpointing": True, "learning_rate": 1e-6},
-        arguments={"model": _model(layers, attention)},
+        arguments={"model": _model(layers, attention, TRAINERS[trainer].classifies)},
     )
 
 
-def _model(layers: int, attention: str) -> Any:
+def _model(layers: int, attention: str, classifies: bool) -> Any:
     config = transformers.Qwen3Config(
         vocab_size=VOCABULARY,
         hidden_size=HIDDEN,
@@ -46,9 +46,11 @@ def _model(layers: int, attention: str) -> Any:
         head_dim=HIDDEN // 2,
         pad_token_id=PAD,
         eos_token_id=EOS,
+        num_labels=1,
     )
     torch.manual_seed(0)
-    model = transformers.Qwen3ForCausalLM(config).to(torch.bfloat16)
+    kind = transformers.Qwen3ForSequenceClassification if classifies else transformers.Qwen3ForCausalLM
+    model = kind(config).to(torch.bfloat16)
     model.config._attn_implementation = attention  # loading would refuse flash on a CPU
     return model
 

@@ -28,6 +28,9 @@ NAMES = {
     "no_grad": "Pass without gradients",
     "dpo": "DPO micro-batch",
     "kto": "KTO micro-batch",
+    "rloo": "RLOO micro-batch",
+    "sft": "SFT micro-batch",
+    "reward": "Reward micro-batch",
 }
 _TOKENS, _COUNTED_TOKENS = 24, 5  # by then a decoding step has been recorded and checked
 

@@ -9,6 +9,7 @@ from regraft.tools.bench.launches.counting import Counts
 from regraft.tools.bench.shapes import Shape
 
 WORKS = {"grpo": "GRPO without vLLM", "grpo-vllm": "GRPO's update with vLLM", "dpo": "DPO", "kto": "KTO"}
+WORKS |= {"rloo": "RLOO without vLLM", "sft": "SFT", "reward": "Reward model"}
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Assumptions:
     attention_flops: float = 250e12
     memory_bytes: float = 2.6e12
     recording_steps: int = 5  # what a recording costs, in eager decoding steps
-    prompt: int = 500  # GRPO's; those of DPO and KTO have from half of it to all of it
+    prompt: int = 500  # of GRPO and RLOO; the others' have from half of it to all of it
     completion: int = 256  # the longest; they have from a quarter of it
 
     def sentences(self) -> list[str]:
@@ -30,8 +31,8 @@ class Assumptions:
             f"Products run at {self.product_flops / 1e12:g} TFLOP/s, attention at "
             f"{self.attention_flops / 1e12:g} TFLOP/s and memory at {self.memory_bytes / 1e12:g} TB/s.",
             f"A replay is one launch, and each recording costs {self.recording_steps} eager decoding steps.",
-            f"GRPO has one prompt of {self.prompt} tokens and {narrow.ROWS} completions of "
-            f"{self.completion // 4} to {self.completion}. DPO and KTO have {narrow.ROWS} prompts of "
+            f"GRPO and RLOO have one prompt of {self.prompt} tokens and {narrow.ROWS} completions of "
+            f"{self.completion // 4} to {self.completion}. The others have {narrow.ROWS} prompts of "
             f"{self.prompt // 2} to {self.prompt}, with such completions.",
         ]
 
@@ -46,32 +47,45 @@ class Predictor:
     def step_seconds(self, work: str) -> float:
         if work in ("dpo", "kto"):
             return self._preference(work)
+        if work in ("sft", "reward"):
+            return self._without_reference(work)
         rows, prompt, mean = narrow.ROWS, self.assumed.prompt, self._mean_completion
         if self.patched:
             tokens, pairs = prompt + rows * mean, prompt**2 / 2 + rows * mean * (prompt + mean / 2)
         else:  # with a mask, SDPA skips nothing
             tokens, pairs = rows * self._longest_row, rows * self._longest_row**2
-        update = self._pass("grpo", tokens, 4.5 * pairs, (2 if self.patched else 3) * rows * mean)
-        if work == "grpo-vllm":  # TRL scores the completions once more, for importance sampling
-            return update + self._pass("no_grad", tokens, pairs, rows * mean)
+        update = self._pass(
+            work.removesuffix("-vllm"), tokens, 4.5 * pairs, (2 if self.patched else 3) * rows * mean
+        )
+        if work != "grpo":  # TRL scores the completions once more, as the policy that sampled them
+            update += self._pass("no_grad", tokens, pairs, rows * mean)
+        if work == "grpo-vllm":
+            return update
         copies = 1 if self.patched else rows
         return (
             update + self._pass("no_grad", copies * prompt, copies * prompt**2 / 2, rows) + self._decoding()
         )
 
     def _preference(self, work: str) -> float:
-        rows, prompt, mean = narrow.ROWS, 0.75 * self.assumed.prompt, self._mean_completion
-        if self.patched:
-            tokens, pairs = (
-                rows * (prompt + 2 * mean),
-                rows * (prompt**2 / 2 + 2 * mean * (prompt + mean / 2)),
-            )
-        else:
-            width = 0.93 * self._longest_row  # the longest of a batch
-            tokens, pairs = 2 * rows * width, 2 * rows * width**2
+        rows, mean = narrow.ROWS, self._mean_completion
+        tokens, pairs = self._from_data(completions=2)
         products = 3 if self.patched else 4
         passes, scored = (5.5, 2 * products) if work == "dpo" else (4, products + 2)
         return self._pass(work, 2 * tokens, passes * pairs, scored * rows * mean)  # policy and reference
+
+    def _without_reference(self, work: str) -> float:
+        tokens, pairs = self._from_data(completions=1 if work == "sft" else 2)
+        products = 0 if work == "reward" else 2 if self.patched else 3
+        return self._pass(work, tokens, 4.5 * pairs, products * narrow.ROWS * self._mean_completion)
+
+    def _from_data(self, completions: int) -> tuple[float, float]:
+        """The tokens of one pass, and its pairs of a query and a key, with so many completions a prompt."""
+        rows, prompt, mean = narrow.ROWS, 0.75 * self.assumed.prompt, self._mean_completion
+        if not self.patched:
+            width = 0.93 * self._longest_row  # the longest of a batch
+            return completions * rows * width, completions * rows * width**2
+        pairs = prompt**2 / 2 + completions * mean * (prompt + mean / 2)
+        return rows * (prompt + completions * mean), rows * pairs
 
     def _pass(self, part: str, tokens: float, pairs: float, projected: float) -> float:
         """`pairs` of a query and a key, and tokens `projected` by the head, count at each computing."""

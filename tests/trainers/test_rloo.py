@@ -1,0 +1,32 @@
+"""RLOO takes each of GRPO's savings."""
+
+import pytest
+
+from parity.checks import TRAINERS, same_run
+from regraft.tools.trials import Case
+
+pytestmark = pytest.mark.skipif("rloo" not in TRAINERS, reason="RLOO is stock on this release")
+
+
+def test_small_micro_batches_are_regrouped_and_share_their_passes():
+    _, patched = same_run(Case("rloo", prompt=(30, 40), completion=(1, 6), batch=2, accumulation=4))
+    assert patched.report["rloo-regroup"].counts["regrouped"] == 2
+    assert patched.report["rloo"].counts["passes shared by micro-batches"] > 0
+    assert patched.report["rloo-rollouts"].counts["packed"] == 2
+
+
+def test_a_group_with_equal_rewards_has_no_backward_pass():
+    def first_group_alike(completions, **_):
+        return [1.0] * 4 + [float(index) for index in range(len(completions) - 4)]
+
+    case = Case("rloo", rewards=[first_group_alike], batch=8, accumulation=1, steps=1)
+    _, patched = same_run(case)
+    assert patched.report["rloo"].counts["rows without a backward pass"] == 4
+
+
+def test_off_policy_the_clip_ratios_are_those_of_trls_micro_batches():
+    options = {"num_iterations": 2, "learning_rate": 0.2, "epsilon": 0.02}
+    stock, patched = same_run(Case("rloo", options=options))
+    assert stock.logs[1]["clip_ratio/region_mean"] > 0 and patched.report["rloo-regroup"].counts
+    for name in (name for name in stock.logs[1] if name.startswith(("clip_ratio", "entropy"))):
+        assert patched.logs[1][name] == pytest.approx(stock.logs[1][name], abs=1e-5)
