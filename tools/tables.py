@@ -85,7 +85,10 @@ def options() -> str:
     untried = [[", ".join(sorted(names)), reason] for reason, names in sorted(left.items())]
     return "\n".join(
         [
-            _sections(tiers, ["Option", "Values tried", *(f"TRL {_release(r)}" for r in recorded)]),
+            _sections(
+                {title: rows for title, rows in tiers.items() if rows},
+                ["Option", "Values tried", *(f"TRL {_release(r)}" for r in recorded)],
+            ),
             _sections({"Why not packed": reasons}, ["Option", "What was said"]),
             _sections({"Not in this table": untried}, ["Options", "Why"]),
         ]

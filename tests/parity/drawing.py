@@ -41,6 +41,7 @@ def draw_case(trainer, draw: random.Random):
         if family.model_type in CONFIG_MAPPING
         and family.trait not in (IMAGES, PROMPT_TUNING)
         and trainer not in family.refusals
+        and family.suits(trainer)
     ]
     family = draw.choice(usable)
     chosen = draw_variants(trainer, draw)

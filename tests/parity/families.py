@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from importlib import metadata
 
 from packaging.version import Version
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
 PROMPT_TUNING = "prompt tuning"
 IMAGES = "images in the batch"
@@ -27,6 +28,8 @@ NO_DECODER_INPUT = r"ValueError: You (have to specify either decoder_input_ids|m
 NO_ENCODER = {
     "grpo": NO_DECODER_INPUT,
     "dpo": NO_DECODER_INPUT,
+    "rloo": NO_DECODER_INPUT,
+    "sft": NO_DECODER_INPUT,
     "kto": NO_DECODER_INPUT + r"|ValueError: (Unexpected key in batch 'answer_|KTO only supports causal)",
 }
 NO_VIRTUAL_TOKENS = {
@@ -49,7 +52,15 @@ class Family:
     quick: bool = False  # also in the default test run
 
     def tier_with(self, trainer):
+        if trainer == "reward" and self.tier == "rows":  # a classifier has no head to tile
+            return "stock"
         return self.other_tiers.get(trainer, self.tier)
+
+    def suits(self, trainer):
+        if trainer != "reward":
+            return True
+        is_text = self.trait not in (IMAGES, PROMPT_TUNING)
+        return is_text and self.model_type in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
 
 FAMILIES = [
@@ -92,6 +103,6 @@ FAMILIES = [
     Family("Qwen2.5-VL", "qwen2_5_vl", IMAGES, refusals=NO_PROCESSOR | NO_GRID),
     Family("Qwen3-VL", "qwen3_vl", IMAGES, refusals=NO_PROCESSOR | NO_GRID),
     Family("T5", "t5", "encoder-decoder", tier="stock", refusals=NO_ENCODER),
-    Family("Llama, prompt tuning", "llama", PROMPT_TUNING, tier="rows", other_tiers={"dpo": "rows+stock"},
-           refusals=NO_VIRTUAL_TOKENS),
+    Family("Llama, prompt tuning", "llama", PROMPT_TUNING, tier="rows",
+           other_tiers={"dpo": "rows+stock", "sft": "stock"}, refusals=NO_VIRTUAL_TOKENS),
 ]  # fmt: skip

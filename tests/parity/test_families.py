@@ -11,8 +11,8 @@ from regraft.tools.trials import Case
 def cases():
     quick = [family for family in FAMILIES if family.quick]
     for family in FAMILIES:
-        for trainer in TRAINERS:
-            by_default = family.quick and trainer == list(TRAINERS)[quick.index(family) % len(TRAINERS)]
+        for trainer in filter(family.suits, TRAINERS):
+            by_default = family.quick and trainer == list(TRAINERS)[quick.index(family) % 3]
             marks = () if by_default else pytest.mark.slow
             yield pytest.param(family, trainer, id=f"{family.name}-{trainer}", marks=marks)
 
@@ -24,12 +24,12 @@ def test_family(family, trainer, row):
         row["tier"] = "absent"
         pytest.skip(f"this transformers has no {family.model_type}")
     traits = dict(family.traits)
-    if trainer == "grpo":
+    if TRAINERS[trainer].samples:
         traits.pop("output_router_logits", None)  # `generate` fails with it; GRPO asks for them by itself
     case = Case(
         trainer, family.model_type, traits, attention=family.attention, lora=family.lora, accumulation=1
     )
-    if trainer == "grpo":
+    if TRAINERS[trainer].samples:
         case = case.but(batch=8)
     if family.trait == PROMPT_TUNING:
         case = case.but(

@@ -118,7 +118,7 @@ def with_images(case, counts=(1,)):
             row[column][0]["content"] = [*parts, {"type": "text", "text": row[column][0]["content"]}]
         row |= {"image": images[0]} if case.trainer == "grpo" and counts == (1,) else {"images": images}
     options = {"remove_unused_columns": False}  # or old DPO drops the pixels
-    if case.trainer == "grpo":
+    if case.spec.samples:
         options["generation_kwargs"] = {"suppress_tokens": list(range(words, case.vocabulary))}
     arguments = {"processing_class": processor, **case.arguments}
     return case.but(traits=traits, rows=rows, arguments=arguments, options=options | dict(case.options))
