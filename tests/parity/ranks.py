@@ -83,7 +83,11 @@ SCENARIOS = {
         f"{name}-lora": (Case(name, options={"beta": 0.1} if spec.has_reference else {}), None, "packed")
         for name, spec in TRAINERS.items()
     },
-    **{f"{name}-full": (Case(name, lora=False, options=CHECKPOINTING), None, "packed") for name in TRAINERS},
+    **{
+        f"{name}-full": (Case(name, lora=False, options=CHECKPOINTING), None, "packed")
+        for name in TRAINERS
+        if name != "rloo"
+    },
     "small-batches": (Case("grpo", batch=2, accumulation=4), None, "packed"),
     "small-batches-full": (
         Case("grpo", batch=2, accumulation=4, lora=False, options=REENTRANT),

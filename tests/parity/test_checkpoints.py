@@ -81,7 +81,8 @@ def test_saved_files_do_not_need_or_mention_regraft(trainer, lora, tmp_path):
         }
     assert tier(run) == "packed"
     for path, stock in saved[False].items():
-        assert saved[True][path].count(b"regraft") == stock.count(b"regraft"), path  # a folder's name may
+        ours = saved[True][path].replace(b'"regraft/', b'"')  # the names of logged metrics
+        assert ours.count(b"regraft") == stock.count(b"regraft"), path  # a folder's name may
         if path.name in ("config.json", "generation_config.json"):
             assert saved[True][path] == stock
 

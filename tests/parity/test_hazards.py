@@ -57,7 +57,7 @@ def test_uneven_lengths_under_accumulation_keep_the_denominator(trainer):
     same_run(Case(trainer, prompt=(1, 40), completion=(1, 30), accumulation=4, steps=1))
 
 
-@every_trainer
+@each_trainer(nightly=["rloo"])
 def test_left_padding_with_absolute_positions(trainer):
     same_run(Case(trainer, "gpt2", prompt=(1, 40), steps=1))
 
@@ -89,7 +89,7 @@ def test_label_smoothing_and_class_weights_with_a_peft_reference(trainer, option
     matters(stock, Case(trainer, steps=1))
 
 
-@each_trainer(without=["sft", "reward"])
+@each_trainer(nightly=["rloo"], without=["sft", "reward"])
 def test_a_reference_that_is_a_second_adapter(trainer):
     from transformers import set_seed
 

@@ -3,7 +3,7 @@
 import pytest
 
 from parity.checks import TRAINERS, same_run
-from regraft.tools.trials import Case
+from regraft.tools.trials import Case, train
 
 pytestmark = pytest.mark.skipif("rloo" not in TRAINERS, reason="RLOO is stock on this release")
 
@@ -30,3 +30,10 @@ def test_off_policy_the_clip_ratios_are_those_of_trls_micro_batches():
     assert stock.logs[1]["clip_ratio/region_mean"] > 0 and patched.report["rloo-regroup"].counts
     for name in (name for name in stock.logs[1] if name.startswith(("clip_ratio", "entropy"))):
         assert patched.logs[1][name] == pytest.approx(stock.logs[1][name], abs=1e-5)
+
+
+def test_in_half_precision_only_a_step_off_policy_is_clipped():
+    options = {"num_iterations": 2, "learning_rate": 0.2, "epsilon": 1e-4}
+    run = train(Case("rloo", dtype="bfloat16", completion=(1, 24), options=options), patched=True)
+    on_policy, off_policy = (entry["clip_ratio/region_mean"] for entry in run.logs)
+    assert on_policy == 0 < off_policy and run.report["rloo"].counts["exact ratios"]

@@ -1,5 +1,6 @@
 """RLOO: packed scoring, regrouping and faster rollouts, as for GRPO."""
 
+from regraft.rewriting import ENTRY, Rule
 from regraft.trainers.online.rules import LOG_PROBS, Rules
 from regraft.trainers.shared.rules import reader
 
@@ -15,6 +16,22 @@ SCORING = _rules.scoring(
     _rules.fused(),
     _rules.rows_per_pass("", LOG_PROBS, _ALL),
     _rules.for_loss("", LOG_PROBS, _ALL),
+    Rule(
+        name="rloo-sampled",
+        target=f"{_TRAINER}._generate_and_score_completions",
+        window=_ALL,
+        anchor=ENTRY,
+        replacement="_regraft.rloo.note_sampling(self)",
+        why="The batch is on policy until the next optimizer step.",
+    ),
+    Rule(
+        name="rloo-old-log-probs",
+        target=f"{_TRAINER}._compute_loss",
+        window=_ALL,
+        anchor='inputs["old_logps"]',
+        replacement="_regraft.rloo.old_log_probs(self, $MATCH, logps)",
+        why="Two packed passes round differently, and the ratio is of whole completions.",
+    ),
 )
 
 PATCHES = (
