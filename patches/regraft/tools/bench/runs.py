@@ -13,7 +13,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from regraft.core import notices
+from regraft.core import authors, notices
 from regraft.engine import traits
 from regraft.engine.devices import card
 from regraft.tools import trials
@@ -109,8 +109,7 @@ class Watcher(transformers.TrainerCallback):
             self._counts += [inputs[name].sum() for name in _masks(inputs)] or [inputs["input_ids"].numel()]
             return loss
 
-        # Not `compute_loss` or `_prepare_inputs`: if either is overridden, GRPO's rows stay where they are.
-        trainer.training_step = counting
+        trainer.training_step = authors.harmless(counting)  # or it would turn off the savings that are timed
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         for weight in itertools.chain.from_iterable(model.parameters() for model in self._models):
