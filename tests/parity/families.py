@@ -23,7 +23,8 @@ PACKED_ON_5 = "packed" if Version(metadata.version("transformers")).major >= 5 e
 
 # What stock TRL raises for a model that it cannot train, by trainer.
 NO_PROCESSOR = {"kto": r"AttributeError: '\w+Processor' object has no attribute 'pad_token_id'"}
-NO_GRID = {"dpo": r"TypeError: 'NoneType' object is not (iterable|subscriptable)"}  # old DPO drops it
+# Old DPO drops Qwen's grid of patches, and calls Gemma's processor without a text.
+NO_INPUT = {"dpo": r"TypeError: 'NoneType' object is not (iterable|subscriptable)"}
 NO_DECODER_INPUT = r"ValueError: You (have to specify either decoder_input_ids|must specify exactly one of)"
 NO_ENCODER = {
     "grpo": NO_DECODER_INPUT,
@@ -99,9 +100,9 @@ FAMILIES = [
     Family("OPT", "opt", "positions from the mask"),
     Family("LLaVA", "llava", IMAGES, refusals=NO_PROCESSOR),
     Family("LLaVA-NeXT", "llava_next", IMAGES, refusals=NO_PROCESSOR, lora=False),
-    Family("Gemma 3, vision", "gemma3", IMAGES, refusals=NO_PROCESSOR),
-    Family("Qwen2.5-VL", "qwen2_5_vl", IMAGES, refusals=NO_PROCESSOR | NO_GRID),
-    Family("Qwen3-VL", "qwen3_vl", IMAGES, refusals=NO_PROCESSOR | NO_GRID),
+    Family("Gemma 3, vision", "gemma3", IMAGES, refusals=NO_PROCESSOR | NO_INPUT),
+    Family("Qwen2.5-VL", "qwen2_5_vl", IMAGES, refusals=NO_PROCESSOR | NO_INPUT),
+    Family("Qwen3-VL", "qwen3_vl", IMAGES, refusals=NO_PROCESSOR | NO_INPUT),
     Family("T5", "t5", "encoder-decoder", tier="stock", refusals=NO_ENCODER),
     Family("Llama, prompt tuning", "llama", PROMPT_TUNING, tier="rows",
            other_tiers={"dpo": "rows+stock", "sft": "stock"}, refusals=NO_VIRTUAL_TOKENS),

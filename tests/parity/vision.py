@@ -83,7 +83,7 @@ def _qwen(case, template):
         text["layer_types"] = ["linear_attention", "full_attention"]
         text["partial_rotary_factor"] = 1.0
 
-    class WithoutVideo(kind):
+    class ImagesOnlyProcessor(kind):
         """Their processors of video need torchvision."""
 
         def check_argument_for_proper_class(self, *_):
@@ -91,7 +91,7 @@ def _qwen(case, template):
 
     images = _image_processor("Qwen2VLImageProcessor", patch_size=2, min_pixels=16, max_pixels=1024)
     template = template.replace("<image>", "<vision_start><image><vision_end>")
-    processor = WithoutVideo(images, tokenizer, chat_template=template)
+    processor = ImagesOnlyProcessor(images, tokenizer, chat_template=template)
     return traits | {"vision_config": tower, "text_config": text}, processor
 
 
