@@ -124,6 +124,9 @@ class Bindings:
 
     def _set_attribute(self, target: ast.Attribute, value: Value) -> None:
         owner, name = self._expressions.value(target.value), target.attr
+        if isinstance(stub := only(value), LocalFunction) and _does_nothing(stub.node):
+            # It turns something off, and a release without that needs no turning off.
+            self._state.probed.update(f"{thing.symbol}.{name}" for thing in things(owner, Upstream))
         if isinstance(instance := only(owner), LocalInstance) and is_worth_keeping(value):
             instance.cls.known[name] = tuple((g, t) for g, t in value if not isinstance(t, LocalFunction))
         elif not owner:
@@ -139,3 +142,13 @@ class Bindings:
                     else "monkeypatch"
                 )
                 self._expressions.attribute(((guard, thing),), name, target, role)
+
+
+def _does_nothing(function: syntax.Function) -> bool:
+    def is_idle(node: ast.stmt) -> bool:
+        value = getattr(node, "value", None)
+        if isinstance(node, ast.Return):
+            return value is None or syntax.is_constant(value, None)
+        return isinstance(node, ast.Pass) or (isinstance(node, ast.Expr) and syntax.string(value) is not None)
+
+    return all(map(is_idle, function.body))

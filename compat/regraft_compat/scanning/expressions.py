@@ -45,6 +45,7 @@ from regraft_compat.symbols import syntax
 _LONGEST_CONSTANT = 8
 _LONGEST_TEXT = 10_000
 _MOST_TURNS = 64
+_LABELS = ("__dict__", "__name__", "__qualname__", "__doc__", "__module__")
 _DOTTED = re.compile(r"[\w.]{1,200}")
 
 
@@ -157,6 +158,10 @@ class Expressions:
         return just(Upstream(symbol))
 
     def _on_attribute(self, node: ast.Attribute) -> Value:
+        if node.attr in _LABELS and things(
+            self.state.scope.get(syntax.dotted(node.value), ()), LocalFunction
+        ):
+            return ()  # this does not let the function run
         owner = self.value(node.value)
         if not things(owner, Upstream):
             self.state.mention(node.attr)
