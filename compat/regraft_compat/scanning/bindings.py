@@ -124,6 +124,10 @@ class Bindings:
 
     def _set_attribute(self, target: ast.Attribute, value: Value) -> None:
         owner, name = self._expressions.value(target.value), target.attr
+        if isinstance(loaded := target.value, ast.Subscript) and syntax.dotted(loaded.value) == "sys.modules":
+            module = syntax.string(loaded.slice) or ""
+            if module.partition(".")[0] in self._state.modules:  # the usual way to put a lost name back
+                self._state.record(Exists(f"{module}.{name}"), "polyfill", target)
         if isinstance(stub := only(value), LocalFunction) and _does_nothing(stub.node):
             # It turns something off, and a release without that needs no turning off.
             self._state.probed.update(f"{thing.symbol}.{name}" for thing in things(owner, Upstream))

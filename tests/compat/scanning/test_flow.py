@@ -178,6 +178,7 @@ GUARDED = [
     "try:\n from other import Base\nexcept ImportError:\n Base = lib.Trainer\n"
     "class A(Base):\n def __init__(self):\n  super().__init__(1, speed=2)",
     "lib.lost = print\nlib.fresh = print",
+    "sys.modules['lib'].lost = print\nfrom lib import lost",
     "def off():\n return None\nlib.lost = off",
     "def a():\n lib.lost()\nprint(a.__doc__)\nif hasattr(lib, 'lost'):\n a()",
     "def f():\n if 'nowhere' not in inspect.getsource(lib.pad):\n  return",
