@@ -8,7 +8,7 @@ from functools import cache
 from itertools import groupby, product
 
 from packaging.specifiers import SpecifierSet
-from packaging.version import Version
+from packaging.version import InvalidVersion, Version
 
 
 def alternatives(window: str) -> list[str]:
@@ -110,3 +110,16 @@ def as_window(chosen: Collection[str], ordered: Sequence[str]) -> str:
     parts = [f">={ordered[first]}"] if first else []
     parts += [f"!={version}" for version in ordered[first:last] if version not in chosen]
     return ",".join(parts + [f"<{following}" for following in ordered[last + 1 : last + 2]])
+
+
+def public_window(specifiers: SpecifierSet) -> str | None:
+    """`==2.11.0+cu128` names a build of 2.11.0, which has that release's source."""
+    parts = []
+    for each in specifiers:
+        version = each.version.partition("+")[0]
+        try:
+            Version(version.removesuffix(".*"))
+        except InvalidVersion:
+            return None
+        parts.append(each.operator.replace("===", "==") + version)
+    return ",".join(sorted(parts))

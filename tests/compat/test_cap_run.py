@@ -135,3 +135,16 @@ def test_a_cancelled_job_leaves_nothing_behind(tested):
     assert finish(process).status == 3
     assert not os.path.exists(f"/proc/{(tested.folder / 'pid').read_text().strip()}")
     assert not list(tested.cache.glob("*/run-*"))
+
+
+@pytest.mark.parametrize(
+    ("command", "other"),
+    [
+        ("PYTHONPATH=copy python test.py", "copy/lib.py"),
+        ("uv pip install -q --index-url {} lib==1.3 && python test.py", "(1.3)"),
+    ],
+)
+def test_a_command_that_imports_another_copy_proves_nothing(tested, index, command, other):
+    tested.write({"copy/lib.py": "def answer(): return 42"})
+    outcome = cap(tested, "--to", "1.9", command=command.format(index.url))
+    assert outcome.status == 2 and other in outcome.stderr and "in place of lib 1.9" in outcome.stderr

@@ -26,7 +26,7 @@ class CapReport:
     package: str
     cap: str  # the upper bound as the project declares it; empty if it has none
     current: str  # the newest release that it admits
-    highest_safe: str | None  # every release from the cap to this one passes; None if none does
+    highest_safe: str | None  # all from the cap to this one pass; or if the cap fails, the newest that does
     highest_trained: str  # ... and has a passing training result, and can be installed
     asked: str | None = None
     blocked_at: str | None = None
@@ -146,9 +146,21 @@ class _Search:
                 self.runner and not path and not self.runner.passes(self.current)
             ):  # there is nothing newer to try
                 report.broken_now += self._failed_run(self.current)
-            report.highest_safe = None if report.broken_now else report.current
         if self.safe:
             report.highest_safe = self.safe[-1].version
+        elif report.cap:
+            failures = report.broken_now if self.rises else report.blockers
+            is_broken = any(result.status == "broken" for result in failures)
+            report.highest_safe = self._newest_below() if is_broken or not self.rises else report.current
+
+    def _newest_below(self) -> str | None:
+        """The release to go back to, when the one at the cap or the one asked about does not pass."""
+        failing = self.current if self.rises else self.path[-1]
+        lower = [r for r in supported_and_newer(self.catalog, self.name) if r.order < failing.order]
+        if self.runner or not lower:  # source alone cannot speak for a command
+            return None
+        evidence = gather(self.config, self.evaluator, self.before, lower)
+        return next((release.version for release in reversed(lower) if not evidence.against(release)), None)
 
     def _for_first_cap(self) -> tuple[list[Release], Release | None]:
         """From the start of a run of good releases: the first above a declared floor, or else the newest."""
@@ -156,6 +168,8 @@ class _Search:
         if not good:
             return self.path[-1:], None
         run = good[0] if versions.bottom(self.window) else good[-1]
+        if first := self.path.index(run[0]):
+            self.catalog.warn(f"the range allows {self.path[first - 1]}, which does not pass; try --floor")
         place = self.runner.newest_that_passes(run) if self.runner else 0
         if place is None:
             return run[-1:], None
@@ -237,7 +251,8 @@ class _Search:
             where = f" with {versions.describe(report.untrained, listed)}" if report.untrained else ""
             notes.append(f"whether the project runs or trains{where} (--run tries it)")
         notes.append("what the command does not exercise" if self.runner else "indirect requirements")
-        if not self.rises and self.target:
+        others = {r for r in self.catalog.stable(self.name) if within(r.version, self.window)} - {*self.path}
+        if others - {*self.older, *[self.current] * self.rises} and (report.cap or self.target):
             notes.append(f"other releases of {self.name} in the range (`regraft scan` checks them)")
         counts = {
             "uses that source alone cannot decide": evidence.undecided + evidence.scanned.opaque,

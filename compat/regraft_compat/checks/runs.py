@@ -109,6 +109,11 @@ class Runner:
                 f"the environment that was made for it. If that lacks the program, add it with --with or "
                 f"--extra.\n{finished.output}".strip()
             )
+        if others := sorted(finished.imported - {installed[release.package]}):
+            raise BadUsage(
+                f"the command imported another {release.package} ({others[0]}) in place of {release}. "
+                "It must not install the project's requirements again, or find a copy on its path."
+            )
         versions = {name: installed[name] for name in self._config.packages if name in installed}
         seconds = round(time.monotonic() - began, 1)
         if finished.status == 0:

@@ -1,30 +1,26 @@
 """What does a project use from upstream, and which releases break it?"""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-from regraft_compat.checks import across, usage, witnesses
+from regraft_compat.checks import across, own_ranges, usage
 from regraft_compat.checks.allowed import supported
 from regraft_compat.checks.defaults import changed_defaults
 from regraft_compat.checks.recipes import with_recipes
 from regraft_compat.checks.scan_report import ScanReport, collect_findings
 from regraft_compat.checks.suppressions.applying import Coverage, Suppressor
 from regraft_compat.checks.suppressions.baseline import Baseline
-from regraft_compat.checks.usage import Judged
 from regraft_compat.claims.companions import Companion
-from regraft_compat.claims.evaluation import FAULT, Claim, Evaluator, Verdicts
+from regraft_compat.claims.evaluation import Evaluator
 from regraft_compat.claims.names import Exists, NotDeprecated
 from regraft_compat.errors import Unavailable
 from regraft_compat.project.config import Config
-from regraft_compat.scanning.inventory import Usage
 from regraft_compat.scanning.project import scan_source
 from regraft_compat.scanning.values import Use
 from regraft_compat.sources.catalog import Catalog
 from regraft_compat.sources.files import Release
-
-_Ranges = tuple[tuple[str, str], ...]  # each package with its window
 
 
 def scan(
@@ -40,42 +36,23 @@ def scan(
     catalog = evaluator.catalog
     source = scan_source(paths, catalog.by_module, config.root, config.exclude, obey_installs=False)
     source = with_recipes(evaluator, source)
-    _skip_pinned_notebooks(source, dict(against), paths)
+    if against:
+        own_ranges.keep_to_installs(source, against, paths)
+    groups = {(): source.uses} if against else own_ranges.by_ranges(source, config)
     report = ScanReport(strict, bool(against), len(source.read), skipped=source.skipped)
-    for own, uses in _by_environment(source, catalog, bool(against)).items():
+    for own, uses in groups.items():
         if own:
             packages = {name: replace(catalog.packages[name], supported=window) for name, window in own}
             installed = Evaluator(Catalog(catalog.packages | packages, catalog.access))
-            report.add(_judge(replace(config, declared=config.declared | dict(own)), installed, uses))
+            declared = replace(config, declared=config.declared | dict(own))
+            moves = any(use.where.file not in source.installs for use in uses)  # with the project's caps
+            report.add(_judge(declared, installed, uses, newer=newer and moves))
         else:
             report.add(_judge(config, evaluator, uses, against, newer))
     checked = {name: report.versions(name) for name in report.releases}
     _suppress(report, config, Coverage(paths, source, checked, not (against or report.faults)), baseline)
     report.faults = list(dict.fromkeys([*source.unread, *report.faults]))
     return report
-
-
-def _skip_pinned_notebooks(source: Usage, against: Collection[str], named: Sequence[Path]) -> None:
-    """The release that a project moves to does not reach a notebook that installs its own."""
-    skipped = set()
-    for file, windows in source.installs.items():
-        if (own := [name + windows[name] for name in against if name in windows]) and Path(file) not in named:
-            source.skipped.append(f"{file} installs {own[0]} itself; name it to check it against another")
-            skipped.add(file)
-    source.read -= skipped
-    source.uses = [use for use in source.uses if use.where.file not in skipped]
-
-
-def _by_environment(source: Usage, catalog: Catalog, against: bool) -> dict[_Ranges, list[Use]]:
-    """A notebook that installs its own releases is judged with those."""
-    ranges = {
-        file: tuple(sorted(item for item in windows.items() if item[0] in catalog.packages))
-        for file, windows in source.installs.items()
-    }
-    groups: dict[_Ranges, list[Use]] = {(): []}
-    for use in source.uses:
-        groups.setdefault(() if against else ranges.get(use.where.file, ()), []).append(use)
-    return groups
 
 
 def _suppress(report: ScanReport, config: Config, coverage: Coverage, baseline: Baseline | None) -> None:
@@ -117,35 +94,11 @@ def _judge(
     answers = evaluator.ask_all(
         {r: claims[name] for name, releases in report.releases.items() for r in releases}
     )
-    report.judged = (_judge_with_past if against else usage.judge)(evaluator, uses, answers)
+    report.judged = usage.judge(evaluator, uses, answers)
     report.judged += changed_defaults(evaluator, report.judged, bool(against))
     collect_findings(report, config, evaluator)
     report.warnings = list(catalog.warnings)
     return report
-
-
-def _judge_with_past(
-    evaluator: Evaluator, uses: Sequence[Use], answers: Mapping[Release, Verdicts]
-) -> list[Judged]:
-    """One release alone cannot show that an attribute which it leaves undecided was ever upstream's."""
-    undecided = {
-        claim
-        for verdicts in answers.values()
-        for claim, verdict in verdicts.items()
-        if verdict.holds is None
-        and verdict.kind != FAULT
-        and not usage.is_undecidable_by_nature(claim, verdict)
-    }
-    doubtful = [use for use in uses if use.claim in undecided]
-    questions: dict[Release, set[Claim]] = {}
-    for name in sorted({evaluator.package_of(use.claim) for use in doubtful}):
-        claims = usage.claims_of(doubtful, evaluator.catalog.packages[name].module)
-        questions |= dict.fromkeys(witnesses.one_per_series(evaluator, name), claims)
-    witnessed = usage.judge(evaluator, doubtful, {**evaluator.ask_all(questions), **answers})
-    for each in witnessed:
-        each.verdicts = {release: verdict for release, verdict in each.verdicts.items() if release in answers}
-    certain = usage.judge(evaluator, [use for use in uses if use.claim not in undecided], answers)
-    return certain + [each for each in witnessed if each.verdicts]
 
 
 def _in_range(report: ScanReport, evaluator: Evaluator, name: str, newer: bool) -> list[Release]:

@@ -31,7 +31,8 @@ class Companion(Claim):
         needs = _as_claims(_imports_from(context.own_resolver, start.module, package.module))
         context.consult(package.name)
         allowed = context.catalog.allowed(context.release, package.name)
-        allowed = [r for r in allowed if within(r.version, f">={package.since},{package.supported}")]
+        allowed = [r for r in allowed if within(r.version, package.supported)]
+        allowed = [r for r in allowed if within(r.version, f">={package.since}")]
         if not needs or not allowed:
             return Verdict(True, f"it needs nothing from a supported release of {package.name}")
 

@@ -102,7 +102,8 @@ def with_regrafts_pins(config: Config) -> Config:
 
 def for_project(start: Path, file: Path | None = None) -> Config:
     start = (file.parent if file else start).resolve()
-    root = find_root(start) or (start if start.is_dir() else start.parent)
+    marked = find_root(start)
+    root = marked or (start if start.is_dir() else start.parent)
     pyproject = root / "pyproject.toml"
     document = read_toml(pyproject) if pyproject.is_file() else {}
     chosen = file if file and file.resolve() != pyproject else None
@@ -120,7 +121,8 @@ def for_project(start: Path, file: Path | None = None) -> Config:
             _read(config, table, Place(pyproject, "tool.regraft"))
         if (root / MATRIX_FILE).is_file() and (table or {}).get("matrix") != MATRIX_FILE:
             _read(config, read_toml(root / MATRIX_FILE), Place(root / MATRIX_FILE))
-    if not config.chooses_scan:  # pins do not cover code that was written after them
+    # Pins do not cover code that was written after them. But what lies around a loose pin file is not theirs.
+    if not config.chooses_scan and (marked or not config.pins):
         config.scan = [root]
     return config
 

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
-from packaging.version import InvalidVersion, Version
 
 from regraft_compat.sources.catalog import parse_requirement
 from regraft_compat.sources.http import printable
 from regraft_compat.sources.settings import Settings
+from regraft_compat.versions import public_window
 
 Keys = tuple[str | int, ...]
 Role = Literal["requires", "constrains", "overrides"]
@@ -57,10 +56,10 @@ class Declarations:
     def parse(self, text: str, file: Path, spot: Keys | range, **more: Any) -> list[Line]:
         """If the text is no requirement, the package that it seems to name gets a caveat."""
         requirement = parse_requirement(text)
-        window = public(requirement.specifier) if requirement else None
+        window = public_window(requirement.specifier) if requirement else None
         if requirement is None or window is None:
             if word := re.match(r"\w[\w.-]*", text):
-                problem = f"{file}: {text.partition('@')[0]!r} is not a valid requirement, so it is left out"
+                problem = f"{file}: {printable(text)!r} is not a valid requirement, so it is left out"
                 self.caveats[canonicalize_name(word[0])].append(problem)
             return []
         name, marker = canonicalize_name(requirement.name), str(requirement.marker or "")
@@ -74,16 +73,3 @@ class Declarations:
             f"{file} installs {name} from {printable(url)}, not from an index. That copy is not checked, "
             f"unless --against {name}=... names it"
         )
-
-
-def public(specifiers: SpecifierSet) -> str | None:
-    """`==2.11.0+cu128` names a build of 2.11.0, which has that release's source."""
-    parts = []
-    for each in specifiers:
-        version = each.version.partition("+")[0]
-        try:
-            Version(version.removesuffix(".*"))
-        except InvalidVersion:
-            return None
-        parts.append(each.operator.replace("===", "==") + version)
-    return ",".join(sorted(parts))

@@ -11,10 +11,10 @@ from typing import Any
 import tomlkit
 from packaging.specifiers import SpecifierSet
 
-from regraft_compat.project.declarations import Keys, Line, public
+from regraft_compat.project.declarations import Keys, Line
 from regraft_compat.project.files import encoding_of, read_bytes, replace_file
 from regraft_compat.project.formats import poetry
-from regraft_compat.versions import alternatives
+from regraft_compat.versions import alternatives, public_window
 
 BOUND = r"([<>=!~]=?=?)([ \t]*)([\w.*+!]+)"
 _BOUNDS = rf"{BOUND}(?:[ \t]*,[ \t]*{BOUND})*"
@@ -106,6 +106,6 @@ def _in_requirement(text: str, line: Line, change: Change) -> str:
 
 def _same(bounds: str, window: str) -> bool:
     try:
-        return public(SpecifierSet(bounds)) == window
+        return public_window(SpecifierSet(bounds)) == window
     except ValueError:
         return False

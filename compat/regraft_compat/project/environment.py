@@ -36,14 +36,21 @@ _REPLACED = (
     "UV_NO_CONFIG",
 )
 _KEYS = {"constrains": "constraint-dependencies", "overrides": "override-dependencies"}
-# A command that never imports the package proves nothing, so each of the environment's processes runs this.
+# A command proves nothing unless it imports the release, so each of the environment's processes runs this.
 _WITNESS = """
-import sys
+import os, sys
+from importlib.machinery import PathFinder
 
 class Witness:
     def find_spec(self, name, path=None, target=None):
         if name == {module!r}:
-            open({mark!r}, "w").close()
+            from importlib.metadata import version
+
+            spec = PathFinder.find_spec(name)
+            origin = spec and (spec.origin or next(iter(spec.submodule_search_locations)))
+            is_ours = origin and origin.startswith(os.path.dirname(__file__))
+            with open({mark!r}, "a", encoding="utf-8") as mark:
+                print(version({name!r}) if is_ours else origin or "elsewhere", file=mark)
 
 sys.meta_path.insert(0, Witness())
 """
@@ -57,7 +64,7 @@ class Unsolvable(Exception):
 class Finished:
     status: int | None  # None if it ran out of time
     output: str  # its last lines
-    imported: bool
+    imported: set[str]  # each version of the package, or the path of a copy from outside
 
 
 class Environment:
@@ -78,9 +85,8 @@ class Environment:
             self._prefix,
         )
         site = next(self._prefix.glob("[Ll]ib/**/site-packages"))
-        (site / "_regraft_witness.py").write_text(
-            _WITNESS.format(module=self._package.module, mark=str(self._mark)), "utf-8"
-        )
+        witness = _WITNESS.format(name=self._package.name, module=self._package.module, mark=str(self._mark))
+        (site / "_regraft_witness.py").write_text(witness, "utf-8")
         (site / "_regraft_witness.pth").write_text("import _regraft_witness\n")
 
     def install(
@@ -120,7 +126,7 @@ class Environment:
             "VIRTUAL_ENV": str(self._prefix),
         }
         variables |= {"UV_PROJECT_ENVIRONMENT": str(self._prefix), "UV_NO_SYNC": "1"}  # for `uv run`
-        self._mark.unlink(missing_ok=True)
+        self._mark.write_bytes(b"")
         with tempfile.TemporaryFile(dir=self._folder) as log:
             process = subprocess.Popen(
                 command,
@@ -140,7 +146,7 @@ class Environment:
                 _end(process)
             log.seek(max(0, log.seek(0, os.SEEK_END) - _TAIL_BYTES))
             output = "\n".join(log.read().decode(errors="replace").splitlines()[-_TAIL_LINES:])
-        return Finished(status, output, self._mark.exists())
+        return Finished(status, output, set(self._mark.read_text("utf-8").splitlines()))
 
     def _located(self, entry: str) -> str | None:
         """uv runs elsewhere, so that the project's own bounds do not reach it. None for the project."""

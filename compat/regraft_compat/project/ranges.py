@@ -55,11 +55,11 @@ def ranges(declared: Declarations, only: str | None = None) -> dict[str, list[Ra
 
 
 def _stated(found: list[Range]) -> list[Range]:
-    """A bare name leaves the range to other files. Only beside its own file's extras does it mean "any"."""
+    """A bare name leaves the range to other files. Beside a range in its own file, it means "any"."""
     bounding = {line.file for each in found if each.window for line in each.lines}
 
     def is_open(each: Range) -> bool:
-        return each.selection.is_base and all(line.file in bounding for line in each.lines)
+        return all(line.file in bounding for line in each.lines)
 
     return [each for each in found if each.window or not bounding or is_open(each)]
 

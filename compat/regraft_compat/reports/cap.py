@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from packaging.version import Version
+
+from regraft_compat.checks.check import Result
 from regraft_compat.reports.document import Annotation, Document, Item
 
 if TYPE_CHECKING:  # the other commands need not load what runs tests and edits files
@@ -60,7 +63,7 @@ def _outcome(report: "CapReport") -> Iterator[Item]:
         yield Item(
             "broken", "cannot be installed with the project's other requirements", report.conflict, "conflict"
         )
-    elif report.highest_safe not in (None, report.current):
+    elif report.highest_safe and Version(report.highest_safe) > Version(report.current):
         yield Item("ok", f"{name} {report.highest_safe} resolves with the project's other requirements")
     if report.written:
         yield Item("ok", f"{files}: {name} is now capped at {report.written}", label="written")
@@ -74,17 +77,20 @@ def _summary(report: "CapReport") -> str:
     parts = [
         f"{report.package} is capped at {report.current}" if report.cap else f"{report.package} has no cap"
     ]
-    verdict = "could not be decided" if all(r.status == "unknown" for r in report.blockers) else "is blocked"
     if report.broken_now:
-        parts[0] += ", which does not pass"
+        parts[0] += f", which {_verdict(report.broken_now, 'does not pass')}"
     if report.asked and report.asked == report.highest_safe:
         parts.append(f"{report.asked} " + ("cannot be installed" if report.conflict else "is safe"))
-    elif report.highest_safe:
+    elif report.highest_safe and not (report.broken_now and report.highest_safe == report.current):
         parts.append(f"the highest safe version is {report.highest_safe}")
     if report.highest_safe and not (report.cap or report.asked):
         parts.append(f"a first cap would be <={report.highest_safe}")
     if report.blocked_at:
-        parts.append(f"{report.blocked_at} {verdict}")
+        parts.append(f"{report.blocked_at} {_verdict(report.blockers, 'is blocked')}")
     if report.floor:
         parts.append(f"the floor is {report.floor}")
     return "; ".join(parts) + f". Not checked: {'; '.join(report.unchecked)}"
+
+
+def _verdict(results: list[Result], if_broken: str) -> str:
+    return "could not be decided" if all(result.status == "unknown" for result in results) else if_broken

@@ -11,11 +11,13 @@ State = Literal["ok", "broken", "warning", "expected", "unknown"]
 MARKS: dict[State, str] = {"expected": "-", "ok": ".", "unknown": "?", "warning": "!", "broken": "X"}
 SEVERITY = list(MARKS)  # in rising order
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+_LOG_COMMAND = re.compile(r"^[^\S\n]*+::|##(?:vso)?\[", re.MULTILINE)  # GitHub's and Azure's
 
 
 def printable(text: str) -> str:
-    """Upstream text must not move a terminal's cursor, reorder a line or make XML invalid."""
-    return _UNPRINTABLE.sub(lambda char: char[0].encode("unicode_escape").decode(), text)
+    """Others' text must not move a cursor, reorder a line, make XML invalid or command a CI runner."""
+    text = _UNPRINTABLE.sub(lambda char: char[0].encode("unicode_escape").decode(), text)
+    return _LOG_COMMAND.sub(lambda command: f"{command[0][:-1]}\\{command[0][-1]}", text)
 
 
 def plural(count: int, noun: str, nouns: str = "") -> str:

@@ -21,7 +21,7 @@ def _command(annotation: Annotation) -> str:
 
 
 def _data(text: str) -> str:
-    return printable(text).replace("%", "%25").replace("\n", "%0A")
+    return printable(text.replace("%", "%25").replace("\n", "%0A"))
 
 
 def _property(text: str) -> str:

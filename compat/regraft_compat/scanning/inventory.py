@@ -24,7 +24,7 @@ class Usage:
     unread: list[str] = field(default_factory=list)  # why each such file or cell could not be scanned
     skipped: list[str] = field(default_factory=list)  # what else was left out, which is no fault
     recipes: list[Recipe] = field(default_factory=list)
-    installs: dict[str, dict[str, str]] = field(default_factory=dict)  # each notebook's own ranges
+    installs: dict[str, dict[str, str]] = field(default_factory=dict)  # by file, its own ranges
 
     def leave_recipe(self, file: str, named: bool) -> None:
         reason = f"{file} is not the recipe of any script or `trl` command that was found"

@@ -46,7 +46,7 @@ def scan_source(
 
     Linker(usage, root, everything, lambda path: scripts().parser(path)).read(kinds, paths)
     if obey_installs and usage.installs:
-        usage.uses = [_where_installed(use, usage.installs.get(use.where.file, {})) for use in usage.uses]
+        usage.uses = [where_installed(use, usage.installs.get(use.where.file, {})) for use in usage.uses]
     usage.uses = list(dict.fromkeys(usage.uses))
     return usage
 
@@ -55,7 +55,7 @@ def _unheard(problem: str) -> None:
     """About a file that is only consulted."""
 
 
-def _where_installed(use: Use, windows: dict[str, str]) -> Use:
+def where_installed(use: Use, windows: dict[str, str]) -> Use:
     window = windows.get(use.claim.module.replace("_", "-"))
     return replace(use, guard=both(use.guard, VersionTest(use.claim.module, "", window))) if window else use
 

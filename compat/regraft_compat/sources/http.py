@@ -26,7 +26,8 @@ _FAILURES_BEFORE_GIVING_UP = 8  # in a row; a dead index then costs one round of
 
 
 def without_credentials(text: str) -> str:
-    return re.sub(r"(?<=://)[^/\s]*@", "", text)
+    """Also a password with a bare slash, which shows by a colon that no port follows."""
+    return re.sub(r"(?<=://)(?:[^/\s]*@|[\w.%+-]*:(?!\d+(?:[/\s]|$))[^\s@]*@)", "", text)
 
 
 def printable(url: str) -> str:

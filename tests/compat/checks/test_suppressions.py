@@ -131,3 +131,9 @@ def test_a_known_break_that_does_not_happen_is_an_error(project, pin, problem):
     assert (outcome.status, last["file"], last["line"]) == (1, "regraft.toml", 2) and problem in last[
         "message"
     ]
+
+
+def test_an_unclosed_bracket_does_not_widen_a_comment(project):
+    project.write({"code.py": "from lib import lost  # regraft: ignore[lib<2 the old image"})
+    outcome = project.run("scan", "code.py")
+    assert outcome.status == 1 and "its bracket is not closed" in outcome.stdout

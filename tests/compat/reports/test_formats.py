@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -72,3 +73,12 @@ def test_the_grid_names_the_releases_under_each_break(project):
         "  required  ..X",
         "              ^ 2.0",
     ]
+
+
+@pytest.mark.parametrize("form", ["table", "markdown", "github"])
+def test_no_text_commands_a_ci_runner(project, form):
+    project.write({"a\n::stop-commands::x.py": "from lib import lost", "b\n ::error::##[error].py": "("})
+    outcome = project.run("scan", ".", form=form)
+    printed = outcome.stdout + outcome.stderr
+    assert "stop-commands" in printed
+    assert not re.search(r"(?m)^\s*::(stop-commands|error::)|##\[", printed)

@@ -8,8 +8,8 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 from regraft_compat.checks.findings import Finding
-from regraft_compat.errors import BadUsage, Unavailable
-from regraft_compat.project.files import read_text
+from regraft_compat.errors import BadUsage
+from regraft_compat.project.files import read_text, replace_file
 from regraft_compat.project.tables import Place
 from regraft_compat.versions import as_window
 
@@ -84,12 +84,4 @@ def _only(table: object, keys: Iterable[str]) -> object:
 
 def write_baseline(path: Path, entries: Iterable[Entry]) -> None:
     rows = ",".join(f"\n  {json.dumps(asdict(entry))}" for entry in sorted(entries))
-    target = path.resolve()
-    partial = target.with_name(f".{target.name}.{os.getpid()}")
-    try:
-        partial.write_text(f'{{"schema": {_SCHEMA}, "findings": [{rows}\n]}}\n', "utf-8")
-        partial.replace(target)
-    except OSError as error:
-        raise Unavailable(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        partial.unlink(missing_ok=True)
+    replace_file(path, f'{{"schema": {_SCHEMA}, "findings": [{rows}\n]}}\n'.encode())

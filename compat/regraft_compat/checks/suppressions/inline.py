@@ -88,6 +88,8 @@ def _ignore(where: Location, lines: range, selectors: str, rest: str) -> Ignore:
     reason = rest.partition(" #")[0].strip(" \t:-")
     if not reason:
         return Ignore(where, lines, "", fault="it gives no reason; write `# regraft: ignore REASON`")
+    if reason.startswith("["):
+        return Ignore(where, lines, reason, fault="its bracket is not closed")
     names, package, window = [], "", ""
     for selector in re.split(r"[\s,]+(?=[A-Za-z_]|--)", selectors.strip(" ,")):
         if re.fullmatch(r"[\w.-]*", selector):

@@ -6,10 +6,10 @@ from typing import Any
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from regraft_compat.project.declarations import Declarations, Keys, Line, public
+from regraft_compat.project.declarations import Declarations, Keys, Line
 from regraft_compat.project.formats.tree import Tree
 from regraft_compat.sources.settings import Location, Settings
-from regraft_compat.versions import alternatives, either
+from regraft_compat.versions import alternatives, either, public_window
 
 _POETRY = ("tool", "poetry")
 
@@ -36,7 +36,7 @@ def window_of(constraint: str) -> str:
         raise ValueError(constraint)
     # poetry-core prints a constraint as specifiers, but an exact version without its operator.
     parts = [f"=={part}" if part[0].isdigit() else part for part in alternatives(str(parsed)) if part != "*"]
-    return either(public(SpecifierSet(part)) or "" for part in parts)
+    return either(public_window(SpecifierSet(part)) or "" for part in parts)
 
 
 def _table(tree: Tree, found: Declarations, table: Keys, sources: dict[str, Location]) -> Iterator[Line]:

@@ -11,6 +11,7 @@ from regraft_compat.project.files import read_toml
 from regraft_compat.project.formats import pip, poetry
 from regraft_compat.project.formats.tree import Tree
 from regraft_compat.sources.catalog import parse_requirement
+from regraft_compat.sources.http import printable
 from regraft_compat.sources.settings import Settings, from_uv, uv_index
 
 _UV, _DYNAMIC = ("tool", "uv"), ("tool", "setuptools", "dynamic")
@@ -65,7 +66,7 @@ def _listed(tree: Tree, found: Declarations, keys: Keys, role: Role = "requires"
     for place, text in enumerate(tree.get(list, *keys)):
         if isinstance(text, str):
             if parse_requirement(text) is None:
-                tree.fail(keys, f"has {text.partition('@')[0]!r}, which is not a valid requirement")
+                tree.fail(keys, f"has {printable(text)!r}, which is not a valid requirement")
             lines += found.parse(text, tree.file, (*keys, place), role=role)
     return lines
 

@@ -4,9 +4,6 @@ import re
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import canonicalize_name
-
 from regraft_compat.scanning.recipes.shell import UNKNOWN, Command, Flag, as_flag, unmarked
 
 # A script that follows one of these is run; one that follows `cp` or `ruff` is not.
@@ -81,19 +78,3 @@ def _launch(script: str, command: Command, first: int) -> Launch:
                 flags.append(replace(flag, value=value))
     recipe = next((word for word in named if word.endswith(_RECIPE_SUFFIXES) and not as_flag(word)), None)
     return Launch(script, command.line, flags, recipe)
-
-
-def installed_by(command: Command) -> dict[str, str]:
-    """The range that `pip install` or `uv add` gives each package."""
-    words = command.words
-    verb = next((place for place, word in enumerate(words) if word in ("install", "add")), 0)
-    windows: dict[str, str] = {}
-    if any(re.fullmatch(r"(.*/)?(pip[\d.]*|uv|conda|mamba)", word) for word in words[:verb]):
-        for word in words[verb + 1 :]:
-            try:
-                requirement = Requirement(word)
-            except InvalidRequirement:
-                continue
-            if requirement.specifier:
-                windows[canonicalize_name(requirement.name)] = str(requirement.specifier)
-    return windows

@@ -10,9 +10,10 @@ from glob import escape
 from pathlib import Path
 
 from regraft_compat.claims.names import Importable
+from regraft_compat.scanning import installs
 from regraft_compat.scanning.files import Kind, module_name
 from regraft_compat.scanning.inventory import Recipe, Usage
-from regraft_compat.scanning.recipes.launches import Launch, installed_by, launch_in
+from regraft_compat.scanning.recipes.launches import Launch, launch_in
 from regraft_compat.scanning.recipes.parsers import Parser, Setting, any_of, of_trl_script
 from regraft_compat.scanning.recipes.reading import Refused, read_bytes
 from regraft_compat.scanning.recipes.scripts import commands_in, examples_in
@@ -41,6 +42,8 @@ class Linker:
         for path, kind in documents.items():
             if kind in _HAVE_COMMANDS:
                 self._read_commands(path, kind)
+            elif kind == "python" and (windows := installs.by_metadata(_content(path))):
+                self._usage.installs[str(path)] = windows
         recipes = {path.resolve(): path for path, kind in documents.items() if kind == "recipe"}
         if recipes:
             self._link_from_elsewhere({path.resolve() for path in documents})
@@ -60,9 +63,9 @@ class Linker:
             usage.unread.append(f"{path} {error}")
             usage.read.discard(str(path))
             return
+        if kind == "notebook" and (windows := installs.by_commands(command for _, command in commands)):
+            usage.installs[str(path)] = windows
         for cell, command in commands:
-            if kind == "notebook" and (windows := installed_by(command)):
-                usage.installs.setdefault(str(path), {}).update(windows)
             if not (launch := launch_in(command)):
                 continue
             where = Location(str(path), cell, launch.line)

@@ -1,0 +1,71 @@
+"""Files with ranges of their own: notebooks and scripts that install them, and projects inside a project."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from packaging.version import InvalidVersion
+
+from regraft.core.caps import within
+from regraft_compat.errors import BadUsage
+from regraft_compat.project.config import Config
+from regraft_compat.project.ranges import declared_windows
+from regraft_compat.project.requirements import find_root, read_declarations
+from regraft_compat.scanning.inventory import Usage
+from regraft_compat.scanning.project import where_installed
+from regraft_compat.scanning.values import Use
+from regraft_compat.versions import either
+
+Ranges = tuple[tuple[str, str], ...]  # each package with its window
+
+
+def by_ranges(source: Usage, config: Config) -> dict[Ranges, list[Use]]:
+    """The uses, by the ranges that replace the project's for them."""
+
+    @cache
+    def of_project(root: Path | None) -> dict[str, str]:
+        if root is None or config.root not in root.parents:
+            return {}
+        try:
+            inner = declared_windows(read_declarations(root))
+        except BadUsage as error:
+            source.skipped.append(f"{error}, so the outer project's ranges stand for that folder")
+            return {}
+        # Its files may run in the outer project's environment too.
+        return {
+            name: either(filter(None, [config.declared.get(name), window]))
+            for name, window in inner.items()
+            if window
+        }
+
+    root_of = cache(find_root)
+
+    @cache
+    def of_file(file: str) -> Ranges:
+        windows = of_project(root_of(Path(file).resolve().parent)) | source.installs.get(file, {})
+        tracked = (item for item in windows.items() if item[0] in config.packages)
+        return tuple(sorted(item for item in tracked if item not in config.declared.items()))
+
+    groups: dict[Ranges, list[Use]] = {(): []}
+    for use in source.uses:
+        groups.setdefault(of_file(use.where.file), []).append(use)
+    return groups
+
+
+def keep_to_installs(source: Usage, against: Sequence[tuple[str, str]], named: Sequence[Path]) -> None:
+    """The release that a project moves to reaches a file that installs its own only if that admits it."""
+    installs = {file: windows for file, windows in source.installs.items() if Path(file) not in named}
+    for file, windows in installs.items():
+        if outside := [name for name, place in against if not _admits(windows.get(name, ""), place)]:
+            own = outside[0] + windows[outside[0]]
+            source.skipped.append(f"{file} installs {own} itself; name it to check it against another")
+            if len(outside) == len(against):
+                source.read.discard(file)
+    source.uses = [where_installed(use, installs.get(use.where.file, {})) for use in source.uses]
+
+
+def _admits(window: str, place: str) -> bool:
+    with suppress(InvalidVersion):  # a folder or a git ref
+        return within(place, window)
+    return not window

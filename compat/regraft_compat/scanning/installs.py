@@ -1,0 +1,47 @@
+"""The ranges that a file installs for itself: by `pip install` in a notebook, or in a script's metadata."""
+
+import re
+import tomllib
+from collections.abc import Iterable, Iterator
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from regraft_compat.scanning.recipes.shell import Command
+from regraft_compat.versions import either, public_window
+
+_METADATA = re.compile(rb"^# /// script[ \t\r]*\n((?:#.*\n)*?)# ///[ \t\r]*$", re.MULTILINE)  # PEP 723
+
+
+def by_commands(commands: Iterable[Command]) -> dict[str, str]:
+    return _windows(word for command in commands for word in _installed(command.words))
+
+
+def by_metadata(script: bytes) -> dict[str, str]:
+    if not (block := _METADATA.search(script.removeprefix(b"\xef\xbb\xbf"))):
+        return {}
+    try:
+        table = tomllib.loads(re.sub("(?m)^# ?", "", block[1].decode()))
+        return _windows(table.get("dependencies", ()))
+    except (ValueError, TypeError, RecursionError):  # no tool could run it by that block
+        return {}
+
+
+def _installed(words: list[str]) -> Iterator[str]:
+    verb = next((place for place, word in enumerate(words) if word in ("install", "add")), 0)
+    if any(re.fullmatch(r"(.*/)?(pip[\d.]*|uv|conda|mamba)", word) for word in words[:verb]):
+        yield from words[verb + 1 :]
+
+
+def _windows(requirements: Iterable[str]) -> dict[str, str]:
+    """Of several ranges of a package, any may be the one that is installed."""
+    windows: dict[str, str] = {}
+    for text in requirements:
+        try:
+            requirement = Requirement(text)
+        except InvalidRequirement:
+            continue
+        if window := public_window(requirement.specifier):
+            name = canonicalize_name(requirement.name)
+            windows[name] = either([windows.get(name, window), window])
+    return windows
