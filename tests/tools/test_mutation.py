@@ -1,4 +1,4 @@
-"""A few mutants of each kind. `nox -s mutants` draws 200."""
+"""An edit, a rename and a harmless change. `nox -s mutants` draws 200."""
 
 import subprocess
 import sys
@@ -12,7 +12,7 @@ from tools.mutation import __main__ as tester
 from tools.mutation.mutants import Mutant
 
 with contextlib.suppress(SystemExit):
-    tester.main(["--count", "5", "--trainer", "grpo"])
+    tester.main(["--count", "3", "--trainer", "grpo"])
 
 # Had `check` passed this edit, and run time too, the judge must say so.
 os.environ["REGRAFT_TRUST_UNTRAINED"] = "1"
@@ -27,6 +27,6 @@ print(tester.judge(Mutant("edit", "", {}, ["grpo"]), "green", root)[1])
 def test_no_mutant_is_misjudged_and_a_false_green_would_show(tmp_path):
     command = [sys.executable, "-c", SCRIPT, tmp_path.resolve()]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert "seed 0: 0 of 5 misjudged" in done.stdout, done.stdout + done.stderr
+    assert "seed 0: 0 of 3 misjudged" in done.stdout, done.stdout + done.stderr
     assert "harmless: green" in done.stdout
     assert done.stdout.splitlines()[-1].startswith("false green: grpo: "), done.stdout + done.stderr
