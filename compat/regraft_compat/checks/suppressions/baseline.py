@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, fields
+from functools import cache
 from pathlib import Path
 
 from regraft_compat.checks.findings import Finding
@@ -38,10 +39,10 @@ class Baseline:
     entries: Sequence[Entry] = ()
 
     def group(self, findings: Iterable[Finding]) -> dict[Key, list[Finding]]:
-        groups = defaultdict(list)
+        groups, folder = defaultdict(list), self.path.resolve().parent
+        named = cache(lambda file: Path(os.path.relpath(Path(file).resolve(), folder)).as_posix())
         for finding in findings:
-            file = Path(os.path.relpath(Path(finding.where.file).resolve(), self.path.resolve().parent))
-            groups[file.as_posix(), finding.symbol, finding.kind, finding.package].append(finding)
+            groups[named(finding.where.file), finding.symbol, finding.kind, finding.package].append(finding)
         return groups
 
     def entries_for(self, findings: Iterable[Finding], checked: Callable[[str], list[str]]) -> list[Entry]:
