@@ -50,6 +50,7 @@ CASES = {
         ),
         "1.1",
     ),
+    "PDM's editables": (toml("[dependency-groups]\na = ['-e file:///${PROJECT_ROOT}/a', 'lib<1.1']"), "1.0"),
     "uv constraints": (toml(needs("lib>1.0"), "[tool.uv]\nconstraint-dependencies = ['lib<2']"), "1.1 1.2"),
     "uv overrides": (toml(needs("lib<1.1"), "[tool.uv]\noverride-dependencies = ['lib==2.0']"), "2.0"),
     "dynamic": (
@@ -126,6 +127,7 @@ def test_the_releases_that_are_checked(project, case):
         (toml(needs("git+https://me:s3cret@example.invalid/lib")), "not a valid requirement"),
         ({"requirements.txt": "git+https://example.invalid/lib.git@main"}, "not from an index"),
         (toml(needs("lib"), "[tool.uv.sources]\nlib.path = '../lib'"), "not from an index"),
+        (toml("[tool.uv.sources]\nlib.index = 'lost'"), "the index 'lost', which it does not define"),
         (toml(POETRY, "lib.git = 'https://example.invalid/lib'"), "not from an index"),
     ],
 )
@@ -142,7 +144,6 @@ def test_what_is_not_heeded_is_said(project, files, said):
         (toml(PROJECT, "dependencies = 'lib'"), "project.dependencies must be a list"),
         (toml("tool = 1"), "tool must be a table"),
         (toml(POETRY, "lib = '^x'"), "lib has a constraint that is not valid"),
-        (toml("[tool.uv.sources]\nlib.index = 'lost'"), "names the index 'lost'"),
         (toml("[[tool.uv.index]]\nname = 'x'"), "each index needs a valid url"),
         ({"requirements.txt": "lib\n-r"}, "requirements.txt:2: an option lacks its value"),
         (toml("a = " + "[" * 100_000), "nested more than 50 deep"),
@@ -156,3 +157,9 @@ def test_a_file_that_is_wrong_or_past_a_limit_is_refused(project, files, cause):
     project.write(files)
     outcome = project.run("scan", "code.py")
     assert (outcome.status, cause in outcome.stderr) == (2, True), outcome
+
+
+def test_an_index_that_is_asked_for_needs_no_valid_settings_on_the_machine(project, monkeypatch):
+    monkeypatch.setenv("PIP_EXTRA_INDEX_URL", "s3://bucket/simple")
+    outcome = project.run("scan", "code.py")
+    assert outcome.status == 0 and "in a PIP_ or UV_ variable" in outcome.stderr

@@ -40,3 +40,10 @@ def test_history_does_not_call_absent_what_it_could_not_determine(project, index
     )
     outcome = project.run("history", "lib.T.go", "--since", "2.0")
     assert (outcome.status, outcome.stderr.strip()) == (3, open_question)
+
+
+def test_check_says_what_its_scan_skipped(project, index):
+    upstream.publish(index)
+    project.require("lib", config=upstream.TRACKED)
+    project.write({"app.py": "from lib import pad", "other.yaml": "a: 1"})
+    assert "files or commands that a scan skips (1)" in project.run("check").json["not_checked"]

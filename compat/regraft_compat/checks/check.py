@@ -80,6 +80,7 @@ def check(
         lookups += [(name, upcoming.branch(config, catalog, name, place)) for name, place in listed]
     releases, failures = _look_up(config, lookups)
     report = CheckReport(failures, strict or bool(against))
+    source = with_recipes(evaluator, source)
     results, undecided = _judge_releases(config, evaluator, releases, source, report.strict)
     if not named and not failures:
         _refuse_idle_known_breaks(config, results)
@@ -93,6 +94,7 @@ def check(
         "upcoming branches": listed and not branches,
         "the project's source": not config.scan,
         f"{undecided} use{'s' * (undecided != 1)} that source alone cannot decide": undecided,
+        f"files or commands that a scan skips ({len(source.skipped)})": source.skipped,
         "what the code does when it runs": True,
     }
     report.unchecked = [what for what, applies in unchecked.items() if applies]
@@ -145,7 +147,7 @@ def supported_and_newer(catalog: Catalog, name: str) -> list[Release]:
 def check_releases(
     config: Config, evaluator: Evaluator, releases: Sequence[Release], source: Usage
 ) -> list[Result]:
-    return _judge_releases(config, evaluator, releases, source, strict=False)[0]
+    return _judge_releases(config, evaluator, releases, with_recipes(evaluator, source), strict=False)[0]
 
 
 def _judge_releases(
@@ -155,7 +157,6 @@ def _judge_releases(
     pins: dict[str, list[Pin]] = defaultdict(list)
     for pin in config.pins:
         pins[evaluator.package_of(pin.forms[0])].append(pin)
-    source = with_recipes(evaluator, source)
     uses = across.with_companions(evaluator, source.uses, config.declared, {r.package for r in releases})
     uses = usage.without_own_methods(evaluator, uses, releases)
     claims = {

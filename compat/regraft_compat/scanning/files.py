@@ -1,6 +1,7 @@
 """Find a project's files, tell their kinds apart, and parse those that hold Python."""
 
 import ast
+import codecs
 import os
 import re
 import sys
@@ -24,6 +25,7 @@ _SUFFIXES: dict[Kind, tuple[str, ...]] = {
     "make": (".mk", ".make"),
     "prose": (".md",),
 }
+_MAY_BE_SCRIPTS = ("", ".job", ".sub", ".sl", ".slrm", ".srun", ".lsf", ".sge")  # their `#!` line tells
 _NEWER_SYNTAX = {
     r"^\s*type\s+\w+\s*[=\[]|\b(def|class)\s+\w+\s*\[|^f-string": (3, 12),
     r"^\s*except\b[^(:]*,|(?<![\w\"'\\])t[\"']": (3, 14),
@@ -39,9 +41,9 @@ def kind_of(path: Path, named: bool = False) -> Kind | None:
         return "make"
     if named and suffix == ".json":
         return "recipe"
-    if (named or not suffix) and path.is_file() and os.access(path, os.R_OK):
+    if (named or suffix in _MAY_BE_SCRIPTS) and path.is_file() and os.access(path, os.R_OK):
         with path.open("rb") as file:
-            first = file.readline(200)
+            first = file.readline(200).removeprefix(codecs.BOM_UTF8)
         if re.match(rb"#!.*\b(ba|z|da)?sh\b", first):
             return "shell"
         if re.match(rb"#!.*\bpython", first):

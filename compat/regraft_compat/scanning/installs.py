@@ -1,5 +1,6 @@
 """The ranges that a file installs for itself: by `pip install` in a notebook, or in a script's metadata."""
 
+import codecs
 import re
 import tomllib
 from collections.abc import Iterable, Iterator
@@ -18,7 +19,7 @@ def by_commands(commands: Iterable[Command]) -> dict[str, str]:
 
 
 def by_metadata(script: bytes) -> dict[str, str]:
-    if not (block := _METADATA.search(script.removeprefix(b"\xef\xbb\xbf"))):
+    if not (block := _METADATA.search(script.removeprefix(codecs.BOM_UTF8))):
         return {}
     try:
         table = tomllib.loads(re.sub("(?m)^# ?", "", block[1].decode()))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from regraft_compat.errors import Unavailable
+from regraft_compat.errors import BadUsage, Unavailable
 from regraft_compat.sources.cache import Cache, digest
 from regraft_compat.sources.http import Http, Refused, Reply, local_path, printable, without_credentials
 from regraft_compat.sources.settings import Location, Settings, of_machine
@@ -41,9 +41,13 @@ class Archive:
 
 def settings_for(url: str | None, project: Settings, warn: Callable[[str], None]) -> Settings:
     """An index that is asked for is the only one. Otherwise the project's come before the machine's."""
-    settings = project.over(of_machine())
     if not url:
-        return settings
+        return project.over(of_machine())
+    try:
+        settings = project.over(of_machine())
+    except BadUsage as error:
+        warn(f"{error}; this machine's settings are left out")
+        settings = project
     asked = Location.of(url, Path.cwd())
     if others := [location.url for location in project.locations if location.url != asked.url]:
         warn(f"--index-url replaces the index that the project names, {printable(others[0])}")

@@ -121,8 +121,11 @@ def of_machine() -> Settings:
         if name.startswith("PIP_") and value
     }
     unchanged = {name: value for name, value in _pip_files().items() if name not in variables}
-    pip = [from_pip(options, Path.cwd()) for options in (variables, unchanged)]
-    return reduce(Settings.over, [pip[0], _uv_variables(), pip[1], *_uv_files()])
+    try:
+        pip, uv = [from_pip(options, Path.cwd()) for options in (variables, unchanged)], _uv_variables()
+    except BadUsage as error:
+        raise BadUsage(f"{error}: it is in a PIP_ or UV_ variable, or in pip's configuration") from None
+    return reduce(Settings.over, [pip[0], uv, pip[1], *_uv_files()])
 
 
 def _user_folder() -> Path:

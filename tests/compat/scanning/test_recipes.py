@@ -98,6 +98,13 @@ LAUNCHES = {
         EOF
         )
     """,
+    "functions.job": """
+        #!/bin/bash -l
+        train() { python app/sft.py --steps 1 "$@"; train --seed 1; }
+        function twice { train "${@}"; train $1 $2; }
+        train --old_dtype a
+        twice --old_dtype b
+    """,
     "command.sh": """
         trl sft --num_processes 2 --steps 1 \\
           --old_dtype x
@@ -142,10 +149,23 @@ def test_flags_of_other_programs_are_left_alone(project):
     assert found(project.run("scan", ".")) == []
 
 
-def test_a_launch_of_an_unknown_script_is_not_counted_as_read(project):
-    project.write({"run.sh": 'python "$1" --old_dtype x'})
+@pytest.mark.parametrize(
+    ("command", "said"),
+    [
+        ('python "$1" --old_dtype x', "passes flags to a script"),
+        ("python ../trl/examples/gone.py --old_dtype x", "passes flags to gone.py, which is not in"),
+        (". ./common.sh; python app/sft.py $FLAGS", "passes arguments that are known only"),
+    ],
+)
+def test_a_launch_that_cannot_be_followed_is_not_counted_as_read(project, command, said):
+    project.write({"run.sh": command})
     report = project.run("scan", "run.sh").json
-    assert report["files"] == 0 and "run.sh:1 passes flags to a script" in report["skipped"][0]
+    assert report["files"] == 0 and f"run.sh:1 {said}" in report["skipped"][0]
+
+
+def test_a_job_file_and_a_recipe_with_a_closing_marker_are_found(project):
+    project.write({"a.job": "#!/bin/sh\ntrl sft --old_dtype x", "b.yaml": "---\nold_dtype: x\n---\n"})
+    assert [finding[:2] for finding in found(project.run("scan", "."))] == [("a.job", 2), ("b.yaml", 2)]
 
 
 def test_a_notebook_launches_too(project):

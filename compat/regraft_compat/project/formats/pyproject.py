@@ -65,7 +65,7 @@ def _listed(tree: Tree, found: Declarations, keys: Keys, role: Role = "requires"
     lines = []
     for place, text in enumerate(tree.get(list, *keys)):
         if isinstance(text, str):
-            if parse_requirement(text) is None:
+            if keys[0] == "project" and parse_requirement(text) is None:  # PDM puts `-e PATH` in groups
                 tree.fail(keys, f"has {printable(text)!r}, which is not a valid requirement")
             lines += found.parse(text, tree.file, (*keys, place), role=role)
     return lines
@@ -84,9 +84,11 @@ def _uv_sources(tree: Tree, found: Declarations) -> dict[str, str]:
     for name, keys in _sources(tree):
         source = tree.get(dict, *keys)
         if index := tree.get(str, *keys, "index"):
-            if index not in named:
-                tree.fail(keys, f"names the index {index!r}, which no [[tool.uv.index]] gives a url")
-            pinned.append((name, uv_index(named[index], folder)))
+            if index in named:
+                pinned.append((name, uv_index(named[index], folder)))
+            else:  # a workspace's root may define it
+                problem = f"{tree.file} takes {name} from the index {index!r}, which it does not define"
+                found.caveats[name].append(f"{problem}; the other indexes are asked")
         elif "git" in source:
             ref = "".join(f"@{source[key]}" for key in ("rev", "tag", "branch") if key in source)
             inside = f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else ""

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
 from regraft_compat.scanning.recipes.shell import UNKNOWN, Command, Flag, as_flag, unmarked
 
@@ -31,6 +31,7 @@ class Launch:
     line: int
     flags: list[Flag]
     recipe: str | None
+    is_open: bool  # where a flag could stand, there is text that is known only when it runs
 
     @property
     def trl_module(self) -> str | None:
@@ -77,4 +78,5 @@ def _launch(script: str, command: Command, first: int) -> Launch:
             elif flag.name != "help":
                 flags.append(replace(flag, value=value))
     recipe = next((word for word in named if word.endswith(_RECIPE_SUFFIXES) and not as_flag(word)), None)
-    return Launch(script, command.line, flags, recipe)
+    is_open = any(word == UNKNOWN and not as_flag(before) for before, word in pairwise(["", *arguments]))
+    return Launch(script, command.line, flags, recipe, is_open)

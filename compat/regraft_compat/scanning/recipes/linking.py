@@ -79,9 +79,14 @@ class Linker:
                     for flag in launch.flags
                 )
                 usage.uses += parser.uses(flags, flags=True)
+                if launch.is_open:
+                    doubts.append(f"{where} passes arguments that are known only when it runs")
             elif launch.flags and UNKNOWN in launch.script.rpartition("/")[2]:
                 doubts.append(f"{where} passes flags to a script whose name is known only when it runs")
-        usage.skipped += doubts
+            elif launch.flags and launch.script in command.words and not self._find(launch.script, path):
+                name = launch.script.rpartition("/")[2]
+                doubts.append(f"{where} passes flags to {name}, which is not in the project")
+        usage.skipped += dict.fromkeys(doubts)
         if kind != "notebook" and not doubts:
             usage.read.add(str(path))
 
@@ -108,7 +113,7 @@ class Linker:
     def _parser_for(self, launch: Launch, origin: Path) -> Parser | None:
         if module := launch.trl_module:
             return of_trl_script(module)
-        if launch.script == UNKNOWN or not (launch.flags or launch.recipe):
+        if launch.script == UNKNOWN or not (launch.flags or launch.recipe or launch.is_open):
             return None
         scripts = self._find(launch.script, origin)
         scripts = scripts or self._find(launch.script.removesuffix(".py") + "/__main__.py", origin)

@@ -89,7 +89,8 @@ def _parser() -> tree_sitter.Parser:
 class Shell:
     def __init__(self) -> None:
         self.unparsed: list[int] = []  # lines with flags on which the grammar gave up
-        self._variables: ChainMap[str, str] = ChainMap()
+        self._variables: ChainMap[str, str] = ChainMap({"@": ""})
+        self._functions: dict[str, tuple[Node, int]] = {}  # each body, with the first line of its script
         self._budget = Budget()
         self._depth = 0
 
@@ -107,6 +108,8 @@ class Shell:
             self.unparsed.append(line)
         if node.type == "variable_assignment":
             self._assign(node)
+        elif node.type == "function_definition" and (body := node.child_by_field_name("body")):
+            self._functions[_source(node.child_by_field_name("name"))] = body, first_line
         elif node.type == "for_statement":
             self._variables[_source(node.child_by_field_name("variable"))] = UNKNOWN
         elif node.type == "command":
@@ -156,11 +159,21 @@ class Shell:
             words = ["eval", " ".join(words[1:])]
         if words:
             yield Command(words, line)
+        if any(map(as_flag, words)) and words[0] in self._functions:
+            yield from self._call(words[0], words[1:])
         if any(word.rpartition("/")[2] in _RUNS_ITS_ARGUMENT for word in words):
             for word in words:
                 flag = as_flag(word)
                 if len((text := flag.value or "" if flag else word).split()) > 1:
                     yield from self._quoted(text, line)
+
+    def _call(self, name: str, arguments: list[str]) -> Iterator[Command]:
+        body, first_line = function = self._functions.pop(name)  # so that it does not call itself
+        self._budget.spend(_source(body))
+        given = {str(place): word for place, word in enumerate(arguments, 1)} | {"@": " ".join(arguments)}
+        self._variables = self._variables.new_child(given)
+        yield from self._walk(body, first_line)
+        self._variables, self._functions[name] = self._variables.parents, function
 
     def _quoted(self, text: str, line: int) -> list[Command]:
         return self.commands(self._budget.spend(text), line)
@@ -176,7 +189,7 @@ class Shell:
         if node.type == "command_name":
             node = node.children[0]
         is_split = node.type in _EXPANSIONS or any(
-            child.type in _EXPANSIONS and (node.type != "string" or "[@]" in _source(child))
+            child.type in _EXPANSIONS and (node.type != "string" or "@" in _source(child))
             for child in node.children
         )
         return self._text(node).split() if is_split else [self._text(node)]
@@ -201,7 +214,7 @@ class Shell:
         return text[1:-1] if node.type == "string" else text
 
     def _expand(self, node: Node) -> str:
-        plain = re.fullmatch(r"\s*\$\{?(\w+)(?:\[[@*]\])?(?:\}?|(:?[-=+]).*\})", _source(node), re.DOTALL)
+        plain = re.fullmatch(r"\s*\$\{?(\w+|@)(?:\[[@*]\])?(?:\}?|(:?[-=+]).*\})", _source(node), re.DOTALL)
         if not plain:
             return UNKNOWN
         name, operator = plain.groups()

@@ -20,7 +20,7 @@ def read_keys(path: Path) -> Keys:
         content = content.replace(b"\t", b" ")
     try:
         _measure(content)
-        documents = list(yaml.compose_all(content, _LOADER))
+        documents = [node for node in yaml.compose_all(content, _LOADER) if node.value]  # `---` may end it
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise Refused(f"is not valid YAML: {error.problem}{line}") from None
