@@ -96,10 +96,13 @@ def test_stock_counts(sides):
         "no_grad": (3143, 3),
         "dpo": (12515, 26),
         "kto": (17339, 35),
+        "rloo": (10785, 14),
+        "sft": (10849, 10),
+        "reward": (10815, 8),
     }
     seconds = [found["predicted_stock_seconds"] for found in job.summary(*sides.values())["predictions"]]
-    assert seconds[::3] == pytest.approx([8.80, 0.25, 0.41, 0.30], abs=0.006)
-    assert seconds[2::3] == pytest.approx([12.25, 1.34, 2.30, 1.65], abs=0.006)
+    assert seconds[:12:3] == pytest.approx([8.80, 0.25, 0.41, 0.30], abs=0.006)
+    assert seconds[2:12:3] == pytest.approx([12.25, 1.34, 2.30, 1.65], abs=0.006)
 
 
 @pytest.mark.parametrize(
@@ -110,6 +113,7 @@ def test_stock_counts(sides):
         *((part, "waits", 1) for part in ("token", "flash_token")),
         ("grpo", "launches", 5500),
         ("dpo", "launches", 6500),
+        *((part, "launches", 4000) for part in ("rloo", "sft", "reward")),
     ],
 )
 def test_budget(sides, part, what, most):
@@ -118,7 +122,14 @@ def test_budget(sides, part, what, most):
 
 @pytest.mark.parametrize(
     ("work", "size", "least"),
-    [("grpo", "0.6B", 8), ("grpo", "8B", 4), ("dpo", "0.6B", 3.5), ("dpo", "8B", 3)],
+    [
+        ("grpo", "0.6B", 8),
+        ("grpo", "8B", 4),
+        ("dpo", "0.6B", 3.5),
+        ("dpo", "8B", 3),
+        ("sft", "8B", 2.5),
+        ("reward", "8B", 4),
+    ],
 )
 def test_predicted_ratio(sides, work, size, least):
     predictions = job.summary(*sides.values())["predictions"]
