@@ -18,6 +18,8 @@ _BASE = workloads.built_in(gpu=False)["dpo"].but(
 _BASE = _BASE.with_options(optim="adamw_torch_fused")
 _GRPO = _BASE.but(trainer="grpo", batch=8, generations=8, completion=(48, 48))
 _WIDE = _BASE.but(hidden=128, layers=2, vocabulary=151936, batch=2, prompt=(64, 64), completion=(64, 64))
+_SFT = _BASE.but(trainer="sft").with_options(completion_only_loss=False)
+_DROPOUT = {**_BASE.lora_options, "lora_dropout": 0.05}
 _DELTA_NET = {"layer_types": ["linear_attention", "full_attention"] * 2, "linear_num_key_heads": 2}
 _DELTA_NET |= {"linear_num_value_heads": 4, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
 
@@ -41,6 +43,10 @@ CASES = {
     "grpo-full-kl": _GRPO.but(model_type="qwen3", lora=False).with_options(beta=0.04),
     "grpo-small-batches": _GRPO.but(batch=2, accumulation=4),
     "grpo-many-rollouts": _GRPO.but(accumulation=8, prompt=(512, 512), completion=(16, 16)),
+    "rloo": _GRPO.but(trainer="rloo"),
+    "sft": _SFT,
+    "sft-dropout": _SFT.but(lora_options=_DROPOUT).with_options(gradient_checkpointing=False),
+    "reward": _BASE.but(trainer="reward"),
 }
 
 
@@ -54,6 +60,8 @@ def estimated(case: Case) -> int:
         use_cpu=not card.is_present(),
         use_peft=case.lora,
         lora_target_modules="all-linear",
+        lora_dropout=case.lora_options.get("lora_dropout", 0.0),
+        disable_dropout=False,
         **options,
     )
     config = small_config(case.model_type, case, dict(case.traits))
@@ -64,7 +72,7 @@ def estimated(case: Case) -> int:
 
 def measured(case: Case) -> tuple[int, int]:
     """The weights, and the peak with them. Every row is as long as it may be, as the estimate assumes."""
-    if case.trainer == "grpo":
+    if case.spec.samples:
         case = case.with_options(generation_kwargs={"min_new_tokens": case.completion[1]})
     found = isolated("memory", runs.weigh, workloads.with_settings(case, {}), True)
     if found.added_bytes is None:

@@ -45,6 +45,25 @@ def test_the_data_tells_the_trainer(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("trainer", "telling"),
+    [
+        ("sft", {}),
+        ("reward", {"center_rewards_coefficient": 0.01}),
+        ("rloo", {"normalize_advantages": True}),
+        ("kto", {}),
+    ],
+)
+def test_the_other_trainers(tmp_path, in_this_process, trainer, telling):
+    projects.make(tmp_path, trainer, **telling)
+    result = bench()
+    assert result.exit_code == 0, result.output
+    [found] = json.loads(result.stdout)["workloads"]
+    assert (found["trainer"], found["agree"]) == (trainer, True)
+    assert f"{trainer}: tier: packed" in found["notes"]
+
+
+@pytest.mark.slow
 def test_another_run_is_exit_1(tmp_path, in_this_process):
     projects.make(tmp_path, "grpo", reward_funcs=["restless.drawn"])
     reward = "import os\ndef drawn(completions, **_): return [float(b) for b in os.urandom(len(completions))]"

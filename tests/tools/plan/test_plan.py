@@ -69,7 +69,8 @@ def test_the_suggestions_fit_and_the_next_sizes_do_not(trainer):
     assert batch * accumulation == 64 and verdict(batch, accumulation) == "fits"
     assert verdict(2 * batch, accumulation // 2) != "fits"
     largest = found["largest_batch_size"]
-    assert verdict(largest, 1) == "fits" and verdict(largest + (8 if trainer == "grpo" else 1), 1) != "fits"
+    group = found["settings"]["num_generations"] if TRAINERS[trainer].samples else 1
+    assert verdict(largest, 1) == "fits" and verdict(largest + group, 1) != "fits"
 
 
 def test_vllm_takes_its_share_in_place_of_the_cache():

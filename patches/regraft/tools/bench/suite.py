@@ -84,7 +84,9 @@ def _trainer_of(stored: Mapping[str, Any], path: Path) -> str:
             stored["dataset_name"], stored.get("dataset_config"), stored.get("dataset_train_split", "train")
         )
         needs = {name: set(TRAINERS[name].columns) for name in fitting}
-        fitting = [name for name in fitting if needs[name] and needs[name] <= columns] or fitting
+        columns |= {"completion"} if columns & {"text", "messages"} else set()  # SFT's other forms
+        met = {name: len(needs[name]) for name in fitting if needs[name] <= columns}
+        fitting = [name for name in met if met[name] == max(met.values())] or fitting
     # GRPO and DPO are far more common than the trainers that take the same keys and data.
     if len(fitting) == 1 or set(fitting) in ({"grpo", "rloo"}, {"dpo", "reward"}):
         return fitting[0]
