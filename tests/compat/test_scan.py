@@ -391,3 +391,30 @@ def test_written_pins_check_what_the_scan_did(project):
         "anchor",
         "not-deprecated",
     }
+
+
+def test_an_untracked_companion_is_left_out_of_each_of_several_ranges(project, index):
+    index.publish("peft", "0.17.0", {"peft/__init__.py": "from transformers import HybridCache"})
+    index.publish("transformers", "4.57.0", {"transformers/__init__.py": "class HybridCache: ..."})
+    index.publish("transformers", "3.0.0", {"transformers/__init__.py": ""})
+    ranges = "[project.optional-dependencies]\na = ['transformers==4.57.0']\nb = ['transformers<4']"
+    project.require("peft", config=ranges)
+    project.write({"code.py": "import peft"})
+    assert project.run("scan", ".").json["findings"] == []
+
+
+@pytest.mark.parametrize(
+    ("source", "lines"),
+    [
+        ("def f(): return {'length': 1}\nlib.Config(**f())", [3]),
+        ("def f(x):\n if x: return {'length': 1}\n return {}\nlib.Config(**f(1))", []),
+        ("def f(x):\n if x: return {'length': 1}\n return x\nlib.Config(**f(1))", []),
+        ("def f(): return dict(**f())\nlib.Config(**f())", []),
+        ("k = {}\nk.setdefault('length', 1)\nlib.Config(**k)", [4]),
+        ("k = {}\nif hasattr(lib.Config, 'length'): k.setdefault('length', 1)\nlib.Config(**k)", []),
+    ],
+)
+def test_a_spread_dict_gives_the_keywords_that_it_is_sure_to_hold(project, source, lines):
+    project.write({"code.py": f"import lib\n{source}"})
+    findings = project.run("scan", ".").json["findings"]
+    assert [finding["line"] for finding in findings if finding["kind"] == "keyword"] == lines

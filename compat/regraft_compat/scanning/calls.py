@@ -127,7 +127,7 @@ def _read_site(expressions: "Expressions", node: ast.Call) -> CallSite:
             )
             continue
         site.spread = True
-        held = expressions.peek(given.value)
+        held = expressions.peek(given.value) or following.table_from(state, given.value)
         upstream_calls.use_as(state, held, True, state.locate(given))
         for name, value in containers.keywords_in(held).items():
             site.values[name] = value

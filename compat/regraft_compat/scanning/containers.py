@@ -76,6 +76,8 @@ def changed(value: Value, added: Iterable[tuple[Value, Value]] = (), removed: Va
 
 def after_method(table: Value, name: str, arguments: list[Value], keywords: dict[str, Value]) -> Value:
     """What a variable holds once this method of its dict has been called."""
+    if name == "setdefault" and arguments[1:] and isinstance(only(arguments[1]), Constant | None):
+        return changed(table, [(arguments[0], ())]) if text_of(arguments[0]) else table
     if name in _READS or name == "setdefault":
         return table
     if name == "pop" and arguments and text_of(arguments[0]):

@@ -25,6 +25,7 @@ from regraft_compat.scanning.values import (
     just,
     only,
     things,
+    union,
 )
 from regraft_compat.symbols import syntax
 
@@ -50,6 +51,16 @@ def call(state: State, function: LocalFunction, guard: Guard, site: CallSite) ->
         state.record(use.claim, use.role, use.where, both(guard, use.guard), use.raises, use.optional)
     outcome = predicates.outcome(function.node, returned, state.modules) if is_predicate else ()
     return outcome or _object_in(returned)
+
+
+def table_from(state: State, node: ast.expr) -> Value:
+    """What `helper(...)` returns where it is spread into a call, whatever its arguments."""
+    name = node.func.id if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) else ""
+    function = only(state.resolved(state.scope.get(name, ())))
+    if not isinstance(function, LocalFunction) or function.node.decorator_list or state.depth >= _DEEPEST:
+        return ()
+    _, returned = run(state, function, dict.fromkeys(parameter_names(function.node.args), ()))
+    return union(returned) if all(things(value, Table) for _, value in returned) else ()
 
 
 def run(state: State, function: LocalFunction, bound: dict[str, Value]) -> tuple[list[Use], list[Returned]]:
