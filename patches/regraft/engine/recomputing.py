@@ -23,15 +23,15 @@ def lasting(module: nn.Module, changes: Mapping[str, list[Override]]) -> list[Ov
     for child, its in inner.items():
         found += lasting(module.get_submodule(child), its)  # checkpoints can be nested
     return found + [
-        (module, name, functools.partial(_checkpoint, vars(module)[name], found))
-        for name in _CHECKPOINTS
-        if name in vars(module)
+        (module, name, repeating(vars(module)[name], found)) for name in _CHECKPOINTS if name in vars(module)
     ]
 
 
-def _checkpoint(checkpoint: Callable[..., Any], changes: list[Override], part: Any, *a: Any, **k: Any) -> Any:
-    def repeatable(*inputs: Any, **options: Any) -> Any:
+def repeating(checkpoint: Callable[..., Any], changes: list[Override]) -> Callable[..., Any]:
+    """A function that checkpoints as the given one does, and runs its part under the changes each time."""
+
+    def changed(part: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
         with overriding_all(changes):
             return part(*inputs, **options)
 
-    return checkpoint(repeatable, *a, **k)
+    return lambda part, *inputs, **options: checkpoint(functools.partial(changed, part), *inputs, **options)

@@ -46,11 +46,6 @@ class Sight:
         stateful = _with_habit(habits.keeps_state, "the model", self._model)
         return self._in_head or _first(everywhere, *on_shells, stateful)
 
-    def around_steps(self) -> str | None:
-        """What a replayed step would leave out. `generate` still calls the hooks of the model itself."""
-        everywhere = (f"{found} for all modules" for found in _hooks(structure.GLOBAL_HOOKS))
-        return self.in_layers() or self._in_head or _first(everywhere, _around("the model", self._model))
-
     def on_gradients(self) -> str | None:
         entries = chain.from_iterable(map(dict.values, self._known.weight_tables))
         weights = filter(functools.partial(is_not, None), entries)  # no line of Python for each

@@ -1,6 +1,5 @@
 """Generation with replayed steps, through the function that GRPO calls, against the model's own."""
 
-import functools
 import gc
 import weakref
 from types import SimpleNamespace
@@ -344,21 +343,13 @@ def read_on_the_host(model):
     model.model.layers[1].mlp.act_fn = Reading()
 
 
-def wrap(module):
-    forward = module.forward
-    module.forward = functools.wraps(forward)(lambda *args, **kwargs: forward(*args, **kwargs))
-
-
 @pytest.mark.parametrize(
     ("prepare", "reason"),
     [
         (read_on_the_host, "it reads a tensor on the host"),
-        (lambda m: m.model.norm.register_forward_hook(lambda *_: None), "a forward hook on model.norm"),
-        (lambda m: wrap(m.model.layers[0]), "a wrapper around the forward of model.layers.0"),
-        (wrap, "a wrapper around the forward of the model"),
         (lambda m: cpu_offload(m.model.layers[1], tiny.CPU), "some weights are offloaded"),
     ],
-    ids=["host read", "hook", "wrapped layer", "wrapped model", "offloaded"],
+    ids=["host read", "offloaded"],
 )
 def test_what_cannot_be_replayed_is_decoded_from_python_and_said(prepare, reason, monkeypatch):
     monkeypatch.setenv("REGRAFT_STRICT", "1")  # nothing has gone wrong

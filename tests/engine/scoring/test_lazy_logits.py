@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.nn import functional
@@ -5,8 +7,11 @@ from torch.nn import functional
 import regraft
 import tiny
 from regraft.engine.head.softmax import EXTRAS, Request
+from regraft.trainers import TRAINERS
 from regraft.trainers.shared import hooks as readers
 from regraft.trainers.shared.calls import Call
+
+ALL_HOLD = SimpleNamespace(spec=TRAINERS["dpo"], hold=lambda _: True)
 
 
 @pytest.fixture
@@ -14,11 +19,12 @@ def case():
     model, batch = tiny.model(lora={}), tiny.two_groups()
     inputs = {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask}
     with torch.no_grad(), model.disable_adapter():
-        lazy = Call("dpo", model, inputs, Request(0.5, EXTRAS)).logits(batch.scored).logits
+        lazy = Call(ALL_HOLD, model, inputs, Request(0.5, EXTRAS)).logits(batch.scored).logits
         real = model(**inputs).logits
     return lazy, real, batch
 
 
+@regraft.harmless  # it stands for TRL's own reader
 def gathered(logits, labels):
     return logits.log_softmax(-1).gather(-1, labels[..., None])[..., 0]
 
@@ -64,7 +70,7 @@ def test_answers_are_those_of_the_real_logits_which_only_unknown_questions_compu
 def test_a_mean_that_is_trained_on_gets_its_gradient_from_the_real_logits():
     model, batch = tiny.model(lora={}), tiny.two_groups()
     inputs = {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask}
-    lazy = Call("dpo", model, inputs, Request(1.0, EXTRAS)).logits(batch.scored).logits
+    lazy = Call(ALL_HOLD, model, inputs, Request(1.0, EXTRAS)).logits(batch.scored).logits
     mask, gradients = batch.scored[:, 1:], []
     for logits in (lazy, model(**inputs).logits):
         first, second = (logits[rows, :-1][mask[rows]].mean() for rows in (slice(2), slice(2, None)))

@@ -78,12 +78,21 @@ def test_a_replayed_token_costs_its_kernels_and_the_recording():
     assert (recordings(500, 256), recordings(500, 257), recordings(4000, 1001)) == (1, 2, 2)
 
 
+def extrapolated(patched):
+    """From two and three layers: each further layer adds the same."""
+    two, three, more = parts.count(patched, 2), parts.count(patched, 3), narrow.LAYERS - 2
+    return {
+        name: parts.Counts({key: n + more * (three[name][key] - n) for key, n in counts.items()})
+        for name, counts in two.items()
+    }
+
+
 @pytest.fixture(scope="module")
 def sides():
     if reason := branches.obstacle():
         pytest.skip(reason)
     gc.freeze()
-    return {patched: parts.extrapolated(patched) for patched in (False, True)}
+    return {patched: extrapolated(patched) for patched in (False, True)}
 
 
 def test_stock_counts(sides):

@@ -2,7 +2,6 @@
 
 from regraft.engine.devices.abilities import (
     acts_as_gpu,
-    forked_random_state,
     has_flash,
     has_triton,
     is_cuda,
@@ -13,18 +12,3 @@ from regraft.engine.devices.abilities import (
     without_cudnn_attention,
 )
 from regraft.engine.devices.transfers import upload, upload_all
-
-__all__ = [
-    "acts_as_gpu",
-    "forked_random_state",
-    "has_flash",
-    "has_triton",
-    "is_cuda",
-    "is_host",
-    "random_rewinder",
-    "rounds_float32",
-    "stands_in",
-    "upload",
-    "upload_all",
-    "without_cudnn_attention",
-]

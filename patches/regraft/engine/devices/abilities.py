@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 import torch
 
@@ -51,13 +51,6 @@ def has_flash(device: torch.device) -> bool:
 def _is_built_for_flash(device: torch.device) -> bool:
     is_ampere_or_newer = torch.cuda.get_device_capability(device)[0] >= 8
     return is_ampere_or_newer and torch.backends.cuda.is_flash_attention_available()
-
-
-def forked_random_state(device: torch.device) -> AbstractContextManager[None]:
-    """The host's and the device's generators come back to where they were."""
-    if is_host(device):
-        return torch.random.fork_rng([])
-    return torch.random.fork_rng([device], device_type=device.type)
 
 
 def random_rewinder(device: torch.device) -> Callable[[], None]:

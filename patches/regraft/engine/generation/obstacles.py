@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from regraft.engine import structure, user_code
+from regraft.engine import structure
 from regraft.upstream import peft
 
 
@@ -17,10 +17,7 @@ def to_replaying(model: nn.Module, device: torch.device) -> str | None:
     hooks = (vars(module).get("_hf_hook") for module in modules.values())
     if torch.device("meta") in places or any(getattr(hook, "offload", False) for hook in hooks):
         return "some weights are offloaded"
-    if places != {device}:
-        return "the model is on several devices"
-    found = user_code.Sight(model).around_steps()
-    return found and f"a replayed step would leave out {found}"
+    return None if places == {device} else "the model is on several devices"
 
 
 class Watch:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from regraft.core.changes import Override, overriding_all
-from regraft.engine import devices, models, structure
+from regraft.engine import devices, models, recomputing, structure
 from regraft.engine.attention import masks
 from regraft.engine.layers import gates, lora, norms, rotary
 
@@ -89,7 +89,7 @@ class _Fusion:
 
     def repeats(self) -> list[Override]:
         return [
-            (owner, _CHECKPOINT, functools.partial(_checkpoint, vars(owner)[_CHECKPOINT], changes))
+            (owner, _CHECKPOINT, recomputing.repeating(vars(owner)[_CHECKPOINT], changes))
             for owner, changes in self._owners
             if _CHECKPOINT in vars(owner)
         ]
@@ -102,14 +102,6 @@ class _Fusion:
             for module in self._matrices
             if module._parameters["weight"].requires_grad and module.weight.dtype == torch.float32
         ]
-
-
-def _checkpoint(checkpoint: Callable[..., Any], changes: list[Override], part: Any, *a: Any, **k: Any) -> Any:
-    def repeatable(*inputs: Any, **options: Any) -> Any:
-        with overriding_all(changes):
-            return part(*inputs, **options)
-
-    return checkpoint(repeatable, *a, **k)
 
 
 def _linear(module: Any, held: dict[torch.dtype, Any], hidden: Tensor) -> Tensor:

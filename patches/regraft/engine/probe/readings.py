@@ -45,10 +45,10 @@ def undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
     buffers = [
         (m, name, b, b.clone()) for m in model.modules() for name, b in m._buffers.items() if _small(b)
     ]
+    rewind = devices.random_rewinder(device)
     with (
         compiling.paused(),
         user_code.hidden(model),
-        devices.forked_random_state(device),
         overriding_all([(module, "training", False) for module in model.modules()]),
     ):
         # Length-dependent RoPE remembers the longest batch so far.
@@ -57,6 +57,7 @@ def undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
             with overriding_all([change for change in lengths if change[2] is not None]):
                 yield
         finally:
+            rewind()
             for module, name, buffer, before in buffers:
                 module._buffers[name] = buffer
                 buffer.data.copy_(before)

@@ -63,15 +63,6 @@ def count(patched: bool, layers: int = narrow.LAYERS) -> Parts:
     return found
 
 
-def extrapolated(patched: bool) -> Parts:
-    """From two and three layers: each further layer adds the same."""
-    two, three, more = count(patched, 2), count(patched, 3), narrow.LAYERS - 2
-    return {
-        name: Counts({key: n + more * (three[name][key] - n) for key, n in counts.items()})
-        for name, counts in two.items()
-    }
-
-
 @contextmanager
 def _built(case: Case, patched: bool) -> Iterator[Any]:
     with tempfile.TemporaryDirectory(prefix="regraft-bench-") as folder:
