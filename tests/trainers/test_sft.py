@@ -20,7 +20,7 @@ SFT = Case("sft", steps=1)
 FLAT = {"padding_free": True, "max_length": None}
 MARKED_TURNS = (
     "{% for message in messages %} {{ message.role }}{% if message.role == 'assistant' %}"
-    "{% generation %} {{ message.content }}<eos>{% endgeneration %}"
+    " {% generation %}{{ message.content }}<eos>{% endgeneration %}"
     "{% else %} {{ message.content }}<eos>{% endif %}{% endfor %}"
     "{% if add_generation_prompt %} assistant{% endif %}"
 )
