@@ -11,7 +11,7 @@ from packaging.utils import canonicalize_name
 from regraft_compat.scanning.recipes.shell import Command
 from regraft_compat.versions import either, public_window
 
-_METADATA = re.compile(rb"^# /// script[ \t\r]*\n((?:#.*\n)*?)# ///[ \t\r]*$", re.MULTILINE)  # PEP 723
+_METADATA = re.compile(rb"(?m)^# /// script[ \t\r]*\n((?:#(?! ///).*\n)*+)# ///[ \t\r]*$")  # PEP 723
 
 
 def by_commands(commands: Iterable[Command]) -> dict[str, str]:
