@@ -55,7 +55,10 @@ class Family:
     def tier_with(self, trainer):
         if trainer == "reward" and self.tier == "rows":  # a classifier has no head to tile
             return "stock"
-        return self.other_tiers.get(trainer, self.tier)
+        tier = self.other_tiers.get(trainer, self.tier)
+        if trainer == "sft" and isinstance(tier, str) and (tier == "rows" or self.trait == IMAGES):
+            return {"<1.3": "stock", ">=1.3": tier}  # their entropy needs a column more than stock's rows
+        return tier
 
     def suits(self, trainer):
         if trainer != "reward":
@@ -68,7 +71,8 @@ FAMILIES = [
     Family("Llama", "llama", "tied embeddings", {"tie_word_embeddings": True}, lora=False, quick=True),
     Family("Llama, eager", "llama", "eager attention", attention="eager"),
     Family("Llama, dynamic RoPE", "llama", "frequencies follow the length",
-           {"rope_scaling": LONG_ROPE, "max_position_embeddings": 16}),
+           {"rope_scaling": LONG_ROPE, "max_position_embeddings": 16},
+           other_tiers={"sft": {"<1.3": "stock", ">=1.3": "packed"}}),
     Family("Qwen2", "qwen2", "attention biases", lora=False),
     Family("Qwen3", "qwen3", "normalised queries and keys"),
     Family("Mistral", "mistral", "sliding window", WINDOW, quick=True),
