@@ -29,9 +29,9 @@ def history(size, columns, device):
     return (torch.randn(4, heads, columns, size, generator=generator).to(device) for heads in (6, 2, 2))
 
 
-def buffer_before(column, states, dtype):
-    buffer, kept = states.new_zeros(4, 2, ROOM, states.shape[3]), torch.arange(column)[-ROOM:]
-    return buffer.index_copy_(2, (kept % ROOM).to(states.device), states[:, :, kept]).to(dtype)
+def buffer_before(column, states, dtype, room=ROOM):
+    buffer, kept = states.new_zeros(4, 2, room, states.shape[3]), torch.arange(column)[-room:]
+    return buffer.index_copy_(2, (kept % room).to(states.device), states[:, :, kept]).to(dtype)
 
 
 @pytest.mark.skipif(INTERPRETED or DEVICE == "cuda", reason="the kernel runs in this process")
@@ -43,36 +43,53 @@ def test_under_the_interpreter():
 
 
 @pytest.mark.skipif(not INTERPRETED and DEVICE == "cpu", reason="test_under_the_interpreter runs these")
-@pytest.mark.parametrize(("column", "size"), [(140, 8), (200, 96)], ids=["fits", "wraps"])
+@pytest.mark.parametrize(
+    ("column", "size", "room", "parts"),
+    [(140, 8, ROOM, 1), (200, 96, ROOM, 1), (1400, 24, 1296, 5)],
+    ids=["fits", "wraps", "is split"],
+)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 2e-3)])
-def test_kernel(column, size, dtype, tolerance):
+def test_kernel(column, size, room, parts, dtype, tolerance):
+    from regraft.engine.generation import step_kernel
+
+    assert step_kernel.parts_for(8, room) == parts
     queries, keys, values = history(size, column + 1, DEVICE)
-    buffers = [buffer_before(column, states, dtype) for states in (keys, values)]
+    buffers = [buffer_before(column, states, dtype, room) for states in (keys, values)]
     new = tuple(states[:, :, column:] for states in (queries, keys, values))
-    firsts = column - torch.tensor([0, 3, 139, -1], device=DEVICE)
+    firsts = column - torch.tensor([0, 3, room - 5, -1], device=DEVICE)
     found = step_attention.attend(new, buffers, firsts, firsts[:1], 0.2)
     assert found.dtype == dtype and found.isfinite().all()
     tiny.assert_near(found[:3], by_definition(new[0], keys, values, firsts)[:3], tolerance)
     for buffer, states in zip(buffers, (keys, values), strict=True):
-        assert torch.equal(buffer, buffer_before(column + 1, states, dtype))
-    step_attention._self_check(torch.device(DEVICE), dtype, 3, size)
+        assert torch.equal(buffer, buffer_before(column + 1, states, dtype, room))
+    if parts > 1:
+        assert [step_kernel.parts_for(8, room) for room in step_attention._CHECKED_ROOMS] == [1, 4]
+        step_attention._self_check(torch.device(DEVICE), dtype, 3, size)
 
 
 @pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
-def test_compiles_for_an_h100(tmp_path, monkeypatch):
+@pytest.mark.parametrize("split", [False, True])
+def test_compiles_for_an_h100(tmp_path, monkeypatch, split):
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
     from regraft.engine.generation import step_kernel
 
+    def compiled(kernel, pointers, numbers, constants):
+        types = [*pointers, *numbers, *["constexpr"] * len(constants)]
+        aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(pointers))}
+        signature = dict(zip(kernel.arg_names, types, strict=True))
+        source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
+        return triton.compile(source, GPUTarget("cuda", 90, 32), {"num_stages": step_kernel.STAGES})
+
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    constants = step_kernel.constants(4, 128, torch.bfloat16)
-    types = [*["*bf16"] * 5, "*i64", "*i64", "*bf16", "i32", "i32", "fp32", *["constexpr"] * len(constants)]
-    aligned = {(index,): [["tt.divisibility", 16]] for index in range(8)}
-    signature = dict(zip(step_kernel.forward.arg_names, types, strict=True))
-    source = triton.compiler.ASTSource(step_kernel.forward, signature, constants, aligned)
-    compiled = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_stages": step_kernel.STAGES})
-    assert "mma" in compiled.asm["ptx"] and compiled.metadata.shared <= 48 * 1024
+    constants = step_kernel.constants(4, 128, torch.bfloat16) | {"SPLIT": split}
+    pointers = [*["*bf16"] * 5, "*i64", "*i64", "*fp32" if split else "*bf16"]
+    forward = compiled(step_kernel.forward, pointers, ["i32", "i32", "fp32"], constants)
+    assert "mma" in forward.asm["ptx"] and forward.metadata.shared <= 48 * 1024
+    if split:
+        shapes = {"SIZE": 128, "WIDTH": 128, "PARTS": 32}
+        assert compiled(step_kernel.merge, ["*fp32", "*bf16"], ["i32"], shapes).asm["cubin"]
 
 
 def test_the_stand_ins_replay_follows_the_rows_and_the_column(as_gpu):

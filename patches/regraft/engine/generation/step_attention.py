@@ -17,6 +17,7 @@ from regraft.engine.generation import attention, step_stand_in
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _LARGEST_HEAD = 256
+_CHECKED_ROOMS = 320, 1024  # the kernel splits the second among several programs
 
 
 def serves(backend: Backend, query: Tensor, keys: Tensor, values: Tensor) -> bool:
@@ -58,19 +59,26 @@ def _launcher(device: torch.device) -> Callable[..., None]:
 
 
 def _self_check(device: torch.device, dtype: torch.dtype, group: int, size: int) -> None:
+    for room in _CHECKED_ROOMS:
+        _check_buffers(device, dtype, group, size, room)
+
+
+def _check_buffers(device: torch.device, dtype: torch.dtype, group: int, size: int, room: int) -> None:
     """Rows that see one token, a few, and several tiles around the buffer's end."""
-    generator, room, column = torch.Generator().manual_seed(0), 320, 400
+    generator, column = torch.Generator().manual_seed(0), room + 80
+    columns = torch.arange(column - 300, column + 1)
 
     def numbers(heads: int, tokens: int) -> Tensor:
         return torch.randn(4, heads, tokens, size, generator=generator).to(device, dtype)
 
     query, key, value = numbers(2 * group, 1), numbers(2, 1), numbers(2, 1)
-    buffers, firsts = [numbers(2, room), numbers(2, room)], torch.tensor([400, 397, 101, 272], device=device)
+    buffers = [numbers(2, room), numbers(2, room)]
+    firsts = column - torch.tensor([0, 3, 299, 128], device=device)
     keys, values = (
-        torch.cat([buffer[:, :, torch.arange(column) % room], new], 2).float().repeat_interleave(group, 1)
+        torch.cat([buffer[:, :, columns[:-1] % room], new], 2).float().repeat_interleave(group, 1)
         for buffer, new in zip(buffers, (key, value), strict=True)
     )
-    is_seen = torch.arange(column + 1, device=device) >= firsts[:, None, None, None]
+    is_seen = columns.to(device) >= firsts[:, None, None, None]
     scores = (query.float() * keys).sum(-1)[:, :, None] * size**-0.5  # no product: TF32 would round it
     weights = scores.masked_fill(~is_seen, -torch.inf).softmax(-1)
     wanted = (weights.mT * values).sum(2)[:, None]
