@@ -151,3 +151,14 @@ def test_a_real_graph_replays_and_a_failed_one_leaves_sampling_alive():
             lambda: torch.cuda.is_current_stream_capturing() and buffer.sum().item(), buffer.device
         )
     assert torch.multinomial(buffer, 1).shape == (4, 1)
+
+
+def test_nothing_is_compiled_during_a_capture(monkeypatch):
+    graphs = []
+    double = torch.compile(lambda x: 2 * x, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    monkeypatch.setattr(recording, "is_cuda", lambda _: True)
+    monkeypatch.setattr(cuda_graphs, "record", lambda step, _: (None, step()))
+    _, result = recording.record(lambda: double(torch.ones(3)), CPU)
+    assert result.tolist() == [2, 2, 2] and not graphs
+    double(torch.ones(3))
+    assert len(graphs) == 1

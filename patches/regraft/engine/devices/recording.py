@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from regraft.engine.devices import cuda_graphs
+from regraft.engine.devices import compiling, cuda_graphs
 from regraft.engine.devices.abilities import is_cuda
 from regraft.engine.devices.kernels import STAND_INS, Call
 from regraft.engine.devices.vetting import Operator, Unrecordable, vetted
@@ -48,7 +48,9 @@ def record(step: Step, device: torch.device) -> tuple[Recording, Tensor]:
         # A weight that autocast has cached would be read long after the cache has let it go.
         torch.clear_autocast_cache()
         try:
-            return step()
+            # Dynamo would skip the vetted pass, and then compile for a new number of rows in the capture.
+            with compiling.paused():
+                return step()
         finally:
             torch.clear_autocast_cache()
 
