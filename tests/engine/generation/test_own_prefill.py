@@ -15,9 +15,10 @@ from engine.generation.test_replay import (
     said,
     same_as_stock,
 )
-from engine.media.test_packed import ROWS, batch_of, seeing
+from engine.media.test_packed import ROWS, batch_of, seeing, with_batch_norm
 from engine.mixing.test_mixers import HYBRIDS
 from regraft.engine.generation import replaying, stepping
+from regraft.engine.media import features
 
 ENDS = list(range(1, 7))
 
@@ -128,3 +129,18 @@ def test_positions_that_a_step_would_get_wrong_are_found_by_the_trial(monkeypatc
     )
     assert "packed" not in same_as_stock(model, shown(processor, max_new_tokens=3))
     assert "with pictures or token types, its logits would differ" in said()
+
+
+def test_the_trial_is_made_again_when_different_prompts_first_share_a_picture(monkeypatch):
+    model, processor = seeing("llava")
+    spread = features._Spread._spread
+    monkeypatch.setattr(features._Spread, "_spread", lambda *a: spread(*a).flip(0))
+    assert same_as_stock(model, shown(processor, ROWS[:3], max_new_tokens=3))["packed"] and not said()
+    same_as_stock(model, shown(processor, ["t10 A t11", "t12 A t11"], max_new_tokens=3))
+    assert "its logits would differ" in said()
+
+
+def test_a_tower_whose_batch_norm_is_training_generates_as_stock():
+    model, processor = with_batch_norm()
+    assert "packed" not in same_as_stock(model.train(), shown(processor, max_new_tokens=3))
+    assert "batch norms" in said()

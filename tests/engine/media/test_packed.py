@@ -34,6 +34,17 @@ def seeing(kind, attention=None, **text):
     return model, processor
 
 
+def with_batch_norm():
+    model, processor = seeing("llava")
+    embeddings = next(part for part in model.modules() if hasattr(part, "patch_embedding"))
+    convolution = embeddings.patch_embedding
+    embeddings.patch_embedding = torch.nn.Sequential(
+        convolution, torch.nn.BatchNorm2d(convolution.out_channels)
+    )
+    embeddings.patch_embedding.weight = convolution.weight  # CLIP reads its type
+    return model, processor
+
+
 def batch_of(processor, rows=ROWS, answers=("t20 t21 t22", "t23 t24", "t20 t21", "t25", "t26 t27"), **more):
     def part(word):
         return {"type": "image"} if word in SIZES else {"type": "text", "text": word}
@@ -202,3 +213,10 @@ def test_half_precision_finds_the_same_treatment():
             batch, media=batch.media | {"pixel_values": batch.media["pixel_values"].bfloat16()}
         )
         assert media.prepared(model, planner.plan_for(model, CPU), batch)[0].media == exact
+
+
+def test_pictures_are_not_packed_while_a_batch_norm_is_training():
+    model, processor = with_batch_norm()
+    held_to_its_own(model.eval(), batch_of(processor))
+    _, scores = held_to_its_own(model.train(), batch_of(processor), "rows")
+    assert "batch norms" in scores.reason

@@ -112,7 +112,8 @@ def _obstacle_to_media(model: Any, plan: Plan, inputs: dict[str, Any]) -> str | 
     prompts = Prompts(language_model, inputs)
     if prompts.spelling.pictures and (reason := _obstacle_to_own_prefill(model, plan)):
         return reason
-    known, key = state.part(language_model, _Verdicts).media_failures, (plan, prompts.spelling.kind)
+    kind = prompts.spelling.kind, bool(prompts.sharing_a_picture())  # features are then handed on
+    known, key = state.part(language_model, _Verdicts).media_failures, (plan, kind)
     if key not in known:
         known[key] = trials.failure_on(prompts, model, plan)
     return known[key] and f"with pictures or token types, {known[key]}"

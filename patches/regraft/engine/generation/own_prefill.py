@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin
 
 from regraft.core.changes import overriding, overriding_all
-from regraft.engine import devices
+from regraft.engine import devices, models
 from regraft.engine.generation import mixer_states
 from regraft.engine.generation.prefill import Prefilled
 from regraft.engine.generation.prompts import Prompts
@@ -100,7 +100,7 @@ def _first_token(
 def _each_picture_once(model: Any, prompts: Prompts, rows: np.ndarray) -> Iterator[None]:
     """For prompts that differ and show the same picture. The model gets them all, to count positions."""
     letters = prompts.spelling.letters[rows]
-    encoder = next((part for part in (model.base_model, model) if hasattr(part, _ENCODE)), None)
+    encoder = models.holder_of(model, _ENCODE)
     if encoder is None or len(prompts.spelling.shown(letters)) == len(prompts.spelling.pictures):
         yield
         return

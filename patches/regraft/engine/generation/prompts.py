@@ -25,6 +25,16 @@ class Prompts:
         _, firsts, places = np.unique(rows, axis=0, return_index=True, return_inverse=True)
         return firsts, places.ravel()
 
+    def sharing_a_picture(self) -> list[int]:
+        """Two different prompts that show the same picture, or one that shows it twice; else none."""
+        showing: dict[pictures.Picture, int] = {}
+        for row in self.distinct()[0] if self.spelling.pictures else ():
+            for picture in self.spelling.shown(self.spelling.letters[row]):
+                if picture in showing:
+                    return [showing[picture], row]
+                showing[picture] = row
+        return []
+
     def of(self, rows: Sequence[int] | np.ndarray) -> dict[str, Tensor]:
         """What `generate` would be given for these rows alone."""
         index = devices.upload(np.asarray(rows), self.ids.device)

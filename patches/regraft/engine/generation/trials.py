@@ -45,9 +45,9 @@ def failure(model: Any, plan: Plan, device: torch.device) -> str | None:
 
 
 def failure_on(prompts: Prompts, model: Any, plan: Plan) -> str | None:
-    """As `failure`, on the row with the most pictures and the one with the most padding."""
+    """As `failure`, on the row with the most pictures, the one with the most padding, and two that share."""
     in_pictures = (prompts.spelling.owners(prompts.spelling.letters) >= 0).sum(1)
-    rows = np.unique([in_pictures.argmax(), prompts.starts.argmax()])
+    rows = np.unique([in_pictures.argmax(), prompts.starts.argmax(), *prompts.sharing_a_picture()])
     with readings.undisturbed(model, prompts.ids.device):
         return _failure(model, plan, prompts.of(rows))
 

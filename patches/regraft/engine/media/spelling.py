@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
 
-from regraft.engine import traits
+from regraft.engine import structure, traits
 from regraft.engine.media import pictures
 from regraft.engine.media.pictures import Picture
 from regraft.engine.unsupported import Unsupported
@@ -74,6 +75,8 @@ def read(
     tables = [table.to(ids.device, torch.int64) for table in (ids, mask, *types.values())]
     letters, attended, *on_host = torch.stack(tables).cpu().numpy()
     shown = [picture for part in (inputs, *more) for picture in pictures.split(part)]
+    if shown and _norms_by_batch(model):
+        raise Unsupported("its batch norms make each picture's features depend on the other pictures")
     image_token = _image_token(model.config) if shown else -1
     in_picture = letters == image_token
     if (in_picture & (attended == 0)).any():
@@ -109,6 +112,13 @@ def read(
         touching=len(runs) < len(shown),
         exceeds_window=known is not None and known.window is not None and longest > known.window,
         source=inputs.get(pictures.PIXELS),
+    )
+
+
+def _norms_by_batch(model: Any) -> bool:
+    """The probe cannot see this: it turns training off, and a norm then uses its stored statistics."""
+    return any(
+        isinstance(part, _BatchNorm) and part.training for part in structure.of(model).modules.values()
     )
 
 
