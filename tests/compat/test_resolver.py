@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compat.index_server import as_bytes
+from regraft_compat.claims.open_keywords import is_looked_for
 from regraft_compat.sources.cache import Cache
 from regraft_compat.sources.files import LoadedFiles
 from regraft_compat.symbols.answers import presence
@@ -135,6 +136,21 @@ def test_a_name_resolves_as_in_python(resolver_for, source, name, expected):
 def test_encodings_read_as_clean_files_do(resolver_for, content):
     resolver = resolver_for(content)
     assert str(signature_of(resolver, resolver.resolve("p.café"))) == "(x='é')"
+
+
+def test_a_keyword_is_read_if_the_class_has_it_in_a_table(resolver_for):
+    resolver = resolver_for("""
+ELSEWHERE = ["other"]
+class Base:
+    SPECIAL = ["unk_token"]
+    def __init__(self, **kwargs):
+        self.tokens = {key: kwargs[key] for key in kwargs if key in self.SPECIAL}
+class Fast(Base):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+""")
+    assert is_looked_for(resolver, resolver.resolve("p.Fast"), "unk_token")
+    assert not is_looked_for(resolver, resolver.resolve("p.Fast"), "other")
 
 
 def test_a_constructor_is_assembled_from_dataclass_bases_and_through_shims(resolver_for):

@@ -32,8 +32,20 @@ def is_looked_for(resolver: Resolver, callee: Found, keyword: str) -> bool:
             p[0] == keyword for p in facts.get("parameters", ())
         ):
             return True
+        if _is_in_a_table(resolver, found, keyword):
+            return True
         pending += _receivers(resolver, found)
     return False
+
+
+def _is_in_a_table(resolver: Resolver, method: Found, keyword: str) -> bool:
+    """A method may sort its **kwargs by a constant of its class, as a tokenizer does its special tokens."""
+    module, cls = method.module, method.receiver
+    if not (cls and module and module.path and "named_keywords" in method.facts):
+        return False
+    values = resolver.store.choices(module.files, module.path)["values"]
+    tables = (name for name, words in values.items() if name.isupper() and keyword in words)
+    return any(isinstance(member(resolver, cls, name), Found) for name in tables)
 
 
 def _receivers(resolver: Resolver, function: Found) -> Iterator[Answer]:
