@@ -2,6 +2,7 @@
 
 from regraft.trainers import TRAINERS
 from regraft.upstream.bodies import trained
+from regraft_compat.checks.training import FURTHER_SUITES
 from regraft_compat.claims.bodies import digests_by_saving
 from regraft_compat.project.config import for_checking
 from regraft_compat.sources.catalog import Access, Catalog
@@ -12,9 +13,11 @@ def trained_digests() -> str:
     """The text of `trained.FILE`."""
     catalog = Catalog(for_checking(start=ROOT).packages, Access())
     trainers: dict[str, dict[str, trained.Digests]] = {spec.target: {} for spec in TRAINERS.values()}
-    further = [results.read(results.RESULTS / suite) for suite in ("families", "options", "random")]
-    for name, result in results.read(results.RESULTS).items():
-        if not all(each["passed"] for each in (result, *(suite[name] for suite in further if name in suite))):
+    further = [results.read(results.RESULTS / suite) for suite in FURTHER_SUITES]
+    recorded = results.read(results.RESULTS)
+    failed = {name for suite in (recorded, *further) for name in suite if not suite[name]["passed"]}
+    for name, result in recorded.items():
+        if failed & {name, name.partition("+")[0]}:  # other companions do not make up for its own
             continue
         version, trained_on = result["versions"]["trl"], {case["trainer"] for case in result["cases"]}
         for spec in (spec for spec in TRAINERS.values() if spec.name in trained_on):

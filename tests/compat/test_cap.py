@@ -172,6 +172,19 @@ def test_regrafts_training_results_are_never_a_projects_own(project, index):
     )
 
 
+def test_regrafts_further_suites_count_against_a_release_and_never_for_it(tmp_path):
+    config = replace(for_checking(start=tmp_path), training=tmp_path)
+    outcomes = {"trl-1.0": True, "random/trl-1.0": False, "options/trl-1.1": True}
+    for name, passed in outcomes.items():
+        result = {"schema": 1, "versions": {"trl": name[-3:]}, "passed": passed}
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / f"{name}.json").write_text(
+            json.dumps(result | {staleness.KEY: staleness.training_code()})
+        )
+    trained = training.read(config, "trl", print)
+    assert trained.passed == trained.failed == {Version("1.0")}
+
+
 def test_a_result_that_other_regraft_code_made_is_stale(tmp_path):
     config = replace(for_checking(start=tmp_path), training=tmp_path)
     for version, code in {"1.0": staleness.training_code(), "1.1": "older"}.items():

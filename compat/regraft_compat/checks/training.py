@@ -20,6 +20,7 @@ from regraft_compat.sources.files import Release
 
 _SCHEMA = 1
 _RUNS = "runs"
+FURTHER_SUITES = ("families", "options", "random")  # regraft's own folders. They can only speak against
 
 
 @dataclass
@@ -43,7 +44,8 @@ def read(config: Config, package: str, warn: Callable[[str], None]) -> Trained:
     """A failure counts against the package that its file is named for."""
     trained, source = Trained(), cache(partial(source_digest, config))
     is_shipped = config.training.resolve().is_relative_to(shipped_matrix().resolve())
-    for path in sorted([*config.training.glob("*.json"), *config.training.glob(f"{_RUNS}/*.json")]):
+    folders = ["", _RUNS, *(FURTHER_SUITES if config.is_regraft else ())]
+    for path in sorted(path for folder in folders for path in (config.training / folder).glob("*.json")):
         try:
             result = json.loads(read_text(path))
             if result["schema"] != _SCHEMA:
@@ -52,7 +54,7 @@ def read(config: Config, package: str, warn: Callable[[str], None]) -> Trained:
                 continue
             named = path.stem.rpartition("+")[2].startswith(f"{package}-")
             versions = {public(stated), *map(public, result.get("skipped", []) if named else [])}
-            if is_run := path.parent != config.training:
+            if is_run := path.parent == config.training / _RUNS:
                 stale = result["source"] != source()
             elif not config.is_regraft and (staleness.KEY in result or is_shipped):
                 warn(f"{config.training} holds regraft's own training results, which do not count here")
@@ -60,7 +62,8 @@ def read(config: Config, package: str, warn: Callable[[str], None]) -> Trained:
             else:
                 stale = config.is_regraft and staleness.is_stale(result)
             if result["passed"] is True:
-                (trained.stale if stale else trained.passed).update(versions)
+                if is_run or path.parent == config.training:
+                    (trained.stale if stale else trained.passed).update(versions)
             elif named and not (stale and is_run):
                 trained.failed |= versions
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
