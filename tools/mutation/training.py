@@ -69,19 +69,24 @@ def _case(trainer: str) -> Case:
 
 
 def _outcome(root: Path, trainers: list[str]) -> Outcome:
-    for case in map(_case, trainers):
-        try:
-            stock = train(case, patched=False)
-        except Exception as error:
-            return "void", repr(error)
-        try:
-            patched = train(case, patched=True)
-        except Exception as error:
-            return "differs", f"{case.trainer} raises {error!r}"
-        assert Path(sys.modules["trl"].__file__ or "").is_relative_to(root)
-        if found := differences(stock, patched):
-            unsteady = differences(stock, train(case, patched=False))
-            return ("void", unsteady[0]) if unsteady else ("differs", f"{case.trainer}: {found[0]}")
+    """An edit that breaks one stock trainer can still change another's patched run."""
+    outcomes = [_compared(root, _case(trainer)) for trainer in trainers]
+    return min(outcomes, key=lambda found: ("differs", "same", "void").index(found[0]), default=("same", ""))
+
+
+def _compared(root: Path, case: Case) -> Outcome:
+    try:
+        stock = train(case, patched=False)
+    except Exception as error:
+        return "void", repr(error)
+    try:
+        patched = train(case, patched=True)
+    except Exception as error:
+        return "differs", f"{case.trainer} raises {error!r}"
+    assert Path(sys.modules["trl"].__file__ or "").is_relative_to(root)
+    if found := differences(stock, patched):
+        unsteady = differences(stock, train(case, patched=False))
+        return ("void", unsteady[0]) if unsteady else ("differs", f"{case.trainer}: {found[0]}")
     return "same", ""
 
 
