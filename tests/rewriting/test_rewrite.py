@@ -25,6 +25,12 @@ def test_all_else_stays_as_written():
     assert rewritten(PRICE, "sum($x)", "max($x)") == PRICE.lstrip().replace("sum", "max")
 
 
+def test_an_anchor_must_still_come_after_what_the_replacement_needs():
+    assert "total + rate" in rewritten(PRICE, "total * rate", "total + rate", after="sum($_)")
+    assert miss(PRICE, "sum($x)", "max($x)", after="total * rate").endswith("comes after `total * rate`")
+    assert miss(PRICE, "sum($x)", "max($x)", after="gone()").endswith("comes after `gone()`")
+
+
 def test_entry_keeps_the_docstring():
     f = define(rewritten(PRICE, ENTRY, "if not items:\n    return -1"))
     assert (f.__doc__, f([], 2), f([3], 2)) == ("The price, in €.", -1, 6)

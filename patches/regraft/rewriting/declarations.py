@@ -27,6 +27,7 @@ class Rule:
     replacement: str
     why: str
     hits: int = 1
+    after: str | None = None  # another anchor, all of whose matches must stand above this one's
     offers: tuple[str, ...] | None = None  # all that may be read from a replaced expression's value
     obsoletes: str | None = None  # an import of the target's module that may fail, and is now unused
 

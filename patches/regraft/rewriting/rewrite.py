@@ -57,10 +57,16 @@ def _apply(source: FunctionSource, rule: Rule, release: str) -> FunctionSource:
     matches = find(rule.anchor, source.tree)
     if len(matches) != rule.hits:
         raise RuleMiss(rule, release, _explain_count(source, rule, matches))
+    if rule.after and not _stand_above(find(rule.after, source.tree), matches):
+        raise RuleMiss(rule, release, f"`{rule.anchor}` no longer comes after `{rule.after}`")
     if rule.offers is not None and (unmet := _attributes_read(source.tree, matches) - set(rule.offers)):
         names = ", ".join(f".{name}" for name in sorted(unmet))
         raise RuleMiss(rule, release, f"the method reads {names}, which the replacement does not have")
     return dataclasses.replace(source, text=Splicer(source).replace(matches, rule.replacement))
+
+
+def _stand_above(earlier: list[Match], later: list[Match]) -> bool:
+    return bool(earlier) and all(a.nodes[0].lineno < b.nodes[0].lineno for a in earlier for b in later)
 
 
 def _wildcards(text: str) -> set[str]:
