@@ -3,6 +3,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from regraft.engine import devices
+from regraft.engine.devices import abilities
 from regraft.engine.head import tiled_head
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
@@ -13,6 +14,14 @@ def test_tf32_is_seen_when_it_is_set_as_transformers_sets_it(precision, rounds):
     with torch.backends.flags(fp32_precision=precision):
         assert devices.rounds_float32(GPU) is rounds
         assert not devices.rounds_float32(CPU)
+
+
+@pytest.mark.parametrize(("capability", "serves"), [((7, 5), False), ((8, 0), True)], ids=["T4", "A100"])
+def test_tritons_products_are_left_to_cards_whose_tensor_cores_it_uses(capability, serves, monkeypatch):
+    monkeypatch.setattr(abilities, "_is_triton_installed", lambda: True)
+    monkeypatch.setattr(abilities, "_is_ampere_or_newer", abilities._is_ampere_or_newer.__wrapped__)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert devices.has_triton(GPU) and devices.has_triton_products(GPU) is serves
 
 
 def test_cudnn_stays_on_where_the_user_has_left_no_other_kernel():

@@ -4,6 +4,7 @@ from regraft.engine.devices.abilities import (
     acts_as_gpu,
     has_flash,
     has_triton,
+    has_triton_products,
     is_cuda,
     is_host,
     random_rewinder,

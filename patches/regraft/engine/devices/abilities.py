@@ -42,6 +42,16 @@ def _is_triton_installed() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
+def has_triton_products(device: torch.device) -> bool:
+    """Before Ampere, recent Triton multiplies without the tensor cores, and runs out of registers."""
+    return has_triton(device) and (stands_in(device) or _is_ampere_or_newer(device))
+
+
+@functools.cache
+def _is_ampere_or_newer(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device)[0] >= 8
+
+
 def has_flash(device: torch.device) -> bool:
     can_run = stands_in(device) or (is_cuda(device) and _is_built_for_flash(device))
     return can_run and torch.backends.cuda.flash_sdp_enabled()
@@ -49,8 +59,7 @@ def has_flash(device: torch.device) -> bool:
 
 @functools.cache
 def _is_built_for_flash(device: torch.device) -> bool:
-    is_ampere_or_newer = torch.cuda.get_device_capability(device)[0] >= 8
-    return is_ampere_or_newer and torch.backends.cuda.is_flash_attention_available()
+    return _is_ampere_or_newer(device) and torch.backends.cuda.is_flash_attention_available()
 
 
 def random_rewinder(device: torch.device) -> Callable[[], None]:

@@ -23,7 +23,7 @@ _CHECKED_ROOMS = 320, 1024  # the kernel splits the second among several program
 def serves(backend: Backend, query: Tensor, keys: Tensor, values: Tensor) -> bool:
     device, dtype, size = keys.device, keys.dtype, keys.shape[-1]
     fits = keys.shape == values.shape and size <= _LARGEST_HEAD and dtype in _TOLERANCE
-    if not (fits and attention.is_plain(backend) and devices.has_triton(device)):
+    if not (fits and attention.is_plain(backend) and devices.has_triton_products(device)):
         return False
     variant = device, dtype, query.shape[1] // keys.shape[1], size
     trial = functools.partial(_self_check, *variant)
