@@ -1,5 +1,6 @@
 """The points in transformers' training loop, and in the samplers, at which a run is summed up."""
 
+from regraft.core import caps
 from regraft.rewriting import ENTRY, Patch, Rule
 from regraft.trainers import TRAINERS, TrainerSpec
 
@@ -19,6 +20,14 @@ def _sampling(spec: TrainerSpec) -> Patch:
     target = f"trl.{spec.trainer_class}._generate_and_score_completions"
     first = ">=0.18.2" if spec.name == "grpo" else spec.window
     why = "The completions are lists here, so counting them does not wait for the device."
+    listed = Rule(
+        name=f"summary-{spec.name}-listed",
+        target=target,
+        window=f"{first},<0.24.0",
+        anchor="completion_ids_list = $_",
+        replacement="$MATCH\n_regraft.summary.sampled(self, completion_ids_list)",
+        why=why,
+    )
     return Patch(
         name=f"summary-{spec.name}",
         why="Times the rollouts, for regraft/decoded_tokens_per_second.",
@@ -32,14 +41,7 @@ def _sampling(spec: TrainerSpec) -> Patch:
                 replacement="_regraft.summary.start_sampling()",
                 why="The clock starts.",
             ),
-            Rule(
-                name=f"summary-{spec.name}-listed",
-                target=target,
-                window=f"{first},<0.24.0",
-                anchor="completion_ids_list = $_",
-                replacement="$MATCH\n_regraft.summary.sampled(self, completion_ids_list)",
-                why=why,
-            ),
+            *([listed] if caps.within("0.23.1", first) else []),
             Rule(
                 name=f"summary-{spec.name}-generated",
                 target=target,
