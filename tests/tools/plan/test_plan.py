@@ -163,6 +163,30 @@ def test_fused_experts_stay_unquantised_and_other_formats_are_refused():
     assert refused.exit_code == 2 and "stored in 'awq'" in refused.stderr
 
 
+@pytest.mark.parametrize(
+    ("options", "bytes_a_logit"), [(LORA, 8), ("--set use_peft=true --set bf16=false", 4)]
+)
+def test_a_cpus_tile_of_logits_is_counted_with_its_copies(options, bytes_a_logit):
+    sizes = SIZES | {"hidden_size": 56, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 8192}
+    transformers.Qwen2Config(**sizes).save_pretrained("model")
+    found = plan(f"--trainer dpo {options} --set use_cpu=true --prompt-length 8 --completion-length 32")
+    assert found["parts"]["head"] == bytes_a_logit * 256 * 8192
+
+
+def test_hybrids_and_vision_models_count_a_shared_prompt_once():
+    common = f"--trainer grpo {LORA} --prompt-length 4000 --completion-length 8"
+    common += " --set lora_target_modules=all-linear"
+    training = f"{common} --set use_vllm=true --set vllm_mode=server"
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "vocab_size": 512}
+    hybrid = transformers.Lfm2Config(**sizes, layer_types=["conv", "full_attention"] * 2)
+    vision = transformers.Gemma3Config(text_config=sizes, vision_config={"num_hidden_layers": 1})
+    for config, note in ((hybrid, "state for each row is not counted"), (vision, "--prompt-length")):
+        config.save_pretrained("model")
+        shared, apart = (plan(f"{training} --set num_generations={count}") for count in (8, 1))
+        assert shared["parts"]["activations"] < apart["parts"]["activations"] / 2
+        assert note in " ".join(plan(common)["notes"])
+
+
 def test_layers_of_several_widths():
     transformers.Gemma4TextConfig().save_pretrained("model")
     assert plan("--trainer grpo --card h200 --set dtype=bfloat16")["peak_bytes"] > 0

@@ -88,10 +88,13 @@ def _notes(job: Job) -> Iterator[str]:
         yield f"The fused experts, {size / 2**30:.1f} GiB, stay unquantised: they are no linear layers."
     if job.shape.sees_images:
         yield "The vision tower's weights are counted, but not the activations of images."
+        yield "An image's tokens are part of its prompt: count them in --prompt-length."
     if job.shape.mixer_bytes is None:
         yield "The activations of the convolution or state-space layers are unknown, and come on top."
     elif job.shape.mixers and not job.settings.use_cpu:
         yield "Convolution and state-space layers are counted as torch runs them. Fused kernels keep less."
+    if job.shape.mixers and job.samples and not job.settings.use_vllm:
+        yield "In generation, those layers' state for each row is not counted, and comes on top."
     if job.settings.use_dora:
         yield "DoRA's temporary copy of each adapted matrix is not counted."
 

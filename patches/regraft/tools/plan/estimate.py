@@ -239,8 +239,10 @@ class _Step:
         return self.computed if self.full or self.settings.autocasts else 4
 
     def _lent_keys(self) -> float:
-        """KTO's KL rows borrow their prompts' keys and values, as far as they fit and pay."""
-        sizes, prompts = self._sizes(), self.rows * self.job.prompt if self.job.trainer == "kto" else 0
+        """KTO's KL rows borrow their prompts' keys and values, as far as they fit and pay. Not a hybrid's."""
+        if self.job.trainer != "kto" or self.shape.mixers:
+            return 0
+        sizes, prompts = self._sizes(), self.rows * self.job.prompt
         lent = min(prompts, sizes.most_keys(self.padded, self.tokens, self.scored, with_gradients=True))
         lent = lent if sizes.repays_loan(self.device, lent) else 0
         return lent * len(self.shape.attention) * self.shape.keys * (self.stored + self.computed)
@@ -255,11 +257,13 @@ class _Step:
             return 0
         shape, on_cpu, trained = self.shape, self.settings.use_cpu, self.weights.trains_head
         rows = min(self.scored, tiled_head.tile_rows(shape.vocabulary, self.device, self.scored))
-        # Triton's kernel works in place. Torch's softmax takes float32 copies.
-        copies = (self.computed != 4) + trained if on_cpu else 0
+        # Triton's kernel works in place. Torch widens the logits to float32. Beside them it then holds a
+        # trained head's softmax, or else their gradient, narrowed again for the product.
+        widened, narrowed = (0, 0) if self.computed == 4 else (4, self.computed)
+        copies = widened + (4 if trained else narrowed) if on_cpu else 0
         room = self._sizes().freed(self.padded, self.tokens, with_gradients=True) - self._lent_keys()
         row = shape.hidden * self.computed
         cast = projection.cast_rows(shape.vocabulary, row, self.device, room) * row
         gradient = 4 * shape.vocabulary * shape.hidden if trained else 0  # it adds up in float32
-        tile = shape.vocabulary * rows * (self.computed + 4 * copies)
+        tile = shape.vocabulary * rows * (self.computed + copies)
         return tile + gradient + (cast if self.computed != self.stored else 0)
