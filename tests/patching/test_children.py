@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import venv
@@ -11,6 +12,16 @@ import pytest
 import projects
 
 ASK = "import sys; assert 'regraft' not in sys.modules; import trl, regraft; print(regraft.report()['dpo'])"
+TRAIN = """
+import datasets, trl
+
+args = trl.DPOConfig("out", use_cpu=True, bf16=False, max_steps=1, logging_steps=1, report_to="none")
+data = datasets.load_dataset("data", split="train")
+trainer = trl.DPOTrainer("model", args=args, train_dataset=data)
+trainer.train()
+with open(f"rank-{args.process_index}-of-{args.world_size}", "w") as file:
+    file.write(str(trainer.state.log_history[0]["regraft/fast_path"]))
+"""
 
 
 def run(folder, *arguments, **variables):
@@ -61,9 +72,43 @@ def test_a_program_keeps_its_status_and_its_own_sitecustomize(tmp_path):
 
 def test_a_python_without_regraft_says_so(tmp_path):
     venv.create(tmp_path / "other", symlinks=True)
-    (tmp_path / "trl.py").write_text("print('stock')")
+    (tmp_path / "regraft").mkdir()  # as a clone beside the user's files
     only_ours = 'PYTHONPATH="${PYTHONPATH%%:*}" other/bin/python -c "import trl"'
+    done = run(tmp_path, "sh", "-c", only_ours)
+    assert "No module named 'trl'" in done.stderr and "runs stock" not in done.stderr
+    (tmp_path / "trl.py").write_text("print('stock')")
     done = run(tmp_path, "sh", "-c", only_ours)
     assert done.stdout == "stock\n" and "has no regraft, so TRL runs stock there" in done.stderr
     done = run(tmp_path, "sh", "-c", only_ours, REGRAFT_STRICT="1")
-    assert (done.returncode, done.stdout) == (1, "")
+    assert (done.returncode, done.stdout) == (1, "") and "unset it" in done.stderr
+
+
+@pytest.mark.parametrize("name", ["PIPE", "XFSZ", "TERM"])
+def test_a_program_dies_of_the_signals_that_it_would_alone(name, tmp_path):
+    done = run(tmp_path, "sh", "-c", f"ulimit -c 0; kill -{name} $$; echo ignored")
+    assert (done.returncode, done.stdout) == (-getattr(signal, f"SIG{name}"), "")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "way_out"),
+    [
+        ("dpo.yaml", "use_peft: true", "regraft run trl TRAINER --config FILE"),
+        ("job.sh", "trl dpo --config dpo.yaml", "regraft run bash FILE"),
+        ("job", "#!/bin/sh\r\ntrue\r\n", "Unix line endings"),
+    ],
+)
+def test_a_file_that_is_no_program_is_not_read_as_python(name, text, way_out, tmp_path):
+    (tmp_path / name).write_bytes(text.encode())
+    (tmp_path / name).chmod(0o755)
+    done = run(tmp_path, name)
+    assert done.returncode == 2 and way_out in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.slow
+def test_torchrun_patches_each_rank(tmp_path):
+    projects.make(tmp_path, "dpo")
+    (tmp_path / "train.py").write_text(TRAIN)
+    launch = "--nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+    done = run(tmp_path, "torchrun", *launch.split(), "train.py", GLOO_SOCKET_IFNAME="lo", REGRAFT_STRICT="1")
+    assert done.returncode == 0, done.stderr
+    assert [(tmp_path / f"rank-{rank}-of-2").read_text() for rank in (0, 1)] == ["1.0", "1.0"]

@@ -3,6 +3,7 @@
 import os
 import runpy
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -29,6 +30,9 @@ def command(is_module: bool, script: str, arguments: tuple[str, ...]) -> None:
     regraft run accelerate launch train.py
     regraft run torchrun --nproc-per-node 8 train.py
     """
+    if not is_module and script.endswith((".yaml", ".yml")):
+        problem = f"{script!r} is a config file. Give it to a trainer: regraft run trl TRAINER --config FILE"
+        raise click.BadParameter(problem, param_hint="SCRIPT")
     if not is_module and not _is_present(script):
         script = shutil.which(script, path=sysconfig.get_path("scripts")) or script
     _reach_children()
@@ -46,6 +50,8 @@ def _is_present(script: str) -> bool:
 def _is_python(path: Path) -> bool:
     if not path.is_file() or path.suffix in (".py", ".pyc", ".pyz", ".zip"):
         return True
+    if path.suffix == ".sh":
+        return False
     with path.open("rb") as file:
         start = file.read(512)
     return b"python" in start.partition(b"\n")[0] if start.startswith(b"#!") else b"\0" not in start
@@ -79,7 +85,12 @@ def _hand_over(program: str, arguments: tuple[str, ...]) -> NoReturn:
     try:
         if sys.platform == "win32":  # there exec returns to the shell at once
             sys.exit(subprocess.call([path, *arguments]))
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would pass that on
+            signal.signal(number, signal.SIG_DFL)
         os.execv(path, [path, *arguments])
     except OSError as error:
-        problem = f"{program!r} cannot be started: {error.strerror}. Make it executable, or name its shell"
+        problem = (
+            f"{program!r} cannot be started: {error.strerror}. A script must be executable, with a #! line "
+            "and Unix line endings. Or name its shell: regraft run bash FILE"
+        )
         raise click.BadParameter(problem, param_hint="SCRIPT") from error

@@ -22,8 +22,9 @@ class _UntilTrl:
 
         # A new list, because the import system is going through the old one.
         sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
-        if find_spec("regraft") is None:
-            _say_that_regraft_is_missing()
+        if not getattr(find_spec("regraft"), "origin", None):  # a mere folder of that name has no origin
+            if find_spec(name) is not None:
+                _say_that_regraft_is_missing()
             return None
         from regraft import importing
 
@@ -34,7 +35,7 @@ class _UntilTrl:
 def _say_that_regraft_is_missing() -> None:
     text = f"regraft: {sys.executable} has no regraft, so TRL runs stock there. Install regraft beside TRL"
     if os.environ.get("REGRAFT_STRICT", "").strip().lower() not in ("", "0", "false", "no", "off"):
-        raise RuntimeError(f"{text} (an error because REGRAFT_STRICT is set)")
+        raise RuntimeError(f"{text} (an error because REGRAFT_STRICT is set: unset it to go on)")
     print(text, file=sys.stderr)
 
 
