@@ -197,7 +197,8 @@ def _apply_one(declared: Patch, versions: dict[str, str]) -> None:
         return
     if refusal := _obstacle(declared) or _install(declared, versions):
         outcomes[declared.name] = ("refused", refusal)
-        notices.fallback(declared.name, f"refused, so stock code runs: {refusal}")
+        way_out = "`regraft doctor` names any installed version that regraft does not support"
+        notices.fallback(declared.name, f"refused, so stock code runs: {refusal}\n{way_out}")
         return
     outcomes[declared.name] = ("applied", "")
     if declared.name in TRAINERS and is_applied("guards-options"):

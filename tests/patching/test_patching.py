@@ -110,8 +110,14 @@ def test_a_miss_refuses_its_whole_patch_and_says_so_once(broken_dpo, caplog):
 @pytest.mark.parametrize("value", ["1", "true"])
 def test_strict_makes_a_refusal_an_error(broken_dpo, monkeypatch, value):
     monkeypatch.setenv("REGRAFT_STRICT", value)
-    with pytest.raises(regraft.RegraftError, match="dpo-missing"):
+    with pytest.raises(regraft.RegraftError, match=r"(?s)dpo-missing.*regraft doctor.*unset it"):
         from regraft import DPOTrainer  # noqa: F401
+
+
+def test_a_refusal_of_untrained_code_names_the_trl_to_install(monkeypatch):
+    monkeypatch.setattr("regraft.upstream.bodies.untrained", lambda *_: ["compute_loss"])
+    outcome = regraft.patch()["dpo"]
+    assert outcome.state == "refused" and f"'trl{caps.supported()['trl']}'" in outcome.reason
 
 
 def test_above_the_cap_patches_apply_with_one_warning(monkeypatch, caplog):

@@ -38,7 +38,7 @@ def fallback(patch: str, text: str) -> None:
     """Report that stock or slower code runs where the fast path was expected."""
     if strict():
         note(patch, text)
-        raise RegraftError(f"{patch}: {text} (an error because REGRAFT_STRICT is set)")
+        raise RegraftError(f"{patch}: {text} (an error because REGRAFT_STRICT is set: unset it to go on)")
     warn(patch, text)
 
 

@@ -45,7 +45,7 @@ def passing_obstacle(model: nn.Module) -> str | None:
     """What rules a fast pass out for now, though the probe, with dropout and noise off, saw nothing."""
     embeddings = models.language_model(model).get_input_embeddings()
     if embeddings.training and any(hasattr(part, "neftune_noise_alpha") for part in embeddings.modules()):
-        return "NEFTune scales its noise by the padded length"
+        return "NEFTune scales its noise by the padded length. Unset neftune_noise_alpha"
     return None
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from regraft.core import caps
 from regraft.rewriting import Patch
 from regraft.upstream import attributes, bodies, releases
 
@@ -80,7 +81,10 @@ class TrainerSpec:
     def untrained(self, saving: Saving) -> str | None:
         """Why the installed TRL may not be what this saving assumes."""
         if names := bodies.untrained(self.target, saving.methods, saving.alone):
-            return f"no release that regraft was trained on has this TRL's {', '.join(names)}"
+            return (
+                f"no release that regraft was trained on has this TRL's {', '.join(names)}. "
+                f"Install a published release, unedited, within 'trl{caps.supported()['trl']}'"
+            )
         return None
 
     def obstacle(self, patch: Patch) -> str | None:

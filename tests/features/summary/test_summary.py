@@ -38,7 +38,7 @@ def test_a_run_that_gains_nothing_says_so_and_why(capsys):
     first, last = said(capsys)[-2:]
     assert "On: nothing. Off: packing, the tiled head, fused layers (NEFTune" in first
     assert run.logs[0]["regraft/fast_path"] == 0 and "regraft/decoded_tokens_per_second" not in run.logs[0]
-    assert "No model call took the fast path (NEFTune" in last
+    assert "No model call took the fast path (NEFTune" in last and "Unset neftune_noise_alpha" in last
 
 
 def test_savings_that_the_users_code_voids_are_listed_as_off(tmp_path, capsys):

@@ -52,7 +52,7 @@ def _trusted(trial: Callable[..., None], raw: Tensor, transform: LogitTransform,
         return False
     if not devices.has_triton(raw.device):
         if devices.is_cuda(raw.device):
-            notices.warn(selfcheck.TOPIC, f"{_WAY_OUT}, because Triton is not installed")
+            notices.warn(selfcheck.TOPIC, f"{_WAY_OUT}, because Triton is not installed: pip install triton")
         return False
     variant = trial, raw.device, raw.dtype, raw.shape[1], transform, settings
     return selfcheck.holds(

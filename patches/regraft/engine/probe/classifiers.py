@@ -19,7 +19,7 @@ class _ScoreReader(Reader):
         if model.base_model is model:
             raise Unsupported("the model has no backbone apart from its head")
         if pooling.padding_token(model) not in range(model.config.get_text_config().vocab_size):
-            raise Unsupported("the model's config names no padding token")
+            raise Unsupported("the model's config names no padding token. Set its pad_token_id")
         scores = self.own().log_probs
         if scores.min() == scores.max():
             raise Unsupported("the model starts with one score for all texts, which shows the probe nothing")

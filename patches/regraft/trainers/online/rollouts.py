@@ -15,6 +15,10 @@ from regraft.trainers.shared.assumptions import Assumptions
 from regraft.upstream.trainers import OnlineTrainer
 
 _NOT_REPLAYED = "decoding is not replayed, so each token is started from Python, because {}"
+_NO_MEMORY = (
+    "a recording ran out of memory. Generate fewer rows at once: lower generation_batch_size or "
+    "steps_per_generation, which is gradient_accumulation_steps unless you set it"
+)
 _NO_CONTEXT = (
     "with gradient checkpointing on, these releases of TRL and transformers sample each token without its "
     "context, and so does this run. Set gradient_checkpointing=False, or upgrade TRL to 0.22 or later"
@@ -46,7 +50,7 @@ def generate(spec: OnlineSpec, trainer: OnlineTrainer, model: Any, /, *args: Any
         notices.count(patch, event, times)
     history = decoding.history_of(models.language_model(model))
     if counts[replaying.OUT_OF_MEMORY]:
-        notices.warn(patch, _NOT_REPLAYED.format("a recording ran out of memory"))
+        notices.warn(patch, _NOT_REPLAYED.format(_NO_MEMORY))
     if history.refusal:
         notices.warn(patch, _NOT_REPLAYED.format(history.refusal))
     if history.failure:

@@ -79,9 +79,9 @@ def _refusal(trainer: SFTTrainer, inputs: Inputs) -> str | None:
     if function is not None and authors.name(function) != losses.SFT_DFT:
         return _takes_logits(function, "the compute_loss_func")
     if trainer.label_smoother is not None and function is None and trainer.args.loss_type != "dft":
-        return "label smoothing takes the full logits"
+        return "label smoothing takes the full logits. Set label_smoothing_factor=0"
     if switch := releases.liger_switch(trainer.args):
-        return f"{switch} sends the loss down Liger's own chunked path"
+        return f"{switch} sends the loss down Liger's own chunked path. Set {switch}=False"
     if missing := {"input_ids", "labels"} - set(inputs):
         return f"the batch has no {', '.join(sorted(missing))}"
     if "shift_labels" in inputs:

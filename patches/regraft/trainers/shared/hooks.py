@@ -53,7 +53,7 @@ def both(stock: Stock, logits: Any, index: Tensor, *, entropy_requires_grad: boo
 
 def announce_liger(patch: str, trainer: Trainer) -> None:
     if switch := releases.liger_switch(trainer.args):
-        calls.stock(patch, f"{switch} sends the loss down TRL's own chunked path")
+        calls.stock(patch, f"{switch} sends the loss down TRL's own chunked path. Set {switch}=False")
 
 
 def _for_reader(reader: Stock, logits: Any) -> Any:
