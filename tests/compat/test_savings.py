@@ -49,6 +49,14 @@ def test_a_changed_body_is_unknown_with_its_diff_and_its_savings(edited):
     assert Result(**fields).is_warning(strict=False) and not Result(**fields).is_warning(strict=True)
 
 
+def test_a_hook_that_trl_adds_is_unknown(edited):
+    line = "        self._dist = DistributedBackend(self.accelerator)\n"
+    outcome = edited((GRPO, line, f"{line}        self.model.lm_head.weight.register_hook(torch.sign)\n"))
+    [result] = outcome.with_status("unknown")
+    assert outcome.status == 3 and "regrouping" in result["message"]
+    assert "+        self.model.lm_head.weight.register_hook(torch.sign)" in result["message"]
+
+
 def test_an_attribute_that_is_renamed_in_one_place_is_broken(edited):
     outcome = edited((DPO, "self.ref_model = None", "self.reference = (\n    None)"))
     [result] = outcome.with_status("broken")

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from regraft.trainers import TRAINERS
-from regraft.upstream.bodies import called_methods, trained, untrained
+from regraft.upstream.bodies import HOOKS, called_methods, trained, untrained
 from regraft.upstream.bodies.closure import Class, Package
 from regraft.upstream.bodies.digests import digest
 
@@ -28,7 +28,12 @@ class Base(Foreign):
 SIZES = {'a': 1}
 SIZES['b'] = 2
 def timed(function):
-    return 'decorator'
+    return 'decorator', ProfilingContext()
+class ProfilingContext:
+    def __enter__(self):
+        return 'entered'
+    def _log_metrics(self, duration):
+        return 'backends', unused()
 def starred():
     return 'starred' + SIZES
 def late():
@@ -85,7 +90,7 @@ def found(old="", new=""):
     files = {path: text.replace(old, new) for path, text in FILES.items()}
     assert not old or files != FILES
     cls = Class(Package(files.get), "pkg.shim.Trainer")
-    return trained.digests(cls.closure(("loss", "add_head()", "hook"), ("batch",)))
+    return trained.digests(cls.closure(("loss", "add_head()", "hook"), ("batch", HOOKS)))
 
 
 @pytest.mark.parametrize(
@@ -93,6 +98,7 @@ def found(old="", new=""):
     [
         ("'inherited'", "0", "Trainer.step"),
         ("'decorator'", "0", "timed"),
+        ("'entered'", "0", "ProfilingContext"),
         ("'starred'", "0", "starred"),
         ("= 2", "= 3", "SIZES"),
         ("'late'", "0", "late"),
@@ -107,6 +113,10 @@ def found(old="", new=""):
         ("'count'", "0", "Trainer's assignments to count"),
         ("'argument'", "0", "Trainer's calls of add_head"),
         ("'condition'", "0", "Trainer's calls of add_head"),
+        ("'name'", "weight.register_hook(clip)", "hooks and callbacks"),
+        ("return 'unused'", "model.forward = noisy", "hooks and callbacks"),
+        ("return 'unused'", "setattr(model, 'generate', cached)", "hooks and callbacks"),
+        ("x = 'annotation'", "def on_substep_end(self): clip()", "hooks and callbacks"),
         ("def log(", "def hook(", "Trainer.hook"),
         ("def log(", "def foreign_method(", "Trainer.foreign_method"),
         ("def log(", "def __getattr__(", "Trainer.__getattr__"),
@@ -122,9 +132,13 @@ def test_so_is_a_method_that_the_class_replaces_on_self():
     assert "Trainer.named" in trained.differing(found("self.name =", "self.named ="), found())
 
 
-@pytest.mark.parametrize("old", ["'unused'", "'annotation'", "'rewards'", "'log'", "'name'"])
+@pytest.mark.parametrize("old", ["'unused'", "'annotation'", "'rewards'", "'log'", "'name'", "'backends'"])
 def test_an_edit_of_anything_else_is_not(old):
     assert found(old, "0") == found()
+
+
+def test_nor_is_a_mere_mention_of_hooks():
+    assert found("'unused'", "model.forward(x), 'register_hook'  # on_substep_end") == found()
 
 
 def of(code):
@@ -147,6 +161,15 @@ def test_only_what_runs_counts():
     assert of("{**a, b: c}") != of("{b: a, **c}")
     assert of("if a:\n b\nc") != of("if a:\n b\n c")
     assert of("class A:\n x: int = 1") != of("class A:\n x = 1")
+
+
+def test_the_wording_of_a_message_does_not_count_but_what_it_computes_does():
+    for says in ("raise ValueError({})", "logger.warning({})", "warnings.warn({}, FutureWarning)"):
+        assert of(says.format("'one'")) == of(says.format("'other'"))
+        assert of(says.format("f'one {a}'")) == of(says.format("f'{a} other'"))
+        assert of(says.format("f'one {a}'")) != of(says.format("f'one {a.logits}'"))
+    assert of("raise KeyError('a')") != of("raise ValueError('a')")
+    assert of("warnings.simplefilter('error')") != of("warnings.simplefilter('ignore')")
 
 
 def test_bodies_of_two_releases_are_not_trusted_together():

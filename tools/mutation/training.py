@@ -101,7 +101,7 @@ def _coverage(root: Path, trainers: list[str]) -> Coverage:
 
 @contextlib.contextmanager
 def _tracing(root: Path, trainer: str, found: Coverage) -> Any:
-    prefix, losses = f"{root}/", []
+    prefix, losses = f"{root}/", list[FrameType]()
 
     def trace(frame: FrameType, event: str, _: object) -> Any:
         code = frame.f_code

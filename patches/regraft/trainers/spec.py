@@ -25,7 +25,7 @@ class Saving:
 
     A name that a release does not have is passed over; if a later release defines it, that is a change.
     In `methods` and `alone`, `name()` stands for the statements anywhere in the class that call `name`,
-    and `.name` for a function in its module.
+    `.name` for a function in its module, and `bodies.HOOKS` for the hooks and callbacks that TRL adds.
     After a change to either, run `nox -s tables`.
     """
 

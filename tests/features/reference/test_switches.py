@@ -98,6 +98,19 @@ def test_every_state_is_the_one_that_peft_leaves(make, before, inside, remembere
     assert regraft.report()["reference-switch"].counts.get("adapters switched from memory", 0) >= remembered
 
 
+def test_an_untrained_switch_of_checkpointing_runs_as_it_is(monkeypatch):
+    regraft.patch()
+    monkeypatch.setattr("regraft.upstream.bodies.untrained", lambda *_: ("disable_gradient_checkpointing",))
+    model = tiny.model(lora={})
+    model.gradient_checkpointing_enable()
+    for _ in range(3):
+        with torch.no_grad(), utils.disable_gradient_checkpointing(model):
+            assert not model.is_gradient_checkpointing
+    outcome = regraft.report()["reference-switch"]
+    assert "checkpointing switched from memory" not in outcome.counts
+    assert any("this TRL's disable_gradient_checkpointing" in note for note in outcome.notes)
+
+
 def test_checkpointing_is_left_as_trl_leaves_it():
     def seen(model):
         owners = [module for module in model.modules() if hasattr(module, "gradient_checkpointing")]

@@ -1,7 +1,9 @@
 import pytest
 import transformers
+import trl
 
 import regraft
+from regraft.features.summary import hooks
 from regraft.tools.trials import Case, build, measure, train
 
 
@@ -70,3 +72,9 @@ def test_the_report_gives_one_trainers_counts_and_puts_them_first(tmp_path):
     assert repr(regraft.report()).startswith("In this run:\ndpo: applied\n")
     with pytest.raises(ValueError, match=r"takes a trainer or its name \(grpo, "):
         regraft.report("ppo")
+
+
+def test_the_rollouts_of_an_untrained_release_are_not_looked_into(monkeypatch):
+    monkeypatch.setattr("regraft.upstream.bodies.untrained", lambda *_: ("_generate_and_score_completions",))
+    trainer, result = object.__new__(trl.GRPOTrainer), object()
+    assert hooks.generated(trainer, result) is result

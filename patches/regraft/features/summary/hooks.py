@@ -12,6 +12,7 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 from regraft.core import notices
 from regraft.features import kinds
 from regraft.features.summary import figures, ledger, lines
+from regraft.upstream import bodies
 from regraft.upstream.trainers import Trainer
 
 _sampling = threading.local()  # prefetched rollouts have a thread of their own
@@ -65,7 +66,10 @@ def sampled(trainer: Trainer, completions: Sequence[Sequence[int]]) -> None:
 
 
 def generated(trainer: Trainer, result: tuple[Any, ...]) -> tuple[Any, ...]:
-    sampled(trainer, result[1])
+    """Only its caller in a trained release shows what the result holds."""
+    spec = kinds.of_trainer(trainer)
+    if spec and not bodies.untrained(spec.target, (), ("_generate_and_score_completions",)):
+        sampled(trainer, result[1])
     return result
 
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from regraft.trainers.shared.savings import scoring
 from regraft.trainers.spec import Saving, UserCode
+from regraft.upstream.bodies import HOOKS
 from regraft.upstream.releases import FUSED_HEAD, SCORES_PADDING
 
 _LOG_PROBS = ("_get_per_token_logps", "_get_per_token_logps_and_entropies")
@@ -26,6 +27,7 @@ class Savings(NamedTuple):
     regrouping: Saving
     rollouts: Saving
     reward_models: Saving
+    checkpointing: Saving
 
 
 def of(patch: str) -> tuple[Saving, Saving, Savings]:
@@ -59,7 +61,7 @@ def of(patch: str) -> tuple[Saving, Saving, Savings]:
             name="sharing a pass between micro-batches",
             patch=patch,
             methods=(*_STEP, *_ORDER, *_LOOP),
-            alone=_BATCH,
+            alone=(*_BATCH, HOOKS),
             overrides=_STEP,
             voided_by=(*packing.voided_by, *_GRADIENTS),
         ),
@@ -67,7 +69,7 @@ def of(patch: str) -> tuple[Saving, Saving, Savings]:
             name="regrouping",
             patch=f"{patch}-regroup",
             methods=(*_STEP, *_ORDER, *_LOOP),
-            alone=_BATCH,
+            alone=(*_BATCH, HOOKS),
             overrides=_STEP,
             voided_by=(*packing.voided_by, *_GRADIENTS),
         ),
@@ -75,16 +77,21 @@ def of(patch: str) -> tuple[Saving, Saving, Savings]:
             name="the faster decoder",
             patch=f"{patch}-rollouts",
             methods=(),
-            alone=(*_BATCH, "_generate_single_turn"),
+            alone=(*_BATCH, "_generate_single_turn", HOOKS),
             voided_by=(UserCode.AT_HEAD, UserCode.IN_LAYERS, UserCode.AROUND_GENERATE),
         ),
         reward_models=Saving(
             name="packing for a reward model",
             patch=f"{patch}-reward-models",
             methods=(),
-            alone=(*_BATCH, "_calculate_rewards"),
+            alone=(*_BATCH, "_calculate_rewards", HOOKS),
             voided_by=(UserCode.AT_HEAD, UserCode.IN_LAYERS),
             of_reward_models=True,
+        ),
+        checkpointing=Saving(
+            name="switching checkpointing from memory",
+            patch=patch,
+            methods=(".disable_gradient_checkpointing",),
         ),
     )
     return head, packing, others

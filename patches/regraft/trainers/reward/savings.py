@@ -2,5 +2,8 @@
 
 from regraft.trainers.shared.savings import SEES_PACKING
 from regraft.trainers.spec import Saving
+from regraft.upstream.bodies import HOOKS
 
-PACKING = Saving(name="packing", patch="reward", methods=("compute_loss",), voided_by=SEES_PACKING)
+PACKING = Saving(
+    name="packing", patch="reward", methods=("compute_loss",), alone=(HOOKS,), voided_by=SEES_PACKING
+)

@@ -1,6 +1,7 @@
 """The savings that every trainer has."""
 
 from regraft.trainers.spec import Saving, UserCode
+from regraft.upstream.bodies import HOOKS
 
 _SEES_HEAD = UserCode.AT_HEAD, UserCode.TWICE_DIFFERENTIATING
 SEES_PACKING = *_SEES_HEAD, UserCode.IN_LAYERS
@@ -9,6 +10,7 @@ SEES_PACKING = *_SEES_HEAD, UserCode.IN_LAYERS
 def scoring(patch: str, methods: tuple[str, ...], alone: tuple[str, ...] = ()) -> tuple[Saving, Saving]:
     """Both rely on the methods that call the model or read what it returns. Packing needs the head too."""
     methods = (*methods, "add_fused_lm_head()")  # the head that ours stands in for, and its settings
+    alone = (*alone, HOOKS)
     return (
         Saving(name="the tiled head", patch=patch, methods=methods, alone=alone, voided_by=_SEES_HEAD),
         Saving(name="packing", patch=patch, methods=methods, alone=alone, voided_by=SEES_PACKING),

@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from regraft.upstream.bodies.digests import digest, walk
+from regraft.upstream.bodies.intrusions import intrusions
 from regraft.upstream.bodies.outlines import Outline, Statement, attribute_of_self, dotted, outline, targets
 
 Read = Callable[[str], str | None]  # the text at a path such as `trl/trainer/utils.py`, if there is a file
+
+HOOKS = "<hooks>"  # in place of a method's name: see `intrusions`
 
 _IMPLICIT = ("__getattr__", "__getattribute__", "__setattr__")  # any use of `self` calls them
 _MODELS = {"model", "ref_model"}  # the probe tries these, however they were loaded
@@ -94,6 +97,8 @@ class Class:
         if name.startswith("."):  # a function beside the class
             found = (body for cls in self.lineage for body in self.package.lookup(cls.module, (name[1:],)))
             return next(found, Body(name[1:]))
+        if name == HOOKS:
+            return self._hooks
         if name not in self._bodies:
             statements = self._calls(name[:-2]) if name.endswith("()") else self._definitions(name)
             label = f"{self.name}'s calls of {name[:-2]}" if name.endswith("()") else f"{self.name}.{name}"
@@ -108,6 +113,16 @@ class Class:
             for name in filter(None, map(attribute_of_self, targets(step.node))):
                 found[name].append(step)
         return dict(found)
+
+    @cached_property
+    def _hooks(self) -> Body:
+        """In the class's modules, and in those whose names they import. Wherever each stands."""
+        modules = {cls.module for cls in self.lineage}
+        imported = [body for m in modules for name in m.imports for body in self.package.lookup(m, (name,))]
+        modules.update(body.statements[0].module for body in imported)
+        found = (statement for module in modules for statement in intrusions(module))
+        ordered = sorted(found, key=lambda statement: Body("", (statement,)).digest)
+        return Body("hooks and callbacks", tuple(ordered))
 
     def _definitions(self, name: str) -> list[Statement]:
         defined = [statement for cls in self.lineage for statement in cls.members.get(name, ())]

@@ -1,4 +1,7 @@
-"""A digest of code that comments, docstrings, formatting, annotations and Python's version do not change."""
+"""A digest of code that comments, docstrings, formatting, annotations and Python's version do not change.
+
+Nor does the wording of an error or a warning.
+"""
 
 import ast
 import hashlib
@@ -7,6 +10,7 @@ from itertools import groupby
 from typing import Any
 
 _COSMETIC = frozenset({"ctx", "kind", "type_comment", "annotation", "returns", "type_params", "simple"})
+_SPEAKERS = ("logger", "warnings")
 
 
 def digest(nodes: Iterable[ast.AST]) -> str:
@@ -39,9 +43,30 @@ def _text(node: Any, in_class: bool = False) -> str:
         return _formatted(node)
     if isinstance(node, ast.AnnAssign) and node.value and not in_class:  # in a class it can make a field
         node = ast.Assign([node.target], node.value)
+    node = _without_wording(node)
     is_class = isinstance(node, ast.ClassDef)
     parts = ((name, _text(value, is_class)) for name, value in _fields(node) if value is not None)
     return f"{type(node).__name__}({' '.join(f'{name}={text}' for name, text in parts if text)})"
+
+
+def _without_wording(node: ast.AST) -> ast.AST:
+    match node:
+        case ast.Raise(ast.Call(error, [message, *rest], keywords), cause):
+            return ast.Raise(ast.Call(error, [_wordless(message), *rest], keywords), cause)
+        case ast.Call(ast.Attribute(ast.Name(speaker), how), [message, *rest]):
+            if speaker in _SPEAKERS and how.startswith(("warn", "info", "debug", "error")):
+                return ast.Call(node.func, [_wordless(message), *rest], node.keywords)
+    return node
+
+
+def _wordless(message: ast.expr) -> ast.expr:
+    """What is put into a message still counts, for computing it can fail."""
+    match message:
+        case ast.Constant(str(text)) if text:
+            return ast.Tuple([])
+        case ast.JoinedStr(parts):
+            return ast.Tuple([part for part in parts if not isinstance(part, ast.Constant)])
+    return message
 
 
 def _does_nothing(node: Any, in_class: bool) -> bool:

@@ -12,6 +12,7 @@ from regraft.rewriting.source import Function, first_line, split_lines
 from regraft.upstream.bodies.digests import walk
 
 _TRAINER = ("self", "cls", "trainer")
+_ONLY_LOGS = {"ProfilingContext": "_log_metrics"}  # it is handed a duration, and nothing else
 
 
 @dataclass
@@ -71,6 +72,9 @@ class Outline:
         self.path, self.lines = path, split_lines(text)
         with warnings.catch_warnings(action="ignore"):
             statements = list(self.statements(ast.parse(text, path).body))
+        for node in (statement.node for statement in statements):
+            if isinstance(node, ast.ClassDef) and (method := _ONLY_LOGS.get(node.name)):
+                node.body = [part for part in node.body if getattr(part, "name", None) != method]
         self.definitions = _by_name(statements)
         self.imports: dict[str, list[str]] = defaultdict(list)  # under "*", the modules that are starred
         for statement in statements:
