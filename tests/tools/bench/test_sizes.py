@@ -106,8 +106,8 @@ def test_the_default_on_a_gpu_has_a_budget(monkeypatch):
 
 
 def test_a_run_stops_at_the_deadline_and_gives_no_figure(in_process, monkeypatch):
-    steps, ended = [], runs._Watcher.on_step_end
-    monkeypatch.setattr(runs._Watcher, "on_step_end", lambda *a, **k: steps.append(ended(*a, **k)))
+    steps, ended = [], runs.Watcher.on_step_end
+    monkeypatch.setattr(runs.Watcher, "on_step_end", lambda *a, **k: steps.append(ended(*a, **k)))
     monkeypatch.setattr(Budget, "left", lambda _: 0 if steps else 60)
     result = bench("dpo-tiny", "kto-tiny", "--minutes", 1, "--format", "json")
     document = json.loads(result.stdout)
