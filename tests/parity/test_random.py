@@ -10,7 +10,8 @@ import pytest
 
 from parity.checks import TRL, first_line, tier
 from parity.drawing import PATCHED, draw_case
-from regraft.tools.trials import differences, train, update_error
+from regraft.tools.trials import differences, train, train_both, update_error
+from regraft.tools.trials.comparing import TOLERANCE
 
 ATTEMPTS = 10
 
@@ -37,6 +38,12 @@ def trained_by_stock(trainer, draw):
     pytest.fail(f"stock trained none of {ATTEMPTS} combinations: {rejections}")
 
 
+def magnifies_rounding(stock):
+    """Whether stock itself ends elsewhere if its weights' last bits differ. Then only one step can tell."""
+    nudged = train(stock.case.but(spread=stock.case.spread * (1 + 2**-23)), patched=False)
+    return update_error(stock, nudged) > TOLERANCE / 10
+
+
 def test_a_random_combination(trainer, name, row, monkeypatch):
     row.update(trainer=trainer, name=name)
     draw = random.Random(f"{TRL} {name}")
@@ -45,6 +52,9 @@ def test_a_random_combination(trainer, name, row, monkeypatch):
     stock, packs, row["redrawn"] = trained_by_stock(trainer, draw)
     print(stock.case)
     patched = train(stock.case, patched=True)
+    if differences(stock, patched) and magnifies_rounding(stock):
+        row["steps"] = 1
+        stock, patched = train_both(stock.case.but(steps=1))
     row.update(tier=tier(patched), model=stock.case.model_type, options=sorted(stock.case.options))
     assert differences(stock, patched) == []
     row["error"] = float(f"{update_error(stock, patched):.0e}")

@@ -31,8 +31,8 @@ class Traits:
     draws_per_pass: bool  # LayerDrop does even at a rate of zero, so the number of passes must be stock's
 
     def width_matters(self, width: int) -> bool:
-        """Whether a batch this wide is computed with frequencies of its own."""
-        return self.rope_follows_length and width > self.plain_positions_up_to
+        """Whether a batch this wide has frequencies of its own. At the limit it keeps the last one's."""
+        return self.rope_follows_length and width >= self.plain_positions_up_to
 
 
 def of(model: nn.Module) -> Traits | None:

@@ -62,6 +62,17 @@ def test_a_system_prompt_is_shared_only_where_positions_may_shift(name, tokens):
     assert score(tiny.model(**MODELS[name]), tiny.two_groups()).tokens == tokens
 
 
+def test_a_batch_just_at_the_rotary_limit_keeps_the_frequencies_of_a_wider_one():
+    batch = tiny.two_groups()
+    width = batch.input_ids.shape[1]
+    model = tiny.model(**MODELS["dynamic rope"] | {"max_position_embeddings": width})
+    model(input_ids=batch.input_ids.repeat(1, 2))
+    scores = score(model, batch)
+    model(input_ids=batch.input_ids.repeat(1, 2))
+    assert scores.tier == "packed"
+    assert_near(scores["log_probs"], tiny.own_log_probs(model, batch))
+
+
 def test_a_trained_copy_of_the_head_is_tiled_as_a_matrix_and_the_reference_keeps_the_original(monkeypatch):
     monkeypatch.setattr(tiled_head, "opaque_head", None)
     model, batch = tiny.model(**MODELS["a copy of the head"]), tiny.two_groups()

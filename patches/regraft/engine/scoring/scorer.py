@@ -185,7 +185,7 @@ def _packed_pass(
 def _score_rows(model: nn.Module, plan: Plan, batch: Batch, request: Request) -> Scores:
     _, attended, predicts, _ = batch.on_host
     width = batch.input_ids.shape[1]
-    length_matters = width > min(plan.traits.packs_up_to, plan.traits.plain_positions_up_to)
+    length_matters = width > plan.traits.packs_up_to or width >= plan.traits.plain_positions_up_to
     draws = plan.traits.has_dropout and model.training  # the same shapes give stock's random draws
     if plan.trims_columns and not (batch.media or length_matters or draws):
         width = int(np.flatnonzero((attended | predicts).any(0)).max(initial=0)) + 1
