@@ -144,7 +144,8 @@ def test_a_cancelled_job_leaves_nothing_behind(tested):
         ("uv pip install -q --index-url {} lib==1.3 && python test.py", "(1.3)"),
     ],
 )
-def test_a_command_that_imports_another_copy_proves_nothing(tested, index, command, other):
+def test_a_command_that_imports_another_copy_proves_nothing(tested, index, command, other, monkeypatch):
+    monkeypatch.setenv("UV_PYTHON", str(tested.folder / "another environment"))
     tested.write({"copy/lib.py": "def answer(): return 42"})
     outcome = cap(tested, "--to", "1.9", command=command.format(index.url))
     assert outcome.status == 2 and other in outcome.stderr and "in place of lib 1.9" in outcome.stderr

@@ -126,6 +126,7 @@ class Environment:
             "VIRTUAL_ENV": str(self._prefix),
         }
         variables |= {"UV_PROJECT_ENVIRONMENT": str(self._prefix), "UV_NO_SYNC": "1"}  # for `uv run`
+        variables["UV_PYTHON"] = str(self._prefix)  # nox sets it, and `uv pip` would install there
         self._mark.write_bytes(b"")
         with tempfile.TemporaryFile(dir=self._folder) as log:
             process = subprocess.Popen(

@@ -9,3 +9,7 @@ outcomes: dict[str, tuple[State, str]] = {}  # by name, with the reason
 
 def is_applied(name: str) -> bool:
     return name in outcomes and outcomes[name][0] == "applied"
+
+
+def is_refused(name: str) -> bool:
+    return name in outcomes and outcomes[name][0] == "refused"

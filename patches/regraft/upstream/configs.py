@@ -24,12 +24,13 @@ class Args(Protocol):
 @view("trl.GRPOConfig", "trl.RLOOConfig")
 class OnlineArgs(Args, Protocol):
     steps_per_generation: int
+    num_iterations: int
+    use_vllm: bool
 
 
 @view("trl.GRPOConfig")
 class GRPOArgs(OnlineArgs, Protocol):
     model_init_kwargs: dict[str, Any] | str | None
-    num_iterations: int
     temperature: float
     beta: float
     loss_type: str
@@ -40,7 +41,6 @@ class GRPOArgs(OnlineArgs, Protocol):
     cast_lm_head_to_fp32: Annotated[bool, Window(">=0.25.0")]
     use_liger_loss: Annotated[bool, Window("<0.28.0")]
 
-    use_vllm: bool
     vllm_mode: str
     vllm_tensor_parallel_size: int
     vllm_enable_sleep_mode: Annotated[bool, Window(">=0.23.0")]
@@ -54,6 +54,8 @@ class GRPOArgs(OnlineArgs, Protocol):
 @view("trl.DPOConfig")
 class DPOArgs(Args, Protocol):
     loss_type: str | list[str]
+    max_length: int | None
+    truncation_mode: str
     use_liger_loss: Annotated[bool, Window(">=0.19.0,<0.28.0")]
 
 

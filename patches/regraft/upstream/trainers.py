@@ -66,6 +66,7 @@ class KTOTrainer(TrainerWithReference, Protocol):
 @view("trl.GRPOTrainer", "trl.RLOOTrainer")
 class OnlineTrainer(TrainerWithReference, Protocol):
     args: OnlineArgs
+    generation_config: Any  # only without vLLM
     num_generations: int
     num_iterations: int
     temperature: float
@@ -82,7 +83,6 @@ class GRPOTrainer(OnlineTrainer, Protocol):
     # Sampling
     num_generations_eval: Annotated[int, Window(">=0.26.0")]
     max_completion_length: int
-    generation_config: Any
     reward_weights: "Tensor"
     pad_to_multiple_of: Annotated[int | None, Window(">=1.0.0")]
     rollout_func: Annotated[Any, Window(">=0.25.0")]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from regraft.core import notices, outcomes
 from regraft.engine import devices, models
@@ -12,13 +12,15 @@ from regraft.features.controls import options
 from regraft.features.summary import figures
 from regraft.features.summary.ledger import Totals
 from regraft.trainers import TrainerSpec
+from regraft.upstream.configs import OnlineArgs
+from regraft.upstream.trainers import Trainer
 
 Feature = tuple[str, bool, str]  # its name, whether it is on, and if not, why
 
 _VOIDED = re.compile(r"because of (.*), these savings are off: ([^.]*)")  # by the user's code
 
 
-def first(trainer: Any, spec: TrainerSpec, totals: Totals, notes: list[str]) -> str:
+def first(trainer: Trainer, spec: TrainerSpec, totals: Totals, notes: list[str]) -> str:
     """`notes` are those that the trainer's patch has gained in this run."""
     model = models.language_model(trainer.model) or trainer.model
     features = [*_scoring(model, spec, totals), *(_rollouts(trainer, spec, totals) if spec.samples else ())]
@@ -65,10 +67,10 @@ def _scoring(model: Any, spec: TrainerSpec, totals: Totals) -> Iterator[Feature]
         yield "fused layers", False, _reason(fusion.TOPIC) if counts["packed"] else reason
 
 
-def _rollouts(trainer: Any, spec: TrainerSpec, totals: Totals) -> Iterator[Feature]:
+def _rollouts(trainer: Trainer, spec: TrainerSpec, totals: Totals) -> Iterator[Feature]:
     patch = f"{spec.name}-rollouts"
     counts = totals.of(patch)
-    reason = "vLLM generates" if trainer.args.use_vllm else _why_not(patch)
+    reason = "vLLM generates" if cast(OnlineArgs, trainer.args).use_vllm else _why_not(patch)
     yield "the faster decoder", bool(counts["packed"]), reason
     if counts["packed"] and not devices.acts_as_gpu(trainer.accelerator.device):
         reason = "it needs a GPU"

@@ -96,7 +96,7 @@ class Watcher(transformers.TrainerCallback):
         self.added_bytes: int | None = None
         self.clock, self.timing = ProductClock(), ExitStack()
         self._time_products, self._budget = time_products, budget
-        reference = getattr(trainer, "ref_model", None)
+        reference = vars(trainer).get("ref_model")  # SFT and Reward have none
         self._models = [model for model in (trainer.model, reference) if model is not None]
         self._counts: list[Tensor | int] = []
         training_step = trainer.training_step
