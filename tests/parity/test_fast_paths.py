@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 
+import regraft
 from regraft.tools.trials import Case, build, measure
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU takes other branches")
@@ -23,7 +24,7 @@ def test_decoding_on_a_cpu_multiplies_by_no_adapter(tmp_path, monkeypatch):
         events.extend(profile.events())
         return result
 
-    model.generate = watched
+    model.generate = regraft.harmless(watched)
     run.trainer.train()
     products = [event for event in events if event.name in ("aten::mm", "aten::addmm", "aten::addmm_")]
     assert products and not any(7 in shape for event in products for shape in event.input_shapes)
