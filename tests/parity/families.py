@@ -1,6 +1,6 @@
 """Model families, each with the trait that a fast path most easily gets wrong."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 
 from packaging.version import Version
@@ -19,7 +19,8 @@ MAMBA_2 = {"mamba_n_heads": 8, "mamba_d_state": 4, "mamba_chunk_size": 8}
 FEW_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
 FEW_EXPERTS |= {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
 # In transformers 4, LFM2's convolutions read the tokens in the padding.
-PACKED_ON_5 = "packed" if Version(metadata.version("transformers")).major >= 5 else "rows"
+PACKED_ON_5 = "packed from transformers 5"
+INSTALLED = metadata.version("transformers")
 
 # What stock TRL raises for a model that it cannot train, by trainer.
 NO_PROCESSOR = {"kto": r"AttributeError: '\w+Processor' object has no attribute 'pad_token_id'"}
@@ -52,7 +53,11 @@ class Family:
     lora: bool = True
     quick: bool = False  # also in the default test run
 
-    def tier_with(self, trainer):
+    def tier_with(self, trainer, transformers=INSTALLED):
+        if self.tier == PACKED_ON_5:
+            return replace(self, tier="packed" if Version(transformers).major >= 5 else "rows").tier_with(
+                trainer
+            )
         if trainer == "reward" and self.tier == "rows":  # a classifier has no head to tile
             return "stock"
         tier = self.other_tiers.get(trainer, self.tier)

@@ -30,12 +30,12 @@ def test_every_recorded_run_passed():
     assert [str(path) for path, result in RESULTS.items() if not result["passed"]] == []
 
 
-def stated(suite, case):
+def stated(suite, case, versions):
     """The tier and the refusal that the tests ask of a recorded case."""
     trainer, name = case["trainer"], case["name"]
     if suite == "families":
         [family] = (family for family in FAMILIES if family.name == name)
-        return family.tier_with(trainer), family.refusals.get(trainer)
+        return family.tier_with(trainer, versions["transformers"]), family.refusals.get(trainer)
     if name == "loss_type":
         return LOSS_TIERS.get(json.loads(case["value"]), "packed"), None
     variant = next(each for each in VARIANTS[trainer][name] if json.dumps(each.value) == case["value"])
@@ -49,7 +49,7 @@ def test_the_stated_tiers_and_refusals_are_the_recorded_ones(suite):
     for result in results:
         release = result["versions"]["trl"]
         for case in (case for case in result["cases"] if case.get("tier", "absent") != "absent"):
-            tier, refusal = stated(suite, case)
+            tier, refusal = stated(suite, case, result["versions"])
             if case["tier"] == "refused":
                 assert is_named(case["notes"][0], refusal), (release, case)
             else:
