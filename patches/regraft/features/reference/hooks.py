@@ -3,19 +3,22 @@
 import importlib
 from typing import Any
 
-from regraft.core import notices
+from regraft.core import notices, outcomes
 from regraft.engine import structure
 from regraft.features.reference import adapters, checkpointing
-from regraft.trainers import grpo
+from regraft.trainers import TRAINERS
+from regraft.trainers.online.spec import OnlineSpec
 
 without_adapters = adapters.remembered
 
 
 def without_checkpointing(model: Any, options: Any) -> checkpointing.Block | None:
-    saving = grpo.SPEC.online.checkpointing  # all trainers share TRL's one function
-    if doubted := grpo.SPEC.untrained(saving):
-        notices.fallback(adapters.PATCH, f"{saving.name} is off, because {doubted}")
-        return None
+    # Only the trainers in use are read. Those that do not sample call this in their loss, which they rely on.
+    for name, spec in TRAINERS.items():
+        saving = spec.online.checkpointing if isinstance(spec, OnlineSpec) else spec.head
+        if (outcomes.is_applied(name) or outcomes.is_refused(name)) and (doubted := spec.untrained(saving)):
+            notices.fallback(adapters.PATCH, f"checkpointing is switched the slow way, because {doubted}")
+            return None
     trls_own = importlib.import_module("trl.models.utils").disable_gradient_checkpointing
     return checkpointing.remembered(model, lambda: trls_own(model, options), options)
 
