@@ -94,6 +94,7 @@ def test_run_ends_as_the_script_does(tmp_path, script, status, text):
         assert done.returncode == status and text in done.stderr
 
 
-def test_run_without_the_script():
+def test_run_without_the_script(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", "")  # `run` adds to it, which would patch every later test's children
     result = regraft("run", "nowhere.py")
     assert result.exit_code == 2 and "there is no file 'nowhere.py'" in result.stderr
