@@ -1,5 +1,8 @@
 """Early errors for checkpoints, replies and rollouts that would train wrongly in silence."""
 
+from functools import partial
+
+from regraft.features.entries import on_entry
 from regraft.rewriting import ENTRY, Patch, Rule
 from regraft.trainers import TRAINERS
 
@@ -8,15 +11,7 @@ _SCORE, _TOOLS = f"{_GRPO}._generate_and_score_completions", f"{_GRPO}._tool_cal
 _DROP_OVERLONG = "idxs_with_tool = [idx for idx, o in zip(idxs_with_tool, overlong, strict=True) if not o]"
 
 
-def _on_entry(method: str, call: str, why: str) -> Rule:
-    return Rule(
-        name=f"guards-{method.strip('_').replace('_', '-')}",
-        target=f"transformers.Trainer.{method}",
-        window=">=4.52",
-        anchor=ENTRY,
-        replacement=f"_regraft.guards.{call}",
-        why=why,
-    )
+_on_entry = partial(on_entry, "guards")
 
 
 def _observation(era: str, window: str, *, takes_blocks: bool) -> Rule:

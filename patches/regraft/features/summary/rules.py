@@ -1,19 +1,13 @@
 """The points in transformers' training loop, and in the samplers, at which a run is summed up."""
 
+from functools import partial
+
 from regraft.core import caps
+from regraft.features.entries import on_entry
 from regraft.rewriting import ENTRY, Patch, Rule
 from regraft.trainers import TRAINERS, TrainerSpec
 
-
-def _on_entry(method: str, call: str, why: str) -> Rule:
-    return Rule(
-        name=f"summary-{method.strip('_').replace('_', '-')}",
-        target=f"transformers.Trainer.{method}",
-        window=">=4.52",
-        anchor=ENTRY,
-        replacement=f"_regraft.summary.{call}",
-        why=why,
-    )
+_on_entry = partial(on_entry, "summary")
 
 
 def _sampling(spec: TrainerSpec) -> Patch:
