@@ -69,6 +69,15 @@ def test_values_and_gradients_are_those_of_the_full_logits(gpu, transform, form,
         assert_near(found, right)
 
 
+@pytest.mark.parametrize("gpu", [False, True])
+def test_of_logits_that_tie_only_the_first_is_the_top_one(gpu, monkeypatch):
+    monkeypatch.setenv("REGRAFT_AS_GPU", str(int(gpu)))
+    raw = torch.tensor([[0.0, 2.0, 1.0, 2.0]] * 4 + [[1.0] * 4] * 4)
+    request = Request(extras=frozenset({"is_top1"}))
+    values, _ = fused_softmax.statistics(raw, torch.arange(8) % 4, LogitTransform(), request)
+    assert values["is_top1"].nonzero().flatten().tolist() == [1, 4]
+
+
 @pytest.mark.parametrize(("trainable", "products"), [(False, 2), (True, 4)])
 def test_a_frozen_head_takes_two_products_a_tile(trainable, products):
     hidden, weight, _, targets = parts(trainable)

@@ -89,7 +89,7 @@ def softmax_rows(  # type: ignore[no-untyped-def]
     figures += row * 6
     tl.store(figures, picked - top - log_total)
     tl.store(figures + 1, top + log_total)
-    tl.store(figures + 2, tl.where(picked == top, 1.0, 0.0))
+    tl.store(figures + 2, tl.where(top_token == target, 1.0, 0.0))
     if ENTROPY:
         tl.store(figures + 3, entropy)
     if MEAN:
@@ -125,14 +125,14 @@ def constants(
         "ENTROPY": "entropy" in request.extras or of_entropy,
         "MEAN": "mean_logits" in request.extras,
         "SQUARES": "log_sum_sq_probs" in request.extras,
-        "TOP_TOKEN": "top_token" in request.extras,
+        "TOP_TOKEN": "top_token" in request.extras or "is_top1" in request.extras,
         "GRADIENT": gradient,
         "ENTROPY_GRADIENT": of_entropy,
     }
 
 
 def options(block: int) -> dict[str, Any]:
-    # Unfused, a logit has the same bits wherever it is computed, which `is_top1` relies on.
+    # Unfused, a logit has the same bits wherever it is computed, so no log-prob is above zero.
     return {"num_warps": max(1, WARPS * block // BLOCK), "enable_fp_fusion": False}
 
 

@@ -53,12 +53,12 @@ def statistics(
     else:
         top = logits.amax(-1)
     picked = logits.sub_(top[:, None]).gather(1, index)[:, 0]
+    if "is_top1" in extras:
+        values["is_top1"] = _is_first_top(logits, targets, picked)
     weights, weighted = _exp_and_weighted_sum(logits) if "entropy" in extras else (logits.exp_(), None)
     total = weights.sum(-1)
     log_total = total.log()
     values |= {"log_probs": picked - log_total, "log_normaliser": top + log_total}
-    if "is_top1" in extras:
-        values["is_top1"] = picked == 0
     if weighted is not None:
         values["entropy"] = log_total - weighted / total
     if "log_sum_sq_probs" in extras:
@@ -88,6 +88,17 @@ def gradient(
         result = logits.softmax(-1).mul_(-of_log_probs[:, None])
     result.scatter_add_(1, targets[:, None], of_log_probs[:, None])
     return result.mul_(slope) if isinstance(slope, Tensor) or slope != 1 else result
+
+
+def _is_first_top(lowered: Tensor, targets: Tensor, picked: Tensor) -> Tensor:
+    """Of logits that tie, as they often do in half precision, only the first counts. Each row's top is 0."""
+    if devices.acts_as_gpu(lowered.device):
+        return lowered.argmax(-1) == targets
+    hits = picked == 0  # a CPU's argmax is many times slower than its amax
+    for row in hits.nonzero()[:, 0].tolist():
+        if target := int(targets[row]):
+            hits[row] = lowered[row, :target].amax() < 0
+    return hits
 
 
 def _exp_and_weighted_sum(logits: Tensor) -> tuple[Tensor, Tensor]:
