@@ -4,6 +4,7 @@ import pytest
 import torch
 import trl
 
+import regraft
 from parity.checks import TRAINERS, TRL, same_run, tier
 from parity.pipeline import SYSTEM, under_one_system_prompt
 from regraft.tools.trials import Case, build, differences, measure, train, update_error
@@ -35,6 +36,14 @@ def both(case, change, tmp_path):
     measure(runs[1])
     assert differences(*runs) == []
     return runs
+
+
+def collating(changes):
+    def change(trainer):
+        collate = trainer.data_collator
+        trainer.data_collator = lambda rows: (batch := collate(rows)) | changes(batch)
+
+    return change
 
 
 def said(run):
@@ -75,17 +84,35 @@ def test_the_balancing_loss_is_kept(options):
 
 
 def test_labels_that_are_not_the_tokens_are_trained_on_as_they_are(tmp_path):
-    def relabel(trainer):
-        collate = trainer.data_collator
-
-        def collator(rows):
-            batch = collate(rows)
-            return batch | {"labels": batch["labels"].masked_fill(batch["labels"] % 5 == 1, 20)}
-
-        trainer.data_collator = collator
-
+    relabel = collating(lambda batch: {"labels": batch["labels"].masked_fill(batch["labels"] % 5 == 1, 20)})
     _, patched = both(SFT, relabel, tmp_path)
     assert tier(patched) == "stock" and "not the row's own tokens" in said(patched)
+
+
+@pytest.mark.skipif(releases.has(releases.SFT_ENTROPY_OF_ALL_TOKENS), reason="stock fails on such a mask")
+def test_a_square_mask_goes_to_the_model_as_it_is(tmp_path):
+    def square(batch):
+        mask = batch["attention_mask"].bool()
+        return {"attention_mask": mask[:, None, None].repeat(1, 1, mask.shape[1], 1).tril()}
+
+    _, patched = both(SFT, collating(square), tmp_path)
+    assert tier(patched) == "stock" and "the attention mask does not have the shape" in said(patched)
+
+
+def test_an_evaluation_with_no_label_has_stocks_loss(tmp_path):
+    unlabel = collating(lambda batch: {"labels": torch.full_like(batch["labels"], -100)})
+    losses = []
+    for patched in (False, True):
+        trainer = build(SFT.but(evaluate=True), tmp_path, patched=patched).trainer
+        unlabel(trainer)
+        losses.append(trainer.evaluate()["eval_loss"])
+    assert losses[1] == pytest.approx(losses[0], nan_ok=True)
+    assert regraft.report()["sft"].counts["packed"]
+
+
+def test_documents_keep_the_frequencies_of_a_dynamic_rope():
+    traits = {"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 16}
+    same_run(SFT.but(model_type="llama", traits=traits, options=FLAT), {"<1.3": "stock", ">=1.3": "packed"})
 
 
 def test_a_loss_function_gets_the_real_logits_even_in_a_strict_run(monkeypatch):

@@ -75,6 +75,8 @@ class Job:
         if (counted & (self.labels != ids)[:, 1:]).any():
             raise Unsupported("some labels are not the row's own tokens")
         if "attention_mask" in self.inputs:
+            if reason := calls.odd_mask(self.inputs):
+                raise Unsupported(reason)
             return None
         if positions is None or positions.shape != ids.shape:
             raise Unsupported("the batch has neither an attention mask nor a position for each token")
@@ -97,19 +99,18 @@ class Job:
 
     def _check(self, documents: Documents | None, plan: Plan, batch: Batch) -> None:
         if documents or self.everywhere:  # as padded rows, it would not be stock's batch
-            calls.refuse_together(self.model, _obstacle(plan, batch, documents))
+            calls.refuse_together(self.model, self._obstacle(documents, plan, batch))
         if documents:
             labelled.verify_documents(self.model, plan, self.labels.device, lone_row=len(self.labels) == 1)
         self.check(plan)
 
-
-def _obstacle(plan: Plan, batch: Batch, documents: Documents | None) -> str | None:
-    if reason := scorer.obstacle(plan, batch):
-        return "" if reason == calls.SEEN else reason
-    if documents and plan.mixers:
-        return "its convolution or state-space layers take the packed documents as they are"
-    if not documents and plan.traits.width_matters(batch.input_ids.shape[1]):
-        return "its rotary frequencies follow the width of the batch"
-    if plan.lone_rows_see_padding and len(batch.input_ids) == 1 and not batch.on_host[1][0, 0]:
-        return "its convolution or state-space layers read the left padding of a batch of one row"
-    return None
+    def _obstacle(self, documents: Documents | None, plan: Plan, batch: Batch) -> str | None:
+        if reason := scorer.obstacle(plan, batch):
+            return "" if reason == calls.SEEN else reason
+        if documents and plan.mixers:
+            return "its convolution or state-space layers take the packed documents as they are"
+        if self.everywhere and plan.traits.width_matters(batch.input_ids.shape[1]):  # ours is one wider
+            return "its rotary frequencies follow the width of the batch"
+        if plan.lone_rows_see_padding and len(batch.input_ids) == 1 and not batch.on_host[1][0, 0]:
+            return "its convolution or state-space layers read the left padding of a batch of one row"
+        return None

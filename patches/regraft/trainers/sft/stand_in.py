@@ -76,10 +76,10 @@ class StandIn:
         else:
             output["logits"] = self._logits(dataclasses.replace(scored, tables=tables), following, inputs)
         if "labels" in arguments:
-            if items is None:
-                items = counted.sum().clamp(min=int(self.is_chunked))
             total = -tables["log_probs"].sum()
-            output["loss"] = total / torch.as_tensor(items).to(total.device)
+            divisor = torch.as_tensor(counted.sum() if items is None else items).to(total.device)
+            # With no label at all the chunked loss is zero, and the model's own is NaN.
+            output["loss"] = total / (divisor.clamp(min=1) if self.is_chunked else divisor)
             if balance is not None and aux_loss is not None:
                 output["loss"] = output["loss"] + balance * aux_loss.to(total.device)
         return output

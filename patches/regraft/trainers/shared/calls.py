@@ -1,7 +1,7 @@
 """Answer a model call that a trainer was about to make, from the scorer or else from the model itself."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -192,6 +192,13 @@ def refuse_second_derivatives(patch: str, result: Tensor) -> None:
 
 def media(inputs: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in inputs.items() if name in spelling.NAMES and value is not None}
+
+
+def odd_mask(inputs: Mapping[str, Any]) -> str | None:
+    """A collator of the user's may give any mask that the model takes, such as a square one for each row."""
+    if getattr(inputs["attention_mask"], "shape", None) != inputs["input_ids"].shape:
+        return "the attention mask does not have the shape of the tokens"
+    return None
 
 
 def named(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

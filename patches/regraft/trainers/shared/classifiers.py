@@ -40,4 +40,4 @@ def _refusal(model: nn.Module, inputs: Mapping[str, Any]) -> str | None:
         return f"the model is called without {', '.join(sorted(missing))}"
     if language_model.config.output_hidden_states or language_model.config.output_attentions:
         return "its config asks for every layer's outputs"
-    return traits.passing_obstacle(model)
+    return calls.odd_mask(inputs) or traits.passing_obstacle(model)
