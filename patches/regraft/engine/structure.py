@@ -2,8 +2,8 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Hashable
-from itertools import chain, repeat
+from collections.abc import Callable, Hashable, Sequence
+from itertools import filterfalse, repeat
 from typing import Any, TypeVar
 
 from torch import nn
@@ -11,19 +11,57 @@ from torch import nn
 from regraft.core import state
 
 Derived = TypeVar("Derived")
+Kind = TypeVar("Kind", bound="Tree")
+Table = dict[Any, Any]
 
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in HOOK_TABLES]
 
 
-class Structure:
-    """Valid while every submodule keeps its children, its hooks and its `forward`."""
+class Look:
+    """Some tables as they are now, and the `forward` of some modules and classes."""
+
+    def __init__(
+        self, tables: Sequence[Table], attributes: Sequence[Table] = (), classes: Sequence[type] = ()
+    ) -> None:
+        self._empty, self._filled = list(filterfalse(None, tables)), list(filter(None, tables))
+        self._attributes, self._classes = attributes, classes
+        self._copies, self._forwards = list(map(dict, self._filled)), self._forwards_now()
+
+    def holds(self) -> bool:
+        """No line of Python runs for each module: a model with adapters has thousands."""
+        return (
+            not any(self._empty) and self._filled == self._copies and self._forwards_now() == self._forwards
+        )
+
+    def _forwards_now(self) -> list[Any]:
+        own = map(dict.get, self._attributes, repeat("forward"))
+        return [*own, *(inspect.getattr_static(cls, "forward") for cls in self._classes)]
+
+
+class Tree:
+    """Valid while every module keeps its children."""
 
     def __init__(self, model: Any) -> None:
         self.modules = dict(model.named_modules())
         del self.modules[""]  # the model is this object's key, and must be free to go
         self._attributes = [vars(module) for module in self.modules.values()]
-        self._tables: list[Any] = [model._modules, *(own["_modules"] for own in self._attributes)]
+        self._tables: list[Table] = [model._modules, *(own["_modules"] for own in self._attributes)]
+        self._derived: dict[Hashable, Any] = {}
+        self.seen = Look(self._tables)
+
+    def derived(self, key: Hashable, make: Callable[[], Derived]) -> Derived:
+        """A decision that holds for as long as this object does."""
+        if key not in self._derived:
+            self._derived[key] = make()
+        return self._derived[key]
+
+
+class Structure(Tree):
+    """Valid while every submodule also keeps its hooks and its `forward`, which takes longer to see."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
         # Embeddings get a new hook whenever checkpointing is turned on, and nothing goes around them.
         self.embeddings: nn.Module | None = None
         with contextlib.suppress(AttributeError, NotImplementedError):  # PEFT adapts any kind of module
@@ -32,30 +70,24 @@ class Structure:
         self._tables += [*GLOBAL_HOOKS, *(own[name] for own in hooked for name in HOOK_TABLES)]
         self.weight_tables = [own["_parameters"] for own in self._attributes if own["_parameters"]]
         self._classes = list({type(module) for module in self.modules.values()})
-        self._derived: dict[Hashable, Any] = {}
         self.seen = self.look()
 
-    def derived(self, key: Hashable, make: Callable[[], Derived]) -> Derived:
-        """A decision that holds for as long as this structure does."""
-        if key not in self._derived:
-            self._derived[key] = make()
-        return self._derived[key]
-
-    def look(self) -> list[list[Any]]:
-        """No line of Python runs for each module: a model with adapters has thousands."""
-        return [
-            list(map(len, self._tables)),
-            list(chain.from_iterable(map(dict.values, filter(None, self._tables)))),
-            list(map(dict.get, self._attributes, repeat("forward"))),
-            [inspect.getattr_static(cls, "forward") for cls in self._classes],
-        ]
+    def look(self) -> Look:
+        return Look(self._tables, self._attributes, self._classes)
 
 
 def of(model: object) -> Structure:
-    known = state.part(model, Structure, model)
-    if known.look() != known.seen:
-        state.drop(model, Structure)
-    return state.part(model, Structure, model)
+    return _current(model, Structure)
+
+
+def tree(model: object) -> Tree:
+    return _current(model, Tree)
+
+
+def _current(model: object, kind: type[Kind]) -> Kind:
+    if not state.part(model, kind, model).seen.holds():
+        state.drop(model, kind)
+    return state.part(model, kind, model)
 
 
 def runs_own_forward(module: nn.Module) -> bool:

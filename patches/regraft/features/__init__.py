@@ -7,6 +7,7 @@ from regraft.features.repairs import rules as repairs
 from regraft.features.stock import rules as stock
 from regraft.features.summary import rules as summary
 from regraft.features.vllm import rules as vllm
+from regraft.features.walks import rules as walks
 from regraft.rewriting import Patch
 
 # In the order of application, and before the trainers' own.
@@ -16,6 +17,7 @@ PATCHES: tuple[Patch, ...] = (
     *guards.PATCHES,
     *vllm.PATCHES,
     *reference.PATCHES,
+    *walks.PATCHES,
     *stock.PATCHES,
     *summary.PATCHES,
 )

@@ -24,7 +24,7 @@ class Watch:
     """Sees a change to a weight, an adapter, a mode or a hook. Little Python runs for each module."""
 
     def __init__(self, known: structure.Structure) -> None:
-        self._known, modules = known, known.modules.values()
+        self._structure, modules = known.look(), known.modules.values()
         self._attributes = [vars(module) for module in modules]
         self._adapted = list(map(vars, peft.adapted(modules)))
         self._tables = known.weight_tables
@@ -39,11 +39,10 @@ class Watch:
         self._seen = self._look()
 
     def sees_a_change(self) -> bool:
-        return self._look() != self._seen
+        return not self._structure.holds() or self._look() != self._seen
 
     def _look(self) -> list[Any]:
         return [
-            self._known.look(),
             list(map(id, chain.from_iterable(map(dict.values, self._tables)))),
             list(map(attrgetter("_version"), self._weights)),
             list(map(torch.Tensor.data_ptr, self._weights)),

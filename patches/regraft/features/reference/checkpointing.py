@@ -55,6 +55,6 @@ def remembered(model: Any, slowly: Callable[[], Block], options: Any) -> Block |
     """
     if torch.is_grad_enabled() or _FLAG in vars(model):
         return None
-    known = structure.of(model)
+    known = structure.tree(model)
     switch = known.derived(_Switch, lambda: _Switch(list(known.modules.values())))
     return None if switch.is_watching else switch.turned_off(slowly, options)

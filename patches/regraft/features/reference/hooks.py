@@ -27,7 +27,7 @@ def has_nothing_compiled(model: Any) -> bool:
     """accelerate looks for compiled parts whenever TRL unwraps an adapted model."""
     if not hasattr(type(model), "get_base_model"):
         return False
-    known = structure.of(model)
+    known = structure.tree(model)
     return known.derived(
         "uncompiled", lambda: not any(hasattr(m, "_orig_mod") for m in known.modules.values())
     )

@@ -1,0 +1,1 @@
+"""Spare the training loop its walks through the model in each micro-batch."""

@@ -1,0 +1,75 @@
+"""torch's recursive methods, from a model's list of modules. Only for models that regraft has scored."""
+
+from collections.abc import Iterable
+from itertools import repeat
+from operator import itemgetter
+
+from torch import nn
+
+from regraft.core import notices, state
+from regraft.core.changes import overriding_all
+from regraft.engine import models, structure
+
+PATCH = "walks"
+
+
+def train(model: nn.Module) -> None:
+    """The model's own `train` runs, and those of its wrappers. It stops at each part that needs none."""
+    inner = models.language_model(model)
+    if inner is None or not state.knows(inner):
+        model.train()
+        return
+    known = structure.tree(inner)
+    parts = known.derived(_Part, lambda: [part for child in inner.children() for part in _parts(child)])
+    with overriding_all([(part.top, "train", part.train) for part in parts if part.is_plain()]):
+        model.train()
+
+
+def named_modules(model: nn.Module) -> Iterable[tuple[str, nn.Module]]:
+    if not state.knows(model) or _has_its_own(model, "named_modules"):
+        return model.named_modules()
+    return [("", model), *structure.tree(model).modules.items()]
+
+
+def named_parameters(model: nn.Module) -> Iterable[tuple[str, nn.Parameter]]:
+    if not state.knows(model) or _has_its_own(model, "named_modules", "named_parameters"):
+        return model.named_parameters()
+    notices.count(PATCH, "weights listed without a walk")
+    found: dict[int, tuple[str, nn.Parameter]] = {}  # a tied weight goes by its first name
+    for place, module in named_modules(model):
+        for name, weight in module._parameters.items():
+            if weight is not None:
+                found.setdefault(id(weight), (f"{place}.{name}" if place else name, weight))
+    return found.values()
+
+
+class _Part:
+    """A module with all that is under it."""
+
+    def __init__(self, top: nn.Module) -> None:
+        self.top = top
+        self._attributes = list(map(vars, top.modules()))
+        self._classes = set(map(type, top.modules()))
+
+    def is_plain(self) -> bool:
+        """Whether `train` does nothing here but set flags."""
+        by_instance = map(dict.__contains__, self._attributes, repeat("train"))
+        return all(cls.train is nn.Module.train for cls in self._classes) and not any(by_instance)
+
+    def train(self, mode: bool = True) -> nn.Module:
+        if mode is True and all(map(itemgetter("training"), self._attributes)):
+            notices.count(PATCH, "parts that trained already")
+            return self.top
+        return nn.Module.train(self.top, mode)
+
+
+def _parts(module: nn.Module) -> list[_Part]:
+    """The largest plain ones."""
+    part = _Part(module)
+    return [part] if part.is_plain() else [inner for child in module.children() for inner in _parts(child)]
+
+
+def _has_its_own(model: nn.Module, *methods: str) -> bool:
+    return any(
+        name in vars(model) or getattr(type(model), name) is not vars(nn.Module)[name] for name in methods
+    )
