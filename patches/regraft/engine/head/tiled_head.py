@@ -19,7 +19,7 @@ _FLOAT16_GAIN = 1024.0
 
 def tile_rows(vocabulary: int, device: torch.device, tokens: int) -> int:
     if not devices.acts_as_gpu(device):  # near the cache's size, with rows enough to repay reading weights
-        return max(48, 2**21 // vocabulary)
+        return max(32, 2**21 // vocabulary)
     # As many logits as TRL's own fused head holds, in blocks of 128 rows. For a large batch that is hundreds
     # of rows, where an H100's products are bound by arithmetic. A small batch takes under a dozen tiles.
     return max(128, min(tokens, 4096) * SLICE // vocabulary // 128 * 128)
