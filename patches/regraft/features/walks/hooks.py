@@ -1,8 +1,9 @@
 """torch's recursive methods, from a model's list of modules. Only for models that regraft has scored."""
 
-from collections.abc import Iterable
-from itertools import repeat
+from collections.abc import Iterable, Iterator
+from itertools import chain, repeat
 from operator import itemgetter
+from typing import Any
 
 from torch import nn
 
@@ -28,19 +29,20 @@ def train(model: nn.Module) -> None:
 def named_modules(model: nn.Module) -> Iterable[tuple[str, nn.Module]]:
     if not state.knows(model) or _has_its_own(model, "named_modules"):
         return model.named_modules()
-    return [("", model), *structure.tree(model).modules.items()]
+    return chain([("", model)], structure.tree(model).modules.items())
 
 
-def named_parameters(model: nn.Module) -> Iterable[tuple[str, nn.Parameter]]:
+def named_parameters(model: nn.Module) -> Iterator[tuple[str, Any]]:
     if not state.knows(model) or _has_its_own(model, "named_modules", "named_parameters"):
-        return model.named_parameters()
+        yield from model.named_parameters()
+        return
     notices.count(PATCH, "weights listed without a walk")
-    found: dict[int, tuple[str, nn.Parameter]] = {}  # a tied weight goes by its first name
+    seen = {id(None)}  # a tied weight goes by its first name
     for place, module in named_modules(model):
         for name, weight in module._parameters.items():
-            if weight is not None:
-                found.setdefault(id(weight), (f"{place}.{name}" if place else name, weight))
-    return found.values()
+            if id(weight) not in seen:
+                seen.add(id(weight))
+                yield f"{place}.{name}" if place else name, weight
 
 
 class _Part:
