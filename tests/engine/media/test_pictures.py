@@ -11,10 +11,26 @@ IMAGE = 9
 
 
 def test_pictures_are_equal_only_if_every_pixel_is():
-    """Drawings are mostly alike, so the few pixels that are looked at first do not tell them apart."""
     pixels = torch.ones(6, 3, 64, 64)
     pixels[[1, 4], 0, 0, 1] = pixels[[2, 5], 0, 0, 2] = 0
     assert pictures.first_equals(pictures.split({"pixel_values": pixels})) == [0, 1, 2, 0, 1, 2]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.uint8])
+def test_screenshots_that_are_nearly_alike_are_each_compared_at_most_once(dtype, monkeypatch):
+    pixels = torch.ones(40, 3, 64, 64, dtype=dtype)
+    pixels[range(40), 0, 1, [*range(20)] * 2] = 0
+    compared, equal, random_state = [], pictures._equal, torch.get_rng_state()
+    monkeypatch.setattr(pictures, "_equal", lambda *pair: compared.append(pair) or equal(*pair))
+    assert pictures.first_equals(pictures.split({"pixel_values": pixels})) == [*range(20)] * 2
+    assert len(compared) == 20
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_an_equal_checksum_is_not_enough(monkeypatch):
+    monkeypatch.setattr(pictures, "_signs", lambda found: [0] * len(found))
+    pixels = torch.tensor([1.0, 2.0, 1.0])[:, None, None, None]
+    assert pictures.first_equals(pictures.split({"pixel_values": pixels})) == [0, 1, 0]
 
 
 def test_the_same_patches_in_another_grid_are_another_picture():

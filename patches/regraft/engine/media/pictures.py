@@ -1,5 +1,6 @@
 """Split a processor's tensors into pictures, and find the equal ones."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ NAMES = frozenset(
     {PIXELS, GRID, "pixel_attention_mask", "pixel_position_ids", "image_sizes"}
     | {"image_position_ids", "spatial_shapes"}
 )
-_SAMPLES = 256
+_INTEGERS = {kind.itemsize: kind for kind in (torch.int8, torch.int16, torch.int32, torch.int64)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,27 +54,28 @@ def joined(pictures: Sequence[Picture]) -> dict[str, Tensor]:
 
 
 def first_equals(pictures: Sequence[Picture]) -> list[int]:
-    """For each picture, the first one that equals it. A few pixels of each say which to compare in full."""
-    firsts, signs = list(range(len(pictures))), _signs(pictures) if pictures else []
-    unsettled = list(firsts)
-    while unsettled:
-        heads: dict[Any, int] = {}
-        pairs = [(heads.setdefault(signs[place], place), place) for place in unsettled]
-        pairs, unsettled = [(head, place) for head, place in pairs if head != place], []
-        verdicts = torch.stack([_equal(pictures[a], pictures[b]) for a, b in pairs]).tolist() if pairs else []
-        for (head, place), is_equal in zip(pairs, verdicts, strict=True):
-            if is_equal:
-                firsts[place] = head
-            else:
-                unsettled.append(place)
+    """For each picture, the first one that equals it. Checksums say which to compare. Two waits in all."""
+    firsts = list(range(len(pictures)))
+    if len(pictures) < 2:
+        return firsts
+    heads: dict[Any, int] = {}
+    pairs = [(heads.setdefault(sign, place), place) for place, sign in enumerate(_signs(pictures))]
+    if pairs := [(head, place) for head, place in pairs if head != place]:
+        verdicts = torch.stack([_equal(pictures[a], pictures[b]) for a, b in pairs]).tolist()
+        for head, place in itertools.compress(pairs, verdicts):
+            firsts[place] = head
     return firsts
 
 
 def _signs(pictures: Sequence[Picture]) -> list[Any]:
-    samples = [one.pixels.flatten()[:: one.pixels.numel() // _SAMPLES | 1] for one in pictures]
-    on_host = torch.cat(samples).cpu().float().split([len(sample) for sample in samples])
-    shapes = [tuple((name, value.shape) for name, value in one.tensors.items()) for one in pictures]
-    return [(shape, sample.numpy().tobytes()) for shape, sample in zip(shapes, on_host, strict=True)]
+    """Shapes, and each tensor's bits summed with random weights. Integers add up alike in any order."""
+    device = pictures[0].pixels.device
+    tensors = [value for one in pictures for value in one.tensors.values()]
+    weights = torch.empty(max(map(torch.numel, tensors)), dtype=torch.int64, device=device)
+    weights.random_(generator=torch.Generator(device).manual_seed(0))
+    bits = (value.to(device).flatten().view(_INTEGERS[value.itemsize]) for value in tensors)
+    sums = iter(torch.stack([(own * weights[: len(own)]).sum() for own in bits]).tolist())
+    return [tuple((name, x.shape, next(sums)) for name, x in one.tensors.items()) for one in pictures]
 
 
 def _equal(one: Picture, other: Picture) -> Tensor:
