@@ -12,4 +12,4 @@ from regraft.engine.devices.abilities import (
     stands_in,
     without_cudnn_attention,
 )
-from regraft.engine.devices.transfers import upload, upload_all
+from regraft.engine.devices.transfers import spare_copies, upload, upload_all

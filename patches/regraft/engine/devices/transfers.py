@@ -1,4 +1,4 @@
-"""Copies from the host that do not make it wait for the device."""
+"""Copies between host and device that do not make the host wait."""
 
 import numpy as np
 import torch
@@ -13,6 +13,18 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
         return on_host.to(device)
     # From pageable memory a copy waits for all earlier kernels. Torch keeps a pinned block until it is read.
     return on_host.pin_memory().to(device, non_blocking=True)
+
+
+def spare_copies(tensors: list[Tensor]) -> list[Tensor]:
+    """Of tensors on one device, to be copied back. Those that would raise a GPU's peak go to the host."""
+    if not tensors or not is_cuda(device := tensors[0].device):
+        return [tensor.clone() for tensor in tensors]
+    # Half of what is free below the peak, because the work that follows needs room too.
+    room, copies = (torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)) // 2, []
+    for tensor in tensors:
+        room -= tensor.nbytes
+        copies.append(tensor.clone() if room >= 0 else tensor.to("cpu", non_blocking=True))
+    return copies
 
 
 def upload_all(device: torch.device, *arrays: np.ndarray) -> list[Tensor]:

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from regraft.engine import devices
+
 _Slot = tuple[Any, Any]  # a list or a dictionary, and a key in it
 
 
@@ -43,11 +45,11 @@ class MixerStates:
 
     def saved(self) -> Callable[[], None]:
         """A function that puts the states back to what they are now."""
-        copies = [buffer.clone() for buffer in self._buffers]
+        copies = devices.spare_copies(self._buffers)
 
         def restore() -> None:
             for (table, key), buffer, copy in zip(self._slots, self._buffers, copies, strict=True):
-                table[key] = buffer.copy_(copy)
+                table[key] = buffer.copy_(copy, non_blocking=True)
 
         return restore
 
