@@ -7,7 +7,7 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText
 
 from parity.vision import traits_and_processor
-from regraft.engine.attention.two_way import TwoWayRule
+from regraft.engine.attention.two_way import TwoWay, TwoWayRule
 from regraft.engine.head.softmax import Request
 from regraft.engine.probe import media, planner
 from regraft.engine.scoring import scorer
@@ -141,6 +141,37 @@ def test_a_picture_longer_than_the_window_is_tried_by_itself(attention):
     model, processor = seeing("gemma3", attention, sliding_window=6)
     plan, _ = held_to_its_own(model, batch_of(processor))
     assert plan.media.two_way is not None
+
+
+@pytest.mark.parametrize(("attention", "as_gpu"), [("sdpa", "1"), ("eager", "0")])
+def test_where_packing_frees_little_two_way_attention_keeps_only_its_inputs(attention, as_gpu, monkeypatch):
+    monkeypatch.setenv("REGRAFT_AS_GPU", as_gpu)
+    model, processor = seeing("gemma3", attention)
+    batch = batch_of(processor, ["t10 A t11", "t12 B t13"])
+    held_to_its_own(model.train(), batch)
+    kept, attend = [], TwoWay.__call__
+
+    def watched(self, backend, *arguments):
+        def keep(tensor):
+            if tensor.is_floating_point() and tensor.numel():
+                kept.append(any(tensor is given for given in arguments))
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            return attend(self, backend, *arguments)
+
+    monkeypatch.setattr(TwoWay, "__call__", watched)
+    scorer.score(model, *media.prepared(model, planner.plan_for(model, CPU), batch), Request())
+    assert kept and all(kept)
+
+
+def test_rows_with_several_pictures_are_tried_only_once_a_batch_has_them(monkeypatch):
+    model, processor = seeing("gemma3")
+    tried, trial = [], media._trial
+    monkeypatch.setattr(media, "_trial", lambda *a: tried.append(trial(*a)) or tried[-1])
+    for rows in (ROWS[:3], ROWS[1:3], ROWS):
+        held_to_its_own(model, batch_of(processor, rows))
+    assert [len(batch.media["pixel_values"]) for batch, _ in tried] == [3, 4]
 
 
 def test_without_token_types_a_picture_is_causal():

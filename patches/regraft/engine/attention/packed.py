@@ -1,5 +1,6 @@
 """Attention over a packed layout: each token sees what it would see in its own row."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -69,8 +70,10 @@ class PackedAttention:
         if window is not None and window >= self.layout.longest:
             window = None
         form = self._on_cpu if loops_on(query.device) and backend.name in ("sdpa", "eager") else self._batched
-        causal = form(backend, query, key, value, window, self.only_reads)
-        return two_way(backend, query, key, value, window, causal) if two_way else causal
+        if two_way is None:
+            return form(backend, query, key, value, window, self.only_reads)
+        causal = functools.partial(form, backend, window=window, only_reads=self.only_reads)
+        return two_way(backend, query, key, value, window, causal)
 
 
 def loops_on(device: torch.device) -> bool:

@@ -1,5 +1,6 @@
 """Let the tokens of a picture see each other, as Gemma 3's do. Their causal results are replaced."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,9 @@ from regraft.engine.attention import blocks, flex, masks
 from regraft.engine.attention.gathering import Copies, own_segments, padded
 from regraft.engine.attention.routing import Backend
 from regraft.engine.packing.layout import Layout
+
+# Above this share of the padded tokens, packing frees too little to keep a second result and a second mask.
+_TIGHT = 0.8
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class TwoWay:
         depth, places = padded(depths, left=False)[0], self._queries[0]
         self._bounds = np.stack([depth - before[places], depth, depth + after[places]])[:, :, None, :, None]
         self._layout, self._rule = layout, rule
+        self._is_tight = len(layout.tokens) > _TIGHT * len(layout.rows) * layout.longest
         self._is_read = bool((after[layout.reads] >= 0).any())
         self._prepared: dict[torch.device, tuple[Copies, Copies, list[Tensor]]] = {}
         self._masks: dict[tuple[int | None, torch.dtype, torch.device], Tensor] = {}
@@ -46,33 +51,52 @@ class TwoWay:
         return (window is not None or not self._rule.only_with_window) and (self._is_read or not only_reads)
 
     def __call__(
-        self, backend: Backend, query: Tensor, key: Tensor, value: Tensor, window: int | None, causal: Tensor
+        self,
+        backend: Backend,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        window: int | None,
+        causal: Callable[[Tensor, Tensor, Tensor], Tensor],
     ) -> Tensor:
-        queries, keys, (real, places, bounds) = self._on(query.device)
-        kind = window, masks.compute_dtype(query), query.device
-        if kind not in self._masks:
-            self._masks[kind] = masks.aligned(self._visible(bounds, window), kind[1])
+        queries, keys, (sources, bounds) = self._on(query.device)
         if backend.name == flex.NAME:
             backend = blocks.with_dense_masks(backend)
 
         def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             (query,), (key, value) = queries(query), keys(key, value)
             with devices.without_cudnn_attention():
-                return backend(query, key, value, self._masks[kind])
+                return backend(query, key, value, self._mask(bounds, window, masks.compute_dtype(query)))
 
         # Kept for the backward pass beside the causal call's tensors, these would be more than stock keeps.
         rows = checkpoint(attend, query, key, value, use_reentrant=False)
-        return causal.index_copy(1, places, rows.flatten(0, 1).index_select(0, real)[None].to(causal.dtype))
+        text = (
+            checkpoint(causal, query, key, value, use_reentrant=False)
+            if self._is_tight
+            else causal(query, key, value)
+        )
+        # Unlike `index_copy`, these two keep neither part for the backward pass.
+        return torch.cat([text, rows.flatten(0, 1)[None].to(text.dtype)], dim=1).index_select(1, sources)
 
     def _on(self, device: torch.device) -> tuple[Copies, Copies, list[Tensor]]:
         if device not in self._prepared:
             (places, real), tokens = self._queries, len(self._layout.tokens)
+            sources = np.arange(tokens)  # among the causal results, followed by the rows'
+            sources[places[real]] = tokens + np.flatnonzero(real)
             self._prepared[device] = (
                 Copies.of(places, real, tokens, device),
                 Copies.of(*self._keys, tokens + len(self._layout.borrowed), device),
-                devices.upload_all(device, np.flatnonzero(real), places[real], self._bounds),
+                devices.upload_all(device, sources, self._bounds),
             )
         return self._prepared[device]
+
+    def _mask(self, bounds: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
+        kind = window, dtype, bounds.device
+        if (mask := self._masks.get(kind)) is None:
+            mask = masks.aligned(self._visible(bounds, window), dtype)
+            if not self._is_tight:
+                self._masks[kind] = mask
+        return mask
 
     def _visible(self, bounds: Tensor, window: int | None) -> Tensor:
         """[rows, 1, queries, keys]."""

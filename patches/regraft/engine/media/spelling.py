@@ -31,6 +31,7 @@ class Spelling:
     image_token: int
     marks: dict[str, bool]  # for each input of token types: whether it is 1 in pictures, or 0 throughout
     whole: dict[str, Tensor]  # the images' tensors as given, if they hold just the distinct pictures, or none
+    several: bool  # some row has more than one picture
     touching: bool  # one picture follows another at once
     exceeds_window: bool  # a picture is longer than the model's sliding window
     source: Any  # the pixels. Batches with the same ones have the same letters
@@ -44,7 +45,7 @@ class Spelling:
     def kind(self) -> Hashable:
         """A model treats batches of one kind in one way."""
         names = frozenset(self.pictures[0].tensors if self.pictures else self.empty)
-        return names, tuple(self.marks.items()), bool(self.pictures), self.exceeds_window
+        return names, tuple(self.marks.items()), bool(self.pictures), self.several, self.exceeds_window
 
     def ids(self, letters: np.ndarray) -> np.ndarray:
         return np.where(letters >= FIRST_LETTER, self.image_token, letters)
@@ -109,6 +110,7 @@ def read(
         image_token,
         marks,
         whole={} if len(distinct) < len(shown) or (shown and more) else given,
+        several=len(shown) > int(in_picture.any(1).sum()),
         touching=len(runs) < len(shown),
         exceeds_window=known is not None and known.window is not None and longest > known.window,
         source=inputs.get(pictures.PIXELS),

@@ -143,7 +143,7 @@ def _trial(model: nn.Module, plan: Plan, spelt: Spelling, device: torch.device) 
 
 
 def _prompts(spelt: Spelling) -> tuple[Spelling, np.ndarray, np.ndarray]:
-    """The stretch of one row that holds its pictures, and the like with another picture and one more."""
+    """The stretch of one row that holds its pictures, and the like with another picture."""
     spans = [(row, at) for row in spelt.letters if len(at := np.flatnonzero(row >= FIRST_LETTER))]
     if not spans:
         return spelt, np.zeros(0, np.int64), np.zeros(0, np.int64)
@@ -155,7 +155,7 @@ def _prompts(spelt: Spelling) -> tuple[Spelling, np.ndarray, np.ndarray]:
     first = spelt.pictures[owner]
     negative = replace(first, tensors=first.tensors | {pictures.PIXELS: 1 - first.pixels})
     other = np.where(spelt.owners(prompt) == owner, prompt - spelt.starts[owner] + spelt.starts[-1], prompt)
-    if len(spelt.shown(prompt)) == 1:
+    if spelt.several and len(spelt.shown(prompt)) == 1:  # the trial's rows are no larger than the batch's
         other = np.r_[other, prompt]
     starts = np.append(spelt.starts, spelt.starts[-1] + lengths[owner])
     return replace(spelt, pictures=[*spelt.pictures, negative], starts=starts), prompt, other
