@@ -1,9 +1,12 @@
 """Sequence classifiers: in the reward trainer, and as the reward models of GRPO and RLOO."""
 
+import types
+
 import pytest
 import torch
 
-from parity.checks import TRAINERS, same_run
+import regraft
+from parity.checks import TRAINERS, same_run, tier
 from parity.pipeline import with_reward_model
 from regraft.tools.trials import Case, differences, train, train_both, update_error
 from regraft.tools.trials.data import make_rows
@@ -83,3 +86,26 @@ def test_another_reward_model_is_called_as_it_is_even_in_a_strict_run(kind, monk
     said = " ".join(note for name in ("grpo", "grpo-reward-models") for note in patched.report[name].notes)
     assert ("savings are off: packing for a reward model." if shapes else "scores padded rows") in said
     assert set(patched.report["grpo"].counts) >= {"packed"}
+
+
+@needs_rules
+@pytest.mark.parametrize(
+    ("home", "declared"),
+    [("script", False), ("transformers_modules.a", False), ("transformers_modules.a", True)],
+)
+def test_a_forward_that_transformers_did_not_write_gets_whole_texts(home, declared):
+    def forward(self, input_ids, **options):
+        output = self.plain(input_ids, **options)
+        return type(output)(logits=output.logits - (input_ids == self.shunned).sum(1, keepdim=True))
+
+    runs = []
+    for patched in (False, True):
+        model = load_model(REWARD)
+        members = {"plain": type(model).forward, "shunned": -1 if declared else 5}  # which ends a prompt
+        members["forward"] = types.FunctionType(forward.__code__, {"__name__": home})
+        model.__class__ = type("Penalising", (type(model),), members | {"__module__": type(model).__module__})
+        if declared:
+            regraft.harmless(type(model))
+        runs.append(train(REWARD.but(chat=True, lora=False, arguments={"model": model}), patched=patched))
+    assert differences(*runs) == [] and tier(runs[1]) == ("packed" if declared else "stock")
+    assert declared or "may read any token of a text" in runs[1].report["reward"].notes[0]

@@ -1,10 +1,12 @@
 """Answer a call of a sequence classifier, from a packed pass or else from the model itself."""
 
+import types
 from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
+from regraft.core import authors
 from regraft.engine import models, traits
 from regraft.engine.probe import planner
 from regraft.engine.probe.classifiers import ClassifierSearch
@@ -19,6 +21,9 @@ _NEEDED = {"input_ids", "attention_mask"}
 def packed(assumptions: Assumptions, saving: Saving, model: nn.Module, inputs: Mapping[str, Any]) -> Any:
     """The output of `model(**inputs)`. Raises Unsupported: with no reason if the user has been told it."""
     is_void = not assumptions.hold(saving)
+    if not is_void and (reader := _unknown_reader(model)):
+        assumptions.announce(f"{reader}, which may read any token of a text", [saving])
+        is_void = True
     calls.refuse_together(model, "" if is_void else _refusal(model, inputs))
     ids = inputs["input_ids"]
     plan = planner.plan_for(model, ids.device, search=ClassifierSearch)
@@ -28,6 +33,20 @@ def packed(assumptions: Assumptions, saving: Saving, model: nn.Module, inputs: M
     calls.count(saving.patch, model, plan, "packed", ids.numel(), tokens)
     calls.refuse_second_derivatives(saving.patch, output.logits)
     return output
+
+
+def _unknown_reader(model: nn.Module) -> str | None:
+    """Code around the backbone is shown one token a row, and no tiny batch can tell which it looks for."""
+    if (language_model := models.language_model(model)) is None:
+        return None
+    for module in model.modules():
+        forward = types.MethodType(type(module).forward, module)
+        is_remote = authors.home(forward).startswith("transformers_modules.")
+        if authors.is_users(forward) or (is_remote and not authors.is_harmless(forward)):
+            return authors.name(forward)
+        if module is language_model:
+            break
+    return None
 
 
 def _refusal(model: nn.Module, inputs: Mapping[str, Any]) -> str | None:
