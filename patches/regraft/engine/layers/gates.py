@@ -124,6 +124,7 @@ def _gradients(grad: Tensor, gate: Tensor, up: Tensor, a: float, b: float) -> tu
         of_gate = torch.ops.aten.gelu_backward(pull, exact, approximate="tanh")
     else:
         of_gate = torch.ops.aten.silu_backward(pull, exact)
+    del pull  # the kernel has no such tensor, and this is often a layer's peak
     return of_gate.to(gate.dtype), ACTIVATIONS[a, b](exact).mul_(grad).to(gate.dtype)
 
 
