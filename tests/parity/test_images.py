@@ -8,6 +8,7 @@ from transformers import TrainerCallback
 from parity.checks import same_run
 from parity.vision import with_images
 from regraft.engine.probe import media
+from regraft.tools.bench.pictures import with_pictures
 from regraft.tools.trials import Case, build, differences, measure
 
 slow = pytest.mark.slow
@@ -51,7 +52,7 @@ def test_preferences(trainer, model_type, counts, lora, monkeypatch):
     assert found["computed tokens"] <= 0.75 * found["padded tokens"]
     passes = 2 if trainer == "dpo" else 4
     stock, ours = seen[:passes], seen[passes:]
-    assert 2 <= len(ours) <= 3  # KTO's mismatched rows borrow as much of their prompts as fits
+    assert 2 <= len(ours) <= 3  # KTO's mismatched rows share a pass, or borrow as much as fits
     assert sorted(ours[0]) == sorted(set(stock[0]))
     assert all(len(pictures) == len(set(pictures)) for pictures in ours)
 
@@ -90,3 +91,17 @@ def test_rows_that_go_back_to_trls_order_take_their_pictures_along(tmp_path):
     assert run.report["grpo-regroup"].counts["regrouped"] == 1
     for ours, stocks in zip(*(one.trainer._buffered_inputs for one in runs), strict=True):
         assert all(torch.equal(ours[name], stocks[name]) for name in ("pixel_values", "image_grid_thw"))
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+@pytest.mark.parametrize("completion", [2, pytest.param(60, marks=slow)])
+def test_kto_saves_a_quarter_with_large_pictures_and_no_padding(completion, on_gpu, request):
+    if on_gpu:
+        request.getfixturevalue("as_gpu")
+    case = Case("kto", "llava", batch=2, accumulation=1, prompt=(4, 4), completion=(completion, completion))
+    case = with_pictures(case)
+    for row in case.rows:
+        row["completion"][0]["content"] = [{"type": "text", "text": row["completion"][0]["content"]}]
+    _, patched = same_run(case.but(options={"remove_unused_columns": False}))
+    found = patched.report["kto"].counts
+    assert found["computed tokens"] <= 0.75 * found["padded tokens"]

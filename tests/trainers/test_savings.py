@@ -1,5 +1,6 @@
 """Each saving really happens, and the run is stock's."""
 
+import dataclasses
 import itertools
 import weakref
 
@@ -8,6 +9,7 @@ import torch
 
 import regraft
 from regraft.engine.attention.packed import KeyStore
+from regraft.engine.scoring import costs
 from regraft.tools.trials import Case, build, differences, measure, train, train_both
 from regraft.trainers.kto import hooks as kto
 from regraft.upstream import losses
@@ -25,9 +27,35 @@ def same_run(case):
 
 @pytest.mark.parametrize("lora", [True, False])
 @pytest.mark.parametrize("options", [{}, {"precompute_ref_log_probs": True}], ids=str)
-def test_ktos_kl_rows_borrow_their_prompts(lora, options):
+def test_ktos_kl_rows_share_their_prompts(lora, options):
     counts = same_run(Case("kto", lora=lora, evaluate=True, options=options))["kto"].counts
-    assert counts["passes that borrowed their prompts"] * 2 == counts["packed"]
+    borrowed, joined = counts["passes that borrowed their prompts"], counts["passes shared with the KL rows"]
+    assert borrowed and joined and (borrowed + joined) * 2 == counts["packed"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "joined"),
+    [
+        ({"lora": False, "options": CHECKPOINTED}, 2),
+        ({"model_type": "qwen3_moe", "lora": False, "options": {"router_aux_loss_coef": 0.0}}, 1),
+    ],
+    ids=["dense", "experts"],
+)
+def test_ktos_kl_rows_join_a_pass_with_gradients_unless_it_has_experts(changes, joined, monkeypatch):
+    monkeypatch.setattr(costs.Sizes, "joins", lambda *_: True)
+    counts = same_run(Case("kto", accumulation=1, **changes))["kto"].counts
+    assert counts["passes shared with the KL rows"] == 2 * joined
+
+
+def test_kl_rows_that_were_not_foreseen_have_a_pass_of_their_own(monkeypatch):
+    def other_completions(*arguments):
+        batch = foresee(*arguments)
+        return dataclasses.replace(batch, input_ids=batch.input_ids.masked_fill(batch.scored != 0, 5))
+
+    foresee = kto._other_half
+    monkeypatch.setattr(kto, "_other_half", other_completions)
+    monkeypatch.setattr(costs.Sizes, "joins", lambda *_: True)
+    assert "passes shared with the KL rows" not in same_run(Case("kto", steps=1))["kto"].counts
 
 
 def test_precomputed_reference_log_probs_are_packed():
@@ -163,6 +191,7 @@ def test_no_keys_of_kto_last_into_the_backward_pass(refused, options, tmp_path, 
         backward(*args, **kwargs)
 
     monkeypatch.setattr(KeyStore, "for_prefixes", watched)
+    monkeypatch.setattr(costs.Sizes, "joins", lambda *_: False)
     monkeypatch.setattr(kto.losses, "unknown", lambda *_: "of a test" if next(calls) % 2 == refused else None)
     run.trainer.accelerator.backward = checked
     assert measure(run).report["kto"].counts["packed"]

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from regraft.engine import devices
 from regraft.engine.attention.packed import KeyStore
 from regraft.engine.media.spelling import FIRST_LETTER, Spelling
 from regraft.engine.packing.layout import Row
@@ -49,6 +50,38 @@ class Batch:
         *tables, idle = self.on_host
         vars(part)["on_host"] = (*(table[:rows, :width] for table in tables), idle[:rows])
         return part
+
+    def lending_pictures_to(self, other: "Batch") -> "Batch | None":
+        """The other batch, spelt as if each row had the pictures of this one's. None if it cannot have."""
+        if self.spelling is None:
+            return other
+        letters, in_picture = other.on_host[0].copy(), self.letters >= FIRST_LETTER
+        wanted = letters == self.spelling.image_token
+        if not np.array_equal(wanted.sum(1), in_picture.sum(1)):
+            return None
+        letters[wanted] = self.letters[in_picture]
+        spelt = dataclasses.replace(other, spelling=dataclasses.replace(self.spelling, letters=letters))
+        vars(spelt)["on_host"] = other.on_host
+        return spelt
+
+    def above(self, other: "Batch") -> "Batch":
+        """These rows and then the other's, which show the same pictures. It needs no transfer of its own."""
+        width = max(self.input_ids.shape[1], other.input_ids.shape[1])
+
+        def stacked(*tables: np.ndarray) -> np.ndarray:
+            return np.concatenate([np.pad(table, ((0, 0), (0, width - table.shape[1]))) for table in tables])
+
+        *tables, idle = zip(self.on_host, other.on_host, strict=True)
+        tokens, attended, predicts = (stacked(*pair) for pair in tables)
+        ids, mask, scored = devices.upload_all(
+            self.input_ids.device, tokens, attended, np.roll(predicts, 1, 1)
+        )
+        both = Batch(ids, mask, scored, self.media, stock_tokens=self.stock_size)
+        if self.spelling:
+            spelling = dataclasses.replace(self.spelling, letters=stacked(self.letters, other.letters))
+            both = dataclasses.replace(both, spelling=spelling)
+        vars(both)["on_host"] = tokens, attended, predicts, np.concatenate(idle)
+        return both
 
     @cached_property
     def on_host(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:

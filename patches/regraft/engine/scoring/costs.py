@@ -12,6 +12,7 @@ from torch import nn
 from regraft.core import state
 from regraft.engine import devices, models, traits
 from regraft.engine.head.projection import SLICE
+from regraft.engine.layers import fusion
 
 # Assumed for an H100 in half precision. On a slower card arithmetic weighs more, so this errs towards stock.
 _SECONDS_PER_LAUNCH = 12e-6
@@ -23,6 +24,23 @@ _LOAN_LAUNCHES = 6  # keys and values are picked, picked again and joined
 
 # Arithmetic is saved only while the device is the slower of the two, and launches cost only while it is not.
 _MARGIN = 2
+
+
+@dataclass(frozen=True)
+class JointPass:
+    """One packed pass in place of two of stock's, whose rows have the same prompts."""
+
+    padded: int  # the tokens of stock's first pass
+    tokens: int
+    scored: int
+    added: int  # the scored tokens of the second, which need no gradient
+    with_gradients: bool = True
+    trims: bool = True  # the last layer's MLP leaves the prompts out
+    fused: frozenset[str] = frozenset(fusion.KINDS)
+
+    @property
+    def prompts(self) -> int:
+        return max(0, self.tokens - self.scored)
 
 
 @dataclass(frozen=True)
@@ -46,6 +64,19 @@ class Sizes:
         """Whether to keep these tokens' keys, so that a later pass does not compute them."""
         return self._repays(device, tokens, _LOAN_LAUNCHES)
 
+    def joins(self, device: torch.device, joint: JointPass) -> bool:
+        """Whether one pass is better than two, of which the second borrows what keys it can."""
+        if not self._fits(device, joint):
+            return False
+        if not joint.with_gradients:
+            return True
+        alone = joint.tokens - joint.added, joint.scored - joint.added
+        again = max(0, joint.prompts - self.most_keys(joint.padded, *alone, True, joint.trims))
+        more = joint.added * (2 + self.checkpoints) - again  # the added tokens get a backward pass
+        if not devices.acts_as_gpu(device):
+            return more < 0
+        return _MARGIN * self._seconds(more) <= _PASS_LAUNCHES * _SECONDS_PER_LAUNCH
+
     def key_bytes(self, tokens: int) -> int:
         return tokens * self.layers * 2 * self.keys * self.stored
 
@@ -57,11 +88,36 @@ class Sizes:
         kept = self.hidden * self.stored + (self._mlp_bytes if with_gradients and not self.checkpoints else 0)
         return max(0, padded - packed) * self.layers * kept
 
-    def most_keys(self, padded: int, packed: int, scored: int, with_gradients: bool) -> int:
-        """How many tokens' keys fit. They are gone when stock peaks, recomputing a layer of padded rows."""
-        tile = min(scored, 4096) * min(self.vocabulary, SLICE) * 2
-        later = max(0, (padded - scored) * self._mlp_bytes - tile) if self.checkpoints else 0
-        return (self.freed(padded, packed, with_gradients) + later) // self.key_bytes(1)
+    def most_keys(self, padded: int, packed: int, scored: int, with_gradients: bool, trims: bool) -> int:
+        """How many tokens' keys fit.
+
+        They may also take the room of one MLP's unscored tokens. With checkpoints, they are gone when stock
+        peaks, recomputing a layer. Without, a pass that `trims` its last layer frees as much.
+        """
+        mlp = max(0, (padded - scored) * self._mlp_bytes - self._tile_bytes(scored))
+        spare = mlp if self.checkpoints or (trims and with_gradients) else 0
+        return (self.freed(padded, packed, with_gradients) + spare) // self.key_bytes(1)
+
+    def _fits(self, device: torch.device, joint: JointPass) -> bool:
+        """Under stock's peak. The rest of a layer is taken to hold as much as its MLP."""
+        excess = joint.tokens - joint.padded
+        in_layer = excess * self._mlp_bytes * (2 if excess > 0 else 1)
+        if joint.with_gradients:
+            # There, both completions keep a copy of their prompt's keys and values.
+            in_layer += joint.prompts * 2 * 2 * self.keys * 2 * devices.acts_as_gpu(device)
+            spared = 2 * self.hidden * (fusion.NORMS in joint.fused) + self.inner * (
+                fusion.GATES in joint.fused
+            )
+            in_layer -= joint.padded * spared * 2
+            if not self.checkpoints:
+                in_layer *= self.layers
+            elif in_layer + excess * self.layers * self.hidden * self.stored > 0:
+                return False  # while a layer is computed again
+        larger_tile = self._tile_bytes(joint.scored) - self._tile_bytes(joint.scored - joint.added)
+        return in_layer + larger_tile <= joint.prompts * self._mlp_bytes * joint.trims
+
+    def _tile_bytes(self, scored: int) -> int:
+        return min(scored, 4096) * min(self.vocabulary, SLICE) * 2
 
     @property
     def _mlp_bytes(self) -> int:
@@ -71,8 +127,11 @@ class Sizes:
     def _repays(self, device: torch.device, tokens: int, launches: int) -> bool:
         if not devices.acts_as_gpu(device):
             return tokens > 0
-        weights = self.hidden * (2 * self.queries + 2 * self.keys + 3 * self.inner)
-        return 2 * weights * tokens / _FLOPS >= _MARGIN * launches * _SECONDS_PER_LAUNCH
+        return self._seconds(tokens) >= _MARGIN * launches * _SECONDS_PER_LAUNCH
+
+    def _seconds(self, tokens: int) -> float:
+        """Of one layer's forward pass."""
+        return 2 * self.hidden * (2 * self.queries + 2 * self.keys + 3 * self.inner) * tokens / _FLOPS
 
 
 def of(model: nn.Module) -> Sizes:

@@ -78,6 +78,10 @@ def obstacle(plan: Plan, batch: Batch) -> str | None:
     return batch.obstacle_to_packing() or _obstacle_in_media(plan, batch)
 
 
+def packed_tokens(plan: Plan, batch: Batch) -> int:
+    return len(_layout(plan, batch, np.asarray(batch.on_host[2].any(1)), None).tokens)
+
+
 def _obstacle_in_media(plan: Plan, batch: Batch) -> str | None:
     spelling, treatment = batch.spelling, plan.media
     if spelling is None:
@@ -133,9 +137,16 @@ def _store(
     if batch.aux_loss or plan.mixers or plan.traits.rope_follows_length:
         return None
     sizes, device = costs.of(model), batch.input_ids.device
-    most = sizes.most_keys(batch.stock_size, len(layout.tokens), len(layout.reads), torch.is_grad_enabled())
+    most = sizes.most_keys(
+        batch.stock_size,
+        len(layout.tokens),
+        len(layout.reads),
+        torch.is_grad_enabled(),
+        plan.trims_last_layer,
+    )
     lengths, tokens = lending.prefixes(layout, borrowers, most)
-    if not sizes.repays_loan(device, tokens):
+    spares_tower = tokens > 0 and _pixels(batch) is not None  # a picture that is borrowed is not encoded
+    if not (spares_tower or sizes.repays_loan(device, tokens)):
         return None
     store = KeyStore.for_prefixes(layout, lengths, device)
     store.pixels = _pixels(batch)

@@ -81,6 +81,9 @@ class _Step:
         stock_rows = job.settings.per_device_train_batch_size * self.passes.rows
         self.padded = stock_rows * (job.prompt + job.completion)
         self.device = torch.device("cpu" if job.settings.use_cpu else "cuda")
+        self.joins = self._joins_kl_rows()
+        if self.joins:
+            self.rows, self.tokens, self.scored = 2 * self.rows, self.tokens + self.scored, 2 * self.scored
 
     def always(self) -> Parts:
         weights, settings = self.weights, self.settings
@@ -238,12 +241,19 @@ class _Step:
         """PEFT keeps adapters in float32, whatever the model's weights are."""
         return self.computed if self.full or self.settings.autocasts else 4
 
+    def _joins_kl_rows(self) -> bool:
+        """Whether KTO's pass with gradients scores them too."""
+        if self.job.trainer != "kto" or self.shape.mixers or not self.packs:
+            return False
+        joint = costs.JointPass(self.padded, self.tokens + self.scored, 2 * self.scored, self.scored)
+        return self._sizes().joins(self.device, joint)
+
     def _lent_keys(self) -> float:
-        """KTO's KL rows borrow their prompts' keys and values, as far as they fit and pay. Not a hybrid's."""
-        if self.job.trainer != "kto" or self.shape.mixers:
+        """Else they borrow their prompts' keys and values, as far as those fit and pay. Not a hybrid's."""
+        if self.job.trainer != "kto" or self.shape.mixers or self.joins:
             return 0
         sizes, prompts = self._sizes(), self.rows * self.job.prompt
-        lent = min(prompts, sizes.most_keys(self.padded, self.tokens, self.scored, with_gradients=True))
+        lent = min(prompts, sizes.most_keys(self.padded, self.tokens, self.scored, True, trims=True))
         lent = lent if sizes.repays_loan(self.device, lent) else 0
         return lent * len(self.shape.attention) * self.shape.keys * (self.stored + self.computed)
 

@@ -1,5 +1,6 @@
-"""KTO's model calls. A batch is scored twice, with its own and with mismatched completions, and the
-second of the two passes borrows the prompts' keys and values from the first.
+"""KTO's model calls. A batch is scored twice, with its own and with mismatched completions.
+
+The first of the two calls scores both where that pays and fits. Else it lends the prompts' keys.
 """
 
 import dataclasses
@@ -13,7 +14,7 @@ from regraft.core import notices, state
 from regraft.engine import models, traits
 from regraft.engine.attention.packed import KeyStore
 from regraft.engine.head.softmax import Request
-from regraft.engine.scoring import scorer
+from regraft.engine.scoring import joining, scorer
 from regraft.engine.scoring.batch import Batch, Scores
 from regraft.engine.scoring.plan import Plan
 from regraft.trainers.kto import SPEC, savings
@@ -27,11 +28,12 @@ _METRICS = frozenset({"mean_logits", "entropy"})
 
 @dataclasses.dataclass
 class _Offer:
-    """The first of two passes. Its keys are valid for its batch, its model and its adapter."""
+    """The first of two calls. What it leaves is valid for its batch, its model and its adapter."""
 
     rows: Inputs
     weights: tuple[int, str]
     keys: KeyStore | None = None
+    ahead: joining.Ahead | None = None
 
 
 @dataclasses.dataclass
@@ -45,13 +47,13 @@ def policy(
 ) -> Any:
     refusal = "return_outputs asks for the logits themselves" if return_outputs else None
     call = _call(trainer, model, rows, calls.named(args, kwargs), _METRICS, refusal)
-    return call.logits(_scored(trainer, rows, call))
+    return call.logits(_scored(trainer, rows, _name_of(call.inputs["input_ids"], rows)))
 
 
 def plain(trainer: KTOTrainer, model: nn.Module, rows: Inputs, /, *args: Any, **kwargs: Any) -> Any:
     """The reference's rows, and anyone's mismatched rows: only log-probs are read."""
     call = _call(trainer, model, rows, calls.named(args, kwargs))
-    return call.logits(_scored(trainer, rows, call))
+    return call.logits(_scored(trainer, rows, _name_of(call.inputs["input_ids"], rows)))
 
 
 def fused_policy(trainer: KTOTrainer, model: nn.Module, rows: Inputs, /, **inputs: Any) -> Any:
@@ -104,14 +106,25 @@ def _call(
     return calls.Call(assumptions, model, inputs, Request(extras=extras), refusal, score)
 
 
-def _scored(trainer: KTOTrainer, rows: Inputs, call: calls.Call) -> torch.Tensor:
-    mismatched = any(key.startswith("KL_") and rows[key] is call.inputs["input_ids"] for key in rows)
-    prefix = "KL_" if mismatched else ""
+def _name_of(ids: torch.Tensor, rows: Inputs) -> str:
+    return next((name for name in rows if rows[name] is ids), "")
+
+
+def _scored(trainer: KTOTrainer, rows: Inputs, name_of_ids: str) -> torch.Tensor:
+    prefix = "KL_" if name_of_ids.startswith("KL_") else ""
     if f"{prefix}completion_mask" in rows:
         return rows[f"{prefix}completion_mask"]
     return rows[f"{prefix}completion_labels"] != releases.read(
         trainer, KTOTrainer, "label_pad_token_id", -100
     )
+
+
+def _other_half(trainer: KTOTrainer, rows: Inputs, batch: Batch) -> Batch | None:
+    """The mismatched rows for the batch's own, and the other way round."""
+    name = _name_of(batch.input_ids, rows)
+    name = name.removeprefix("KL_") if name.startswith("KL_") else f"KL_{name}"
+    ids, mask = rows.get(name), rows.get(name.replace("input_ids", "attention_mask"))
+    return None if ids is None or mask is None else Batch(ids, mask, _scored(trainer, rows, name))
 
 
 def _sharing_prompts(
@@ -127,19 +140,28 @@ def _sharing_prompts(
         return scorer.score
     weights = id(models.language_model(model)), models.adapter_state(model)
     if first and first.rows is rows and first.weights == weights:
-        return functools.partial(_borrowing, first)
+        return functools.partial(_second, first)
     pairing.offer = _Offer(rows, weights)
-    return functools.partial(_lending, pairing.offer)
+    return functools.partial(_first, trainer, pairing.offer)
 
 
-def _lending(offer: _Offer, model: nn.Module, plan: Plan, batch: Batch, request: Request) -> Scores:
+def _first(
+    trainer: KTOTrainer, offer: _Offer, model: nn.Module, plan: Plan, batch: Batch, request: Request
+) -> Scores:
+    later = _other_half(trainer, offer.rows, batch)
+    if later and (joined := joining.score(model, plan, batch, later, request)):
+        scores, offer.ahead = joined
+        return scores
     scores = scorer.score(model, plan, batch, request, lend=True)
     offer.keys = scores.keys
     return dataclasses.replace(scores, keys=None)
 
 
-def _borrowing(first: _Offer, model: nn.Module, plan: Plan, batch: Batch, request: Request) -> Scores:
+def _second(first: _Offer, model: nn.Module, plan: Plan, batch: Batch, request: Request) -> Scores:
     keys, first.keys = first.keys, None  # lazy logits keep their call, and so the offer, alive
+    if first.ahead and plan.tier == "packed" and first.ahead.answers(batch, request):
+        notices.count("kto", "passes shared with the KL rows")
+        return first.ahead.scores
     if keys is None or torch.is_grad_enabled():
         return scorer.score(model, plan, batch, request)
     notices.count("kto", "passes that borrowed their prompts")

@@ -1,4 +1,4 @@
-"""KTO: packed scoring, with the mismatched (KL) rows borrowing their prompts."""
+"""KTO: packed scoring, in which the mismatched (KL) rows share their prompts with the batch's own."""
 
 from regraft.rewriting import Patch, Rule
 from regraft.trainers.shared.rules import fused_call, liger_notices, model_call, reader
