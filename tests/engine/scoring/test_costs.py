@@ -33,6 +33,16 @@ def test_an_idle_group_repays_a_pass_only_in_a_large_model():
     assert small.repays_split(CPU, 1)
 
 
+def test_one_pass_serves_two_where_it_pays_and_fits():
+    small, large = qwen3(1024, 16, 3072), qwen3(4096, 32, 12288)
+    usual = costs.JointPass(padded=5600, tokens=5500, scored=2500, added=1250)
+    unpadded = dataclasses.replace(usual, padded=4250)
+    assert small.joins(GPU, usual) and not small.joins(GPU, unpadded) and not large.joins(GPU, usual)
+    assert not small.joins(CPU, usual)  # all keys can be lent
+    assert large.joins(GPU, dataclasses.replace(usual, padded=5200, with_gradients=False))
+    assert not large.joins(GPU, costs.JointPass(1300, 2550, 2500, 1250, with_gradients=False))
+
+
 @pytest.mark.parametrize(("flops", "splits"), [(650e12, False), (1e6, True)])
 def test_on_a_gpu_idle_rows_and_loans_wait_for_enough_arithmetic(flops, splits, as_gpu, monkeypatch):
     monkeypatch.setattr(costs, "_FLOPS", flops)

@@ -122,6 +122,7 @@ def test_stock_counts(sides):
         *((part, "waits", 1) for part in ("token", "flash_token")),
         ("grpo", "launches", 5500),
         ("dpo", "launches", 6500),
+        ("kto", "launches", 4500),
         *((part, "launches", 4000) for part in ("rloo", "sft", "reward")),
     ],
 )
@@ -136,6 +137,8 @@ def test_budget(sides, part, what, most):
         ("grpo", "8B", 4),
         ("dpo", "0.6B", 3.5),
         ("dpo", "8B", 3),
+        ("kto", "0.6B", 3.5),
+        ("kto", "8B", 3),
         ("sft", "8B", 2.5),
         ("reward", "8B", 4),
     ],

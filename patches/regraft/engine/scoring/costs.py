@@ -95,16 +95,19 @@ class Sizes:
         peaks, recomputing a layer. Without, a pass that `trims` its last layer frees as much.
         """
         mlp = max(0, (padded - scored) * self._mlp_bytes - self._tile_bytes(scored))
-        spare = mlp if self.checkpoints or (trims and with_gradients) else 0
+        spare = mlp if self.checkpoints or trims else 0
         return (self.freed(padded, packed, with_gradients) + spare) // self.key_bytes(1)
 
     def _fits(self, device: torch.device, joint: JointPass) -> bool:
-        """Under stock's peak. The rest of a layer is taken to hold as much as its MLP."""
+        """Under stock's peak, by what a layer holds beyond stock's."""
         excess = joint.tokens - joint.padded
-        in_layer = excess * self._mlp_bytes * (2 if excess > 0 else 1)
+        # In MLPs, at most. A reference's pass comes on top of the policy's last layer, so it counts more.
+        layer = 2 if joint.with_gradients else 6
+        in_layer = excess * self._mlp_bytes * (layer if excess > 0 else 1)
         if joint.with_gradients:
-            # There, both completions keep a copy of their prompt's keys and values.
-            in_layer += joint.prompts * 2 * 2 * self.keys * 2 * devices.acts_as_gpu(device)
+            if devices.acts_as_gpu(device):  # each completion has a copy of its prompt's keys and values
+                width = self.keys if self.stored == 2 else self.queries  # only flash takes them unrepeated
+                in_layer += joint.prompts * 2 * 2 * width * self.stored * (1 + self.checkpoints)
             spared = 2 * self.hidden * (fusion.NORMS in joint.fused) + self.inner * (
                 fusion.GATES in joint.fused
             )
@@ -113,8 +116,9 @@ class Sizes:
                 in_layer *= self.layers
             elif in_layer + excess * self.layers * self.hidden * self.stored > 0:
                 return False  # while a layer is computed again
-        larger_tile = self._tile_bytes(joint.scored) - self._tile_bytes(joint.scored - joint.added)
-        return in_layer + larger_tile <= joint.prompts * self._mlp_bytes * joint.trims
+        trimmed = joint.prompts * self._mlp_bytes * joint.trims
+        at_head = max(self._tile_bytes(joint.scored - joint.added), joint.padded * self._mlp_bytes + trimmed)
+        return in_layer <= trimmed and self._tile_bytes(joint.scored) <= at_head
 
     def _tile_bytes(self, scored: int) -> int:
         return min(scored, 4096) * min(self.vocabulary, SLICE) * 2

@@ -13,6 +13,7 @@ from transformers import modeling_flash_attention_utils as flash
 
 from regraft.core import caps
 from regraft.engine.devices import kernels
+from regraft.engine.scoring import costs
 from regraft.tools import doctor
 from regraft.upstream import releases
 
@@ -44,6 +45,7 @@ def as_on_cuda() -> Iterator[None]:
     with (
         mock.patch.dict(os.environ, REGRAFT_AS_GPU="1", REGRAFT_STRICT="1"),
         mock.patch("trl.trainer.utils._use_triton", lambda _: True),  # it then scores only labelled tokens
+        mock.patch.object(costs.Sizes, "joins", lambda *_: True),  # as KTO does on a real model of this depth
         mock.patch.multiple(flash, _lazy_imports=lambda *_, **__: loaded, _loaded_implementation=None),
     ):
         yield

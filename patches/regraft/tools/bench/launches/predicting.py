@@ -3,7 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import torch
+
 from regraft.engine.generation.replaying import USUAL_GROWTH
+from regraft.engine.scoring import costs
 from regraft.tools.bench.launches import narrow
 from regraft.tools.bench.launches.counting import Counts
 from regraft.tools.bench.shapes import Shape
@@ -69,9 +72,25 @@ class Predictor:
     def _preference(self, work: str) -> float:
         rows, mean = narrow.ROWS, self._mean_completion
         tokens, pairs = self._from_data(completions=2)
+        if work == "kto" and self.patched:
+            return self._kto(tokens, pairs)
         products = 3 if self.patched else 4
         passes, scored = (5.5, 2 * products) if work == "dpo" else (4, products + 2)
         return self._pass(work, 2 * tokens, passes * pairs, scored * rows * mean)  # policy and reference
+
+    def _kto(self, tokens: float, pairs: float) -> float:
+        """As counted, the KL rows are in the pass of the batch's own. A wide policy gives them one more."""
+        shape, added = self.shape, round(narrow.ROWS * self._mean_completion)
+        widths = shape.vocabulary, shape.hidden, shape.queries, shape.keys, shape.mlp
+        sizes = costs.Sizes(shape.layers, *widths, stored=2, checkpoints=True)
+        joint = costs.JointPass(round(narrow.ROWS * self._widest), round(tokens), 2 * added, added)
+        if sizes.joins(torch.device("cuda"), joint):
+            return self._pass("kto", 2 * tokens, 5.5 * pairs, 6 * added)
+        own, own_pairs = self._from_data(completions=1)
+        lent = min(joint.prompts, sizes.most_keys(joint.padded, round(own), added, True, trims=True))
+        # Of the four times that the counts take a token through the layers, three are the policy's.
+        both = self._pass("kto", (3 * own + tokens) / 2, 4.5 * own_pairs + pairs, 4 * added)
+        return both + self._pass("no_grad", own - lent, own_pairs, added)
 
     def _without_reference(self, work: str) -> float:
         tokens, pairs = self._from_data(completions=1 if work == "sft" else 2)
@@ -82,8 +101,7 @@ class Predictor:
         """The tokens of one pass, and its pairs of a query and a key, with so many completions a prompt."""
         rows, prompt, mean = narrow.ROWS, 0.75 * self.assumed.prompt, self._mean_completion
         if not self.patched:
-            width = 0.93 * self._longest_row  # the longest of a batch
-            return completions * rows * width, completions * rows * width**2
+            return completions * rows * self._widest, completions * rows * self._widest**2
         pairs = prompt**2 / 2 + completions * mean * (prompt + mean / 2)
         return rows * (prompt + completions * mean), rows * pairs
 
@@ -121,6 +139,11 @@ class Predictor:
     @property
     def _mean_completion(self) -> float:
         return 0.625 * self.assumed.completion
+
+    @property
+    def _widest(self) -> float:
+        """The longest row of a batch."""
+        return 0.93 * self._longest_row
 
     @property
     def _longest_row(self) -> int:
