@@ -37,7 +37,7 @@ def test_ktos_kl_rows_share_their_prompts(lora, options):
     ("changes", "joined"),
     [
         ({"lora": False, "options": CHECKPOINTED}, 2),
-        ({"model_type": "qwen3_moe", "lora": False, "options": {"router_aux_loss_coef": 0.0}}, 1),
+        ({"model_type": "qwen3_moe", "lora": False, "traits": {"router_aux_loss_coef": 0.0}}, 1),
     ],
     ids=["dense", "experts"],
 )

@@ -81,7 +81,8 @@ def test_kept_keys_fit_in_what_packing_frees(padding):
     ids = torch.where(first.scored, (first.input_ids + 1) % tiny.VOCABULARY, first.input_ids)
     second = dataclasses.replace(first, input_ids=ids)
     with torch.no_grad():
-        lent = score(model, first, lend=True)
+        plan = dataclasses.replace(planner.plan_for(model, CPU), trims_last_layer=False)  # which frees more
+        lent = scorer.score(model, plan, first, Request(), lend=True)
         scores = score(model, second, lender=lent.keys)
         assert_near(scores["log_probs"], tiny.own_log_probs(model, second))
     held = sum(states.nbytes for layer in lent.keys.layers for states in layer) if lent.keys else 0

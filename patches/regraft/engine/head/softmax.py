@@ -35,6 +35,7 @@ class Request:
     entropy_gradient: bool = False
     float32: bool = False  # project in float32 even under autocast
     room: float = field(default=math.inf, compare=False)  # bytes that the head may hold beyond TRL's
+    stock_scored: int = field(default=0, compare=False)  # sizes the tiles, if TRL's head has fewer tokens
 
 
 def statistics(

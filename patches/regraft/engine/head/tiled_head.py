@@ -73,9 +73,9 @@ def _pair(values: Values) -> Tensor:
     return torch.stack([values["log_probs"], values.get("entropy", values["log_probs"])], dim=1)
 
 
-def _tiles(hidden: Tensor, projection: Projection) -> Iterator[tuple[slice, Tensor]]:
+def _tiles(hidden: Tensor, projection: Projection, request: Request) -> Iterator[tuple[slice, Tensor]]:
     """Each tile's rows and raw logits. The tiles share one buffer."""
-    rows = tile_rows(len(projection), hidden.device, len(hidden))
+    rows = tile_rows(len(projection), hidden.device, request.stock_scored or len(hidden))
     buffer = hidden.new_empty(min(rows, len(hidden)), len(projection))
     for start in range(0, len(hidden), rows):
         tile = slice(start, start + rows)
@@ -95,7 +95,7 @@ class _LinearHead(torch.autograd.Function):
         room = request.room + (4 * weight.numel() if differentiable and ctx.needs_input_grad[1] else 0)
         projection, parts = Projection(weight, bias, dtype, room), []
         jacobian = hidden.new_empty(hidden.shape if at_once else 0, dtype=dtype)
-        for tile, raw in _tiles(hidden.to(dtype), projection):
+        for tile, raw in _tiles(hidden.to(dtype), projection, request):
             part, slope = support.statistics(raw, targets[tile], transform, request, gain)
             parts.append(part)
             if slope is not None:
@@ -117,7 +117,7 @@ class _LinearHead(torch.autograd.Function):
         grad_weight = torch.zeros_like(weight, dtype=grad.dtype) if ctx.needs_input_grad[1] else None
         grad_bias = torch.zeros_like(bias, dtype=grad.dtype) if ctx.needs_input_grad[2] else None
         with torch.autocast(hidden.device.type, enabled=False):
-            for tile, raw in _tiles(inputs, projection):
+            for tile, raw in _tiles(inputs, projection, request):
                 slope = support.gradient(raw, targets[tile], transform, request, grad[tile].unbind(1))
                 if grad_bias is not None:
                     grad_bias += slope.sum(0, dtype=grad_bias.dtype)

@@ -94,7 +94,8 @@ class Sizes:
         They may also take the room of one MLP's unscored tokens. With checkpoints, they are gone when stock
         peaks, recomputing a layer. Without, a pass that `trims` its last layer frees as much.
         """
-        mlp = max(0, (padded - scored) * self._mlp_bytes - self._tile_bytes(scored))
+        tile = min(scored, 4096) * min(self.vocabulary, SLICE) * 2
+        mlp = max(0, (padded - scored) * self._mlp_bytes - tile)
         spare = mlp if self.checkpoints or trims else 0
         return (self.freed(padded, packed, with_gradients) + spare) // self.key_bytes(1)
 
@@ -116,12 +117,7 @@ class Sizes:
                 in_layer *= self.layers
             elif in_layer + excess * self.layers * self.hidden * self.stored > 0:
                 return False  # while a layer is computed again
-        trimmed = joint.prompts * self._mlp_bytes * joint.trims
-        at_head = max(self._tile_bytes(joint.scored - joint.added), joint.padded * self._mlp_bytes + trimmed)
-        return in_layer <= trimmed and self._tile_bytes(joint.scored) <= at_head
-
-    def _tile_bytes(self, scored: int) -> int:
-        return min(scored, 4096) * min(self.vocabulary, SLICE) * 2
+        return in_layer <= joint.prompts * self._mlp_bytes * joint.trims
 
     @property
     def _mlp_bytes(self) -> int:

@@ -43,7 +43,7 @@ def score(
     both = batch.above(spelt)
     if scorer.obstacle(plan, both) or not _is_better(model, plan, both, spelt):
         return None
-    scores = scorer.score(model, plan, both, request)
+    scores = scorer.score(model, plan, both, replace(request, stock_scored=int(batch.on_host[2].sum())))
     rows, width = batch.input_ids.shape
     values = {name: value.detach() for name, value in scores.values.items()}
     rest = replace(scores, values=values, slots=scores.slots[rows:, : later.input_ids.shape[1]], tokens=0)

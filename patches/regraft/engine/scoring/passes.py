@@ -105,8 +105,8 @@ def run(
         if matrix is not None:
             pair, found["values"] = tiled_head.linear_head(picked, matrix.weight, matrix.bias, *rest)
         else:  # sharded submodules gather at each call, and ranks would differ in their number of tiles
-            tokens = len(picked)
-            size = tokens if plan.sharded else tiled_head.tile_rows(plan.vocabulary, picked.device, tokens)
+            size = tiled_head.tile_rows(plan.vocabulary, picked.device, request.stock_scored or len(picked))
+            size = len(picked) if plan.sharded else size
             pair, found["values"] = tiled_head.opaque_head(picked, project, size, *rest)
         return pair
 

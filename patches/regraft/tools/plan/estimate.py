@@ -266,7 +266,8 @@ class _Step:
         if not self.passes.has_head:
             return 0
         shape, on_cpu, trained = self.shape, self.settings.use_cpu, self.weights.trains_head
-        rows = min(self.scored, tiled_head.tile_rows(shape.vocabulary, self.device, self.scored))
+        own = self.scored // 2 if self.joins else self.scored
+        rows = min(self.scored, tiled_head.tile_rows(shape.vocabulary, self.device, own))
         # Triton's kernel works in place. Torch widens the logits to float32. Beside them it then holds a
         # trained head's softmax, or else their gradient, narrowed again for the product.
         widened, narrowed = (0, 0) if self.computed == 4 else (4, self.computed)
