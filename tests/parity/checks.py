@@ -1,6 +1,7 @@
 """Train a case stock and patched, require the same run, and describe it for the recorded results."""
 
 import logging
+import operator
 import re
 from importlib import metadata
 
@@ -83,12 +84,19 @@ def held_to(stock, case, expected, row):
     assert tier(patched) == tier_on(TRL, expected), notes
     if tier(patched) == "packed":
         counts = patched.report[case.trainer].counts
-        assert counts["computed tokens"] < counts["padded tokens"]
+        compare = operator.le if has_nothing_to_drop(case) else operator.lt
+        assert compare(counts["computed tokens"], counts["padded tokens"])
     else:
         assert notes, "a slower tier needs a reason"
     if "stock" in tier(patched):
         assert len(said) == len(set(said)) > 0, "a fallback is announced, once"
     return stock, patched
+
+
+def has_nothing_to_drop(case):
+    """No padding, and a logged entropy that reads every token."""
+    is_dense = case.options.get("packing") or case.options.get("padding_free")
+    return case.trainer == "sft" and is_dense and releases.has(releases.SFT_ENTROPY_OF_ALL_TOKENS)
 
 
 def is_named(line, refusal):
