@@ -7,16 +7,14 @@ from regraft.core import notices, outcomes
 from regraft.engine import structure
 from regraft.features.reference import adapters, checkpointing
 from regraft.trainers import TRAINERS
-from regraft.trainers.online.spec import OnlineSpec
 
 without_adapters = adapters.remembered
 
 
 def without_checkpointing(model: Any, options: Any) -> checkpointing.Block | None:
-    # Only the trainers in use are read. Those that do not sample call this in their loss, which they rely on.
     for name, spec in TRAINERS.items():
-        saving = spec.online.checkpointing if isinstance(spec, OnlineSpec) else spec.head
-        if (outcomes.is_applied(name) or outcomes.is_refused(name)) and (doubted := spec.untrained(saving)):
+        is_in_use = outcomes.is_applied(name) or outcomes.is_refused(name)  # no other's source is read
+        if is_in_use and (doubted := spec.untrained(spec.checkpointing)):
             notices.fallback(adapters.PATCH, f"checkpointing is switched the slow way, because {doubted}")
             return None
     trls_own = importlib.import_module("trl.models.utils").disable_gradient_checkpointing

@@ -51,7 +51,7 @@ class _Part:
     def __init__(self, top: nn.Module) -> None:
         self.top = top
         self._attributes = list(map(vars, top.modules()))
-        self._classes = set(map(type, top.modules()))
+        self._classes = {type(module) for module in top.modules()}
 
     def is_plain(self) -> bool:
         """Whether `train` does nothing here but set flags."""
