@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -15,10 +16,11 @@ from regraft.tools import doctor
 from regraft.tools.bench import isolation, shapes, suite
 from regraft.tools.bench.launches import branches, job, narrow, parts
 from regraft.tools.bench.launches.counting import Counting, Counts
-from regraft.tools.bench.launches.predicting import Assumptions, Predictor, recordings
+from regraft.tools.bench.launches.predicting import WORKS, Assumptions, Predictor, recordings
 from regraft_compat.cli import main
 
 CPU = torch.device("cpu")
+TOKENS = ("token", "flash_token", "hybrid_token", "images_token")
 X = torch.ones(4, 8)
 ENDS = [torch.tensor([0, 4], dtype=torch.int32)] * 2
 
@@ -79,10 +81,10 @@ def test_a_replayed_token_costs_its_kernels_and_the_recording():
 
 
 def extrapolated(patched):
-    """From two and three layers: each further layer adds the same."""
-    two, three, more = parts.count(patched, 2), parts.count(patched, 3), narrow.LAYERS - 2
+    """From two and four layers: each further pair adds the same."""
+    two, four, more = parts.count(patched, 2), parts.count(patched, 4), narrow.LAYERS // 2 - 1
     return {
-        name: parts.Counts({key: n + more * (three[name][key] - n) for key, n in counts.items()})
+        name: parts.Counts({key: n + more * (four[name][key] - n) for key, n in counts.items()})
         for name, counts in two.items()
     }
 
@@ -108,6 +110,12 @@ def test_stock_counts(sides):
         "rloo": (10785, 14),
         "sft": (10849, 10),
         "reward": (10815, 8),
+        "hybrid_token": (2273, 1),
+        "hybrid_grpo": (8806, 15),
+        "hybrid_no_grad": (2557, 4),
+        "images_token": (2343, 1),
+        "images_grpo": (14599, 18),
+        "images_no_grad": (4466, 7),
     }
     seconds = [found["predicted_stock_seconds"] for found in job.summary(*sides.values())["predictions"]]
     assert seconds[:12:3] == pytest.approx([8.80, 0.25, 0.41, 0.30], abs=0.006)
@@ -117,13 +125,14 @@ def test_stock_counts(sides):
 @pytest.mark.parametrize(
     ("part", "what", "most"),
     [
-        *((part, "launches", 60) for part in ("token", "flash_token")),
-        *((part, "kernels", 1200) for part in ("token", "flash_token")),
-        *((part, "waits", 1) for part in ("token", "flash_token")),
+        *((part, "launches", 60) for part in TOKENS),
+        *((part, "kernels", 1200) for part in TOKENS),
+        *((part, "waits", 1) for part in TOKENS),
         ("grpo", "launches", 5500),
         ("dpo", "launches", 6500),
         ("kto", "launches", 4500),
-        *((part, "launches", 4000) for part in ("rloo", "sft", "reward")),
+        *((part, "launches", 4000) for part in ("rloo", "sft", "reward", "hybrid_grpo")),
+        ("images_grpo", "launches", 9500),
     ],
 )
 def test_budget(sides, part, what, most):
@@ -141,12 +150,21 @@ def test_budget(sides, part, what, most):
         ("kto", "8B", 3),
         ("sft", "8B", 2.5),
         ("reward", "8B", 4),
+        ("hybrid", "8B", 4),
+        ("images", "8B", 4),
     ],
 )
 def test_predicted_ratio(sides, work, size, least):
     predictions = job.summary(*sides.values())["predictions"]
     (found,) = (found for found in predictions if (found["work"], found["size"]) == (work, size))
     assert found["predicted_ratio"] >= least
+
+
+def test_without_pillow_only_the_pictures_are_left_out(sides, monkeypatch):
+    monkeypatch.setitem(sys.modules, "PIL", None)
+    assert list(narrow.other_models(2)) == ["hybrid"]
+    without = ({part: n for part, n in side.items() if "images" not in part} for side in sides.values())
+    assert {found["work"] for found in job.summary(*without)["predictions"]} == WORKS.keys() - {"images"}
 
 
 @pytest.mark.slow

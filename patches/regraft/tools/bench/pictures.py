@@ -8,15 +8,15 @@ from regraft.tools.trials import Case
 from regraft.tools.trials.data import make_rows, make_tokenizer
 
 MODEL_TYPE = "llava"
-_SIDE, _PATCH = 224, 14  # 256 tokens a picture
+PATCH = 14
 _TEMPLATE = (
     "{% for message in messages %} {{ message.role }}{% for part in message.content %} "
     "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}<eos>{% endfor %} assistant"
 )
 
 
-def with_pictures(case: Case) -> Case:
-    """The tower is half as wide and half as deep as the language model."""
+def with_pictures(case: Case, side: int = 16 * PATCH, tower_layers: int | None = None) -> Case:
+    """The tower is half as wide as the language model, and by default half as deep."""
     from PIL import Image
 
     words, draw = case.vocabulary - 1, random.Random(case.seed)
@@ -24,20 +24,20 @@ def with_pictures(case: Case) -> Case:
     tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
     without_torchvision = getattr(transformers, "CLIPImageProcessorPil", None)
     resizing = (without_torchvision or transformers.CLIPImageProcessor)(
-        size={"shortest_edge": _SIDE}, crop_size=_SIDE
+        size={"shortest_edge": side}, crop_size=side
     )
     processor = transformers.LlavaProcessor(
-        resizing, tokenizer, _PATCH, "default", chat_template=_TEMPLATE, num_additional_image_tokens=1
+        resizing, tokenizer, PATCH, "default", chat_template=_TEMPLATE, num_additional_image_tokens=1
     )
-    tower = {"model_type": "clip_vision_model", "image_size": _SIDE, "patch_size": _PATCH}
+    tower = {"model_type": "clip_vision_model", "image_size": side, "patch_size": PATCH}
     tower |= {"hidden_size": case.hidden // 2, "intermediate_size": 2 * case.hidden}
-    tower |= {"num_hidden_layers": max(2, case.layers // 2), "num_attention_heads": 2}
+    tower |= {"num_hidden_layers": tower_layers or max(2, case.layers // 2), "num_attention_heads": 2}
     count = case.batch * case.accumulation * case.steps
     rows = make_rows(case.but(chat=True, vocabulary=words), count, case.seed)
     for row in rows:
         [turn] = row["prompt"]
         turn["content"] = [{"type": "image", "text": None}, {"type": "text", "text": turn["content"]}]
-        row["image"] = Image.frombytes("RGB", (_SIDE, _SIDE), draw.randbytes(3 * _SIDE**2))
+        row["image"] = Image.frombytes("RGB", (side, side), draw.randbytes(3 * side**2))
     traits = {"vision_config": tower, "text_config": dict(case.traits), "image_token_index": words}
     case = case.but(traits=traits, rows=rows, arguments={"processing_class": processor})
     return case.with_options(generation_kwargs={"suppress_tokens": [words]})

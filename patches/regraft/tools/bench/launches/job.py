@@ -6,7 +6,7 @@ from typing import Any
 from regraft.tools.bench import shapes
 from regraft.tools.bench.isolation import Failed, on_host
 from regraft.tools.bench.launches import narrow, parts
-from regraft.tools.bench.launches.predicting import WORKS, Assumptions, Predictor
+from regraft.tools.bench.launches.predicting import OTHER_MODELS, WORKS, Assumptions, Predictor
 
 _LAUNCH_SECONDS = (6e-6, 20e-6)  # a fast and a slow host: the assumption that matters most
 
@@ -27,9 +27,11 @@ def summary(stock: parts.Parts, patched: parts.Parts) -> dict[str, Any]:
     counts = [
         {"part": part, "title": title, "stock": _shown(stock, part), "patched": _shown(patched, part)}
         for part, title in parts.NAMES.items()
+        if part in stock
     ]
+    works = [work for work in WORKS if work not in OTHER_MODELS or f"{work}_grpo" in stock]
     predictions = [
-        _prediction(stock, patched, work, size, assumed) for work in WORKS for size in shapes.QWEN3
+        _prediction(stock, patched, work, size, assumed) for work in works for size in shapes.QWEN3
     ]
     return {
         "model": narrow.DESCRIPTION,

@@ -1,11 +1,13 @@
 """The model and data that are counted: as deep as Qwen3-0.6B, and narrow enough for a CPU."""
 
+import importlib.util
 import random
 from typing import Any
 
 import torch
 import transformers
 
+from regraft.tools.bench import pictures
 from regraft.tools.trials import Case
 from regraft.tools.trials.data import EOS, PAD, word
 from regraft.trainers import TRAINERS
@@ -33,6 +35,20 @@ def case(trainer: str, layers: int, attention: str = "sdpa") -> Case:
         options={"bf16": True, "use_cpu": True, "gradient_checkpointing": True, "learning_rate": 1e-6},
         arguments={"model": _model(layers, attention, TRAINERS[trainer].classifies)},
     )
+
+
+def other_models(layers: int) -> dict[str, Case]:
+    """GRPO on a hybrid with a convolution in every other layer and, with pillow, on a vision model."""
+    widths = {"intermediate_size": 3 * HIDDEN, "num_attention_heads": 2, "num_key_value_heads": 1}
+    base = case("grpo", 1).but(arguments={}, hidden=HIDDEN, layers=layers, dtype="bfloat16", prompt=(7, 14))
+    base = base.with_options(generation_kwargs={"suppress_tokens": [EOS, VOCABULARY - 1]})  # none ends early
+    mixers = {"layer_types": ["conv", "full_attention"] * (layers // 2), "block_auto_adjust_ff_dim": False}
+    found = {"hybrid": base.but(model_type="lfm2", traits=widths | mixers)}
+    if importlib.util.find_spec("PIL"):
+        vision = base.but(model_type=pictures.MODEL_TYPE, traits=widths | {"head_dim": HIDDEN // 2})
+        seeing = pictures.with_pictures(vision, side=2 * pictures.PATCH, tower_layers=layers)
+        found["images"] = seeing.but(options=base.options)
+    return found
 
 
 def _model(layers: int, attention: str, classifies: bool) -> Any:

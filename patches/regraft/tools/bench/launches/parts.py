@@ -31,6 +31,9 @@ NAMES = {
     "rloo": "RLOO micro-batch",
     "sft": "SFT micro-batch",
     "reward": "Reward micro-batch",
+    "hybrid_token": "A hybrid's decoded token",
+    "hybrid_grpo": "A hybrid's GRPO micro-batch",
+    "images_grpo": "GRPO micro-batch with a picture",
 }
 _TOKENS, _COUNTED_TOKENS = 24, 5  # by then a decoding step has been recorded and checked
 
@@ -52,14 +55,22 @@ def count(patched: bool, layers: int = narrow.LAYERS) -> Parts:
             "flash_token": _token(narrow.case("grpo", layers, "flash_attention_2"), patched),
         }
         for name in TRAINERS:
-            with _built(narrow.case(name, layers), patched) as trainer:
-                adapters = [weight for weight in trainer.model.parameters() if weight.requires_grad]
-                counting = Counting(adapters, narrow.RANK, narrow.VOCABULARY)
-                found[name] = _micro_batch(trainer, counting)
-                if name == "grpo":
-                    found["no_grad"] = _without_gradients(trainer, counting)
-            if patched:
-                _require(name, "packed")
+            found |= _passes(narrow.case(name, layers), patched)
+        for model, case in narrow.other_models(layers).items():
+            its = {"token": _token(case, patched), **_passes(case, patched)}
+            found |= {f"{model}_{part}": counts for part, counts in its.items()}
+    return found
+
+
+def _passes(case: Case, patched: bool) -> Parts:
+    with _built(case, patched) as trainer:
+        adapters = [weight for weight in trainer.model.parameters() if weight.requires_grad]
+        counting = Counting(adapters, narrow.RANK, narrow.VOCABULARY)
+        found = {case.trainer: _micro_batch(trainer, counting)}
+        if case.trainer == "grpo":
+            found["no_grad"] = _without_gradients(trainer, counting)
+    if patched:
+        _require(case.trainer, "packed")
     return found
 
 
@@ -128,9 +139,9 @@ def _micro_batch(trainer: Trainer, counting: Counting) -> Counts:
         backward(*args, **kwargs)
         found.update(counting.counts)
 
-    # Not `compute_loss`: overriding it would switch savings off.
-    trainer.compute_loss_context_manager = counted_from_here
-    trainer.training_step, trainer.accelerator.backward = training_step, counted_backward
+    trainer.compute_loss_context_manager = regraft.harmless(counted_from_here)  # or savings would be off
+    trainer.training_step = regraft.harmless(training_step)
+    trainer.accelerator.backward = regraft.harmless(counted_backward)
     trainer.train()
     return found
 
@@ -141,8 +152,9 @@ def _without_gradients(trainer: GRPOTrainer, counting: Counting) -> Counts:
     batch = trainer._buffered_inputs[0]
     ids, mask = (torch.cat([batch[f"prompt_{x}"], batch[f"completion_{x}"]], 1) for x in ("ids", "mask"))
     arguments = trainer.model, ids, mask, batch["completion_ids"].shape[1]
-    trainer._get_per_token_logps_and_entropies(*arguments)  # the first call holds a probe
+    images = {name: batch[name] for name in ("pixel_values", "num_images") if name in batch}
+    trainer._get_per_token_logps_and_entropies(*arguments, **images)  # the first call holds a probe
     counting.counts.clear()
     with counting.installed(branches.trls_kernels()):
-        trainer._get_per_token_logps_and_entropies(*arguments)
+        trainer._get_per_token_logps_and_entropies(*arguments, **images)
     return counting.counts.copy()

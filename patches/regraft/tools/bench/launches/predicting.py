@@ -1,7 +1,7 @@
 """From the narrow model's counts to seconds on an H100. The counts are measured; these times are a model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -13,6 +13,8 @@ from regraft.tools.bench.shapes import Shape
 
 WORKS = {"grpo": "GRPO without vLLM", "grpo-vllm": "GRPO's update with vLLM", "dpo": "DPO", "kto": "KTO"}
 WORKS |= {"rloo": "RLOO without vLLM", "sft": "SFT", "reward": "Reward model"}
+OTHER_MODELS = {"hybrid": "GRPO on a hybrid", "images": "GRPO with a picture"}
+WORKS |= OTHER_MODELS
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Assumptions:
     recording_steps: int = 5  # what a recording costs, in eager decoding steps
     prompt: int = 500  # of GRPO and RLOO; the others' have from half of it to all of it
     completion: int = 256  # the longest; they have from a quarter of it
+    picture: int = 256  # of the prompt's tokens
+    tower_weights: float = 300e6  # as in ViT-L
 
     def sentences(self) -> list[str]:
         return [
@@ -37,6 +41,9 @@ class Assumptions:
             f"GRPO and RLOO have one prompt of {self.prompt} tokens and {narrow.ROWS} completions of "
             f"{self.completion // 4} to {self.completion}. The others have {narrow.ROWS} prompts of "
             f"{self.prompt // 2} to {self.prompt}, with such completions.",
+            "The hybrid is an LFM2 with a convolution in every other layer. A picture takes "
+            f"{self.picture} of the prompt's tokens, and a tower of {self.tower_weights / 1e6:g}M weights "
+            "with as many layers as the language model. Both generate without vLLM.",
         ]
 
 
@@ -46,8 +53,12 @@ class Predictor:
     patched: bool
     shape: Shape
     assumed: Assumptions = Assumptions()
+    attending: float = 1.0  # the share of layers
+    pictures: int = 0  # that a pass encodes
 
     def step_seconds(self, work: str) -> float:
+        if work in OTHER_MODELS:
+            return self._for_model(work).step_seconds("grpo")
         if work in ("dpo", "kto"):
             return self._preference(work)
         if work in ("sft", "reward"):
@@ -68,6 +79,16 @@ class Predictor:
         return (
             update + self._pass("no_grad", copies * prompt, copies * prompt**2 / 2, rows) + self._decoding()
         )
+
+    def _for_model(self, model: str) -> "Predictor":
+        parts = {part: self.parts[f"{model}_{part}"] for part in ("token", "grpo", "no_grad")}
+        if model == "hybrid":
+            return replace(self, parts=parts, attending=0.5)
+        # The narrow tower's share of the arithmetic is not a real one's, so only its launches are taken.
+        for part in ("grpo", "no_grad"):
+            text = {key: self.parts[part][key] for key in ("flops", "bytes", "tokens")}
+            parts[part] = Counts({**parts[part], **text})
+        return replace(self, parts=parts, pictures=1 if self.patched else narrow.ROWS)
 
     def _preference(self, work: str) -> float:
         rows, mean = narrow.ROWS, self._mean_completion
@@ -113,7 +134,9 @@ class Predictor:
             counts["bytes"] * self._depth * (shape.hidden + shape.queries + shape.mlp) / (5 * narrow.HIDDEN)
         )
         work = (flops / assumed.product_flops + moved / assumed.memory_bytes) * tokens / counts["tokens"]
-        work += 4 * pairs * shape.queries * shape.layers / assumed.attention_flops
+        work += 4 * pairs * shape.queries * shape.layers * self.attending / assumed.attention_flops
+        patches = self.pictures * assumed.picture * (1 if part == "no_grad" else 3)  # it has adapters too
+        work += 2 * patches * assumed.tower_weights / assumed.product_flops
         work += 2 * projected * shape.head_weights / assumed.product_flops
         return self._slower(counts["launches"], counts["kernels"], work)
 
