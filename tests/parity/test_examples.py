@@ -11,7 +11,7 @@ from parity.checks import each_trainer
 
 
 @pytest.mark.slow
-@each_trainer(without=["rloo", "sft", "reward"])
+@each_trainer(without=["rloo"])
 def test_the_example_learns_on_the_fast_path(trainer, tmp_path, monkeypatch):
     monkeypatch.setenv("REGRAFT_STRICT", "1")
     script = Path(__file__).parents[2] / "examples" / f"{trainer}.py"
