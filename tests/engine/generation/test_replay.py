@@ -15,8 +15,9 @@ import tiny
 from engine.attention import standins
 from regraft import RegraftError
 from regraft.core import notices
+from regraft.engine import structure
 from regraft.engine.devices import recording
-from regraft.engine.generation import fixed_cache, replaying, step_attention, step_stand_in
+from regraft.engine.generation import fixed_cache, obstacles, replaying, step_attention, step_stand_in
 from regraft.trainers import grpo
 from regraft.trainers.online import rollouts
 
@@ -271,6 +272,15 @@ def test_a_change_to_the_model_between_two_tokens_ends_the_replay(change):
     model, twin = tiny.model(lora={}), tiny.model(lora={})
     counts = same_as_stock(model, changing(model), twin, changing(twin))
     assert (counts["replayed steps"], counts["changes to the model while it generated"]) == (7, 1)
+
+
+def test_a_compiled_part_is_watched_too():
+    model = tiny.model()
+    model.model.norm = torch.compile(model.model.norm, backend="eager")
+    watch = obstacles.Watch(structure.of(model))
+    assert not watch.sees_a_change()
+    model.model.norm.train(not model.training)
+    assert watch.sees_a_change()
 
 
 def freeze_the_position(monkeypatch):

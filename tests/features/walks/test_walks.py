@@ -37,12 +37,18 @@ def tie(model):
     mlp(model).up_proj.base_layer.weight = mlp(model).gate_proj.base_layer.weight
 
 
+def compile_a_part(model):
+    """Its wrapper has no flag of its own."""
+    mlp(model).act_fn = torch.compile(mlp(model).act_fn, backend="eager")
+
+
 CHANGES = {
     "nothing": lambda model: None,
     "one part evaluates": lambda model: mlp(model).eval(),
     "all evaluates": lambda model: model.eval(),
     "a class with its own train": lambda model: mlp(model).add_module("extra", Frozen()),
     "an instance with its own train": halve_at_each_call,
+    "a compiled part": compile_a_part,
     "a new embedding": lambda model: mlp(model).add_module("extra", torch.nn.Embedding(3, 5).eval()),
     "a first weight": lambda model: mlp(model).register_parameter("w", torch.nn.Parameter(torch.ones(7))),
     "a tied weight": tie,

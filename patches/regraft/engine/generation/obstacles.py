@@ -24,11 +24,10 @@ class Watch:
     """Sees a change to a weight, an adapter, a mode or a hook. Little Python runs for each module."""
 
     def __init__(self, known: structure.Structure) -> None:
-        self._structure, modules = known.look(), known.modules.values()
-        self._attributes = [vars(module) for module in modules]
-        self._adapted = list(map(vars, peft.adapted(modules)))
+        self._structure, self._modules = known.look(), known.modules.values()
+        self._adapted = list(map(vars, peft.adapted(self._modules)))
         self._tables = known.weight_tables
-        self._hooks = [own[name] for own in self._attributes for name in structure.HOOK_TABLES[:2]]
+        self._hooks = [vars(module)[name] for module in self._modules for name in structure.HOOK_TABLES[:2]]
         # Offloading makes new weights at each call.
         self._tables = [
             table for table in self._tables if not any(w is not None and w.is_meta for w in table.values())
@@ -46,7 +45,7 @@ class Watch:
             list(map(id, chain.from_iterable(map(dict.values, self._tables)))),
             list(map(attrgetter("_version"), self._weights)),
             list(map(torch.Tensor.data_ptr, self._weights)),
-            list(map(itemgetter("training"), self._attributes)),
+            list(map(attrgetter("training"), self._modules)),
             sum(map(len, self._hooks)),
             list(map(itemgetter(peft.OFF), self._adapted)),
             peft.choices(self._adapted),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import chain, repeat
-from operator import itemgetter
+from operator import attrgetter
 from typing import Any
 
 from torch import nn
@@ -50,8 +50,9 @@ class _Part:
 
     def __init__(self, top: nn.Module) -> None:
         self.top = top
-        self._attributes = list(map(vars, top.modules()))
-        self._classes = {type(module) for module in top.modules()}
+        self._modules = list(top.modules())  # a compiled one has no `training` among its attributes
+        self._attributes = list(map(vars, self._modules))
+        self._classes = set(map(type, self._modules))
 
     def is_plain(self) -> bool:
         """Whether `train` does nothing here but set flags."""
@@ -59,7 +60,7 @@ class _Part:
         return all(cls.train is nn.Module.train for cls in self._classes) and not any(by_instance)
 
     def train(self, mode: bool = True) -> nn.Module:
-        if mode is True and all(map(itemgetter("training"), self._attributes)):
+        if mode is True and all(map(attrgetter("training"), self._modules)):
             notices.count(PATCH, "parts that trained already")
             return self.top
         return nn.Module.train(self.top, mode)
