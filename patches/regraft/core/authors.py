@@ -50,7 +50,7 @@ def peeled(code: Any) -> list[Any]:
         return [code, *peeled(code.func)]
     if isinstance(code, _BOUND):
         return [code, *peeled(code.__func__)]
-    if hasattr(code, "__wrapped__") and _is_within(_module_of(code), _DECORATORS):
+    if hasattr(code, "__wrapped__") and _is_decorator(code):
         return [code, *peeled(code.__wrapped__)]
     return [code]
 
@@ -105,6 +105,13 @@ def _module_of(function: Any) -> str:
     if isinstance(function, types.BuiltinFunctionType):
         return function.__module__ or "builtins"
     return getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
+
+
+def _is_decorator(code: Any) -> bool:
+    """DeepSpeed's hooks are under `torch.compiler.disable`. What `torch.compile` returns is other code."""
+    if _is_within(module := _module_of(code), ("torch._dynamo", "torch._compile")):
+        return isinstance(code, types.FunctionType) and "disable" in code.__code__.co_qualname.lower()
+    return _is_within(module, _DECORATORS)
 
 
 def _observes(parts: list[Any]) -> bool:
