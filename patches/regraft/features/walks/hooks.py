@@ -52,7 +52,7 @@ class _Part:
         self.top = top
         self._modules = list(top.modules())  # a compiled one has no `training` among its attributes
         self._attributes = list(map(vars, self._modules))
-        self._classes = set(map(type, self._modules))
+        self._classes = {type(module) for module in self._modules}
 
     def is_plain(self) -> bool:
         """Whether `train` does nothing here but set flags."""
