@@ -58,6 +58,8 @@ printf '%s\n' cpu_attn.cpp "$build/bindings.cpp" utils.cpp spec_decode_utils.cpp
   layernorm.cpp pos_encoding.cpp | xargs -P2 -n1 g++ "${flags[@]}" -include "$build/torch.h" -c
 g++ -shared -fopenmp ./*.o -L"$site/torch/lib" -ltorch -ltorch_cpu -lc10 \
   -Wl,-rpath,'$ORIGIN/../torch/lib' -o "$site/vllm/_C_AVX2.abi3.so"
+# On a CPU with AVX-512 vLLM looks for the kernels under these names.
+for name in _C _C_AVX512; do ln -sf _C_AVX2.abi3.so "$site/vllm/$name.abi3.so"; done
 # vLLM picks its CPU platform by this suffix.
 sed -i "s/^Version: $version\$/&+cpu/" "$site/vllm-$version.dist-info/METADATA"
 rm -rf "$build"

@@ -149,6 +149,8 @@ def test_with_the_cap_lowered_a_break_above_it_warns(on_real_index):
     shutil.copytree(ROOT / "matrix", "matrix")
     lowered = re.sub(r'"trl>=.*"', '"trl>=0.28.0,<=0.28.0"', (ROOT / "pyproject.toml").read_text())
     extra = '\n[[pins]]\nsymbol = "trl.ORPOTrainer"\n'
+    for use in ("module:trl.kernels.chunked_logprob", "trl.trainer.utils._use_triton"):
+        extra += f'[[known]]\npin = "uses:{use}"\nversions = "<1.15"\nreason = "newer than this cap"\n'
     on_real_index.write(
         {"pyproject.toml": lowered, "matrix/pins.toml": Path("matrix/pins.toml").read_text() + extra}
     )

@@ -3,6 +3,7 @@
 import threading
 
 import pytest
+import torch
 import transformers
 from datasets import Dataset
 from packaging.version import Version
@@ -22,6 +23,8 @@ from features.controls.oracle import (
     prepare,
     scripted,
 )
+from regraft.engine.layers.recognising import attempt
+from regraft.features.controls.background import BackgroundTask
 from regraft.features.controls.snapshot import Snapshot
 from regraft.tools.trials import measure
 
@@ -101,6 +104,29 @@ def test_a_streamed_data_set_is_read_ahead_and_refilled_from(tmp_path):
     stream = Dataset.from_list(case.rows).to_iterable_dataset()
     run, _ = observe(case.but(arguments={"train_dataset": stream}), tmp_path)
     assert (logged(run, "stale_steps"), logged(run, "refilled_groups")) == ([0, 1, 1], [1, 0, 1])
+
+
+@pytest.mark.parametrize("as_gpu", ["0", "1"])
+def test_the_background_never_sets_the_trainers_generator(as_gpu, tmp_path, monkeypatch):
+    """Rewinding it under a checkpointed pass would give the backward pass other dropout masks."""
+    monkeypatch.setenv("REGRAFT_AS_GPU", as_gpu)
+    set_state, from_background = torch.set_rng_state, []
+    monkeypatch.setattr(
+        torch, "set_rng_state", lambda state: (from_background.append(is_background()), set_state(state))
+    )
+    run, _ = observe(prefetching(2), tmp_path)
+    assert run.report["controls-prefetch"].counts["batches sampled in the background"] == 1
+    assert from_background and not any(from_background)
+
+
+def test_a_trial_of_a_layer_in_the_background_leaves_the_trainers_generator_alone():
+    def trial():
+        return torch.nn.Linear(3, 2)(torch.randn(3)).tolist()
+
+    before = torch.get_rng_state()
+    found = BackgroundTask(lambda: attempt(trial), 5, torch.device("cpu"), None).wait()
+    assert torch.equal(torch.get_rng_state(), before)
+    assert found is not None and found == attempt(trial)
 
 
 @pytest.mark.slow

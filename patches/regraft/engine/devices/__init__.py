@@ -7,9 +7,9 @@ from regraft.engine.devices.abilities import (
     has_triton_products,
     is_cuda,
     is_host,
-    random_rewinder,
     rounds_float32,
     stands_in,
     without_cudnn_attention,
 )
+from regraft.engine.devices.draws import PrivateDraws, random_rewinder
 from regraft.engine.devices.transfers import spare_copies, upload, upload_all

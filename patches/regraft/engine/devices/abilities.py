@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
@@ -60,19 +60,6 @@ def has_flash(device: torch.device) -> bool:
 @functools.cache
 def _is_built_for_flash(device: torch.device) -> bool:
     return _is_ampere_or_newer(device) and torch.backends.cuda.is_flash_attention_available()
-
-
-def random_rewinder(device: torch.device) -> Callable[[], None]:
-    """A function that puts the host's and the device's generators back to where they are now."""
-    module = None if is_host(device) else torch.get_device_module(device)
-    on_host, on_device = torch.get_rng_state(), module and module.get_rng_state(device)
-
-    def rewind() -> None:
-        torch.set_rng_state(on_host)
-        if module:
-            module.set_rng_state(on_device, device)
-
-    return rewind
 
 
 def rounds_float32(device: torch.device) -> bool:

@@ -6,22 +6,26 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from regraft.engine import devices
+
 Finding = TypeVar("Finding")
 
 
 def attempt(trial: Callable[..., Finding | None], *arguments: Any) -> Finding | None:
     """What `trial` finds in plain float32, or None. Its random numbers are always the same ones."""
-    with (
-        torch.random.fork_rng([]),
-        torch.device("cpu"),
-        torch.no_grad(),
-        torch.autocast("cpu", enabled=False),
-    ):
-        torch.default_generator.manual_seed(0)
-        try:
+    rewind = devices.random_rewinder(torch.device("cpu"))  # the module may draw too
+    try:
+        with (
+            torch.device("cpu"),
+            devices.PrivateDraws(0),
+            torch.no_grad(),
+            torch.autocast("cpu", enabled=False),
+        ):
             return trial(*arguments)
-        except Exception:  # a module of another kind can fail in any way, and then stays as it is
-            return None
+    except Exception:  # a module of another kind can fail in any way, and then stays as it is
+        return None
+    finally:
+        rewind()
 
 
 def agrees(found: Any, wanted: Tensor) -> bool:

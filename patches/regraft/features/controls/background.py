@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.overrides import TorchFunctionMode
 
 from regraft.core.threads import thread
 from regraft.engine import devices
@@ -52,7 +51,7 @@ class BackgroundTask:
     ) -> None:
         self._result: Any = None
         self._error: BaseException | None = None
-        self._draws = _PrivateDraws(seed)
+        self._draws = _Cancellable(seed)
         self._thread = threading.Thread(
             target=self._run, args=(work, device, channel), name="regraft-prefetch", daemon=True
         )
@@ -84,29 +83,13 @@ class BackgroundTask:
             self._error = error
 
 
-class _PrivateDraws(TorchFunctionMode):
-    """Samples tokens from private generators.
+class _Cancellable(devices.PrivateDraws):
+    """Checkpointing rewinds the global generator to replay dropout, so sharing it would corrupt gradients."""
 
-    Checkpointing rewinds the global one to replay dropout, so sharing it would corrupt gradients.
-    """
-
-    def __init__(self, seed: int) -> None:
-        super().__init__()
-        self.cancelled = False
-        self._seed = seed
-        self._generators: dict[torch.device, torch.Generator] = {}
+    cancelled = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.cancelled:
             self.cancelled = False  # clean-up code may use tensors too
             raise Cancelled
-        kwargs = kwargs or {}
-        if func in _DRAWS and kwargs.get("generator") is None:
-            device = (args[0] if args else kwargs["input"]).device
-            if device not in self._generators:
-                self._generators[device] = torch.Generator(device).manual_seed(self._seed)
-            kwargs = {**kwargs, "generator": self._generators[device]}
-        return func(*args, **kwargs)
-
-
-_DRAWS = (torch.multinomial, torch.Tensor.multinomial, torch.Tensor.exponential_)
+        return super().__torch_function__(func, types, args, kwargs)
