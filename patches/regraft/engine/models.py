@@ -8,7 +8,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
+from regraft.core.changes import Override
 from regraft.upstream import peft
+
+_REPACKS = "support_avx512bf16_for_cpu"
 
 
 def language_model(model: nn.Module) -> Any:
@@ -51,6 +54,16 @@ def gathers_weights(model: nn.Module) -> bool:
 def recomputed_from_outside(module: nn.Module) -> bool:
     """Whether torch's own wrapper, rather than transformers, checkpoints a part of this module."""
     return any(type(part).__name__ == "CheckpointWrapper" for part in module.modules())
+
+
+def evaluating(model: nn.Module) -> list[Override]:
+    """Evaluation mode, with nothing that outlasts it.
+
+    On some CPUs bitsandbytes would repack its weights for good, for a kernel that has no gradient.
+    """
+    modules = list(model.modules())
+    repacking = (module for module in modules if _REPACKS in vars(module))
+    return [(module, "training", False) for module in modules] + [(m, _REPACKS, False) for m in repacking]
 
 
 def forward_name(module: object) -> str:

@@ -31,3 +31,13 @@ def test_qlora_keeps_the_fused_layers_and_the_replay(monkeypatch):
         patched.trainer.train()
     homes = {cls.__module__ for cls in classes}
     assert "bitsandbytes.nn.modules" in homes and "peft.tuners.lora.bnb" not in homes
+
+
+def test_trials_do_not_make_bitsandbytes_repack_for_inference():
+    """It does so in evaluation mode, where the CPU has AVX-512 for bfloat16."""
+    case = quantised(Case("sft", "qwen3", hidden=64, steps=1))
+    layers = [module for module in case.arguments["model"].modules() if hasattr(module, "quant_state")]
+    for layer in layers:
+        layer.support_avx512bf16_for_cpu = True
+    assert train(case, patched=True).report["sft"].counts["packed"]
+    assert layers and not any(getattr(x.weight.quant_state, "packing_format_for_cpu", False) for x in layers)

@@ -49,7 +49,7 @@ def undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
     with (
         compiling.paused(),
         user_code.hidden(model),
-        overriding_all([(module, "training", False) for module in model.modules()]),
+        overriding_all(models.evaluating(model)),
     ):
         # Length-dependent RoPE remembers the longest batch so far.
         lengths = [(m, "max_seq_len_cached", vars(m).get("max_seq_len_cached")) for m in model.modules()]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from regraft.engine import models
 from regraft.features.vllm.sync import adapted_weights
 
 
@@ -21,6 +22,8 @@ class Snapshot:
         shared = {id(w): _alias(w) for w in policy.parameters() if not w.requires_grad and w not in adapted}
         self.model = _copy(policy, shared)
         self.model.eval()  # dropout would draw from the trainer's random stream
+        for module, name, value in models.evaluating(self.model):  # or shared weights could be repacked
+            setattr(module, name, value)
         self.model.training = True  # how TRL tells training from evaluation
         pairs = zip(self.model.parameters(), policy.parameters(), strict=True)
         self._pairs = [(own, source) for own, source in pairs if id(source) not in shared]
