@@ -25,6 +25,8 @@ jobs:
             arguments: tests -- tests/parity/test_options.py -m "slow or not slow" --as-gpu
           - name: one release of each era
             arguments: smoke
+          - name: two ranks under DeepSpeed
+            arguments: smoke -- 1.20.0 --with deepspeed==0.20.3 --tests tests/parity/test_distributed.py
           - name: 300 random combinations
             arguments: smoke -- anchors --suite random --seed "$GITHUB_RUN_NUMBER"
           - name: 200 mutants of TRL
