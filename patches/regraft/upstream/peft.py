@@ -29,7 +29,6 @@ class LoraLayer(_Module, Protocol):
     scaling: dict[str, float]
     use_dora: dict[str, bool]
     lora_variant: Annotated[dict[str, Any], Window(">=0.16.0")]
-    active_adapters: list[str]
     merged_adapters: list[str]
     _active_adapter: str | list[str]
     _disable_adapters: bool

@@ -67,7 +67,8 @@ def active_adapter(layer: LoraLayer, base_is_matrix: bool) -> Adapter | None:
     """Read at every call, as PEFT reads it. None unless exactly one plain adapter is at work."""
     parts = layer._modules  # past `Module.__getattr__`, which would cost more than the products' launches
     downs = parts["lora_A"]._modules
-    names = [name for name in layer.active_adapters if name in downs]
+    active = layer._active_adapter
+    names = [name for name in ([active] if isinstance(active, str) else active) if name in downs]
     if layer._disable_adapters or layer.merged_adapters or len(names) != 1:
         return None
     name, base = names[0], parts["base_layer"]

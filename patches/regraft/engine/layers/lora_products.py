@@ -80,20 +80,15 @@ class Updates(Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         source, narrow = ctx.saved_tensors
         down, ups = cast(ctx.downs, ctx.ups, source.dtype)
-        shapes = [weight.shape for weight in (*ctx.downs, *ctx.ups)]
         narrowed = [as_type(grad, narrow.dtype) for grad in grads]
         pull, of_source, of_hidden = torch.empty_like(narrow), None, None
-        of_weights: Sequence[Tensor | None] = [None] * len(shapes)
+        of_weights: Sequence[Tensor | None] = [None] * 2 * len(ups)
         with torch._C._DisableAutocast():
             for part, grad, up in zip(_by_layer(pull, ups), narrowed, ups, strict=True):
                 part.addmm_(grad, up, beta=0, alpha=ctx.scale)
             if any(ctx.needs_input_grad[3:]):
-                buffer = down.new_empty(sum(shape.numel() for shape in shapes))
-                of_down, *of_ups = _carved(buffer, [down.shape, *shapes[len(ups) :]])
-                torch.mm(pull.T, source, out=of_down)
-                for of_up, grad, part in zip(of_ups, narrowed, _by_layer(narrow, ups), strict=True):
-                    torch.mm(grad.T, part, out=of_up)
-                of_weights = _carved(buffer.to(ctx.downs[0].dtype), shapes)
+                products = [(pull, source), *zip(narrowed, _by_layer(narrow, ups), strict=True)]
+                of_weights = _of_factors(products, ctx.downs)
             if ctx.needs_input_grad[0]:
                 of_source = torch.mm(pull, down)
             if ctx.needs_input_grad[1 if ctx.apart else 0]:
@@ -103,6 +98,20 @@ class Updates(Function):
                     total = torch.mm(grad, matrix) if total is None else total.addmm_(grad, matrix)
                 of_hidden = total if ctx.apart else None
         return of_source, of_hidden, None, *of_weights
+
+
+def _of_factors(products: list[tuple[Tensor, Tensor]], downs: Sequence[Tensor]) -> list[Tensor]:
+    """The A's and the B's gradients, from the pair whose product is the stacked A's, and then each B's."""
+    dtype = downs[0].dtype
+    if products[0][0].dtype is dtype:
+        of_down, *of_ups = [torch.mm(left.T, right) for left, right in products]
+        parts = [of_down] if len(downs) == 1 else of_down.split_with_sizes([x.shape[0] for x in downs])
+        return [*parts, *of_ups]
+    shapes = [torch.Size((left.shape[1], right.shape[1])) for left, right in products]
+    buffer = products[0][0].new_empty(sum(shape.numel() for shape in shapes))  # so that one copy casts all
+    for (left, right), out in zip(products, _carved(buffer, shapes), strict=True):
+        torch.mm(left.T, right, out=out)
+    return _carved(buffer.to(dtype), [*(down.shape for down in downs), *shapes[1:]])
 
 
 def as_type(tensor: Tensor, dtype: torch.dtype) -> Tensor:

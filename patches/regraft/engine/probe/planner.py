@@ -35,14 +35,17 @@ def plan_for(
     model = models.without_ddp(model)
     place = device, devices.acts_as_gpu(device), language_model.dtype
     code = routing.backends(language_model), frozenset(models.wrappers(model)), _adapters(model)
-    asked = torch.is_grad_enabled(), aux_loss, callers_head, search
-    key = place, code, user_code.forwards(language_model), asked
+    setting = place, code, user_code.forwards(language_model), aux_loss, callers_head, search
+    key = setting, torch.is_grad_enabled()
     plans = state.part(language_model, _Plans)
     plan = plans.get(key)
     if plan is None:
         original = rebuilding.Original(model)
         with readings.undisturbed(model, device):
-            plan = search(model, device, aux_loss, callers_head).run()
+            trial = search(model, device, aux_loss, callers_head)
+            if (setting, True) in plans and plans[setting, True].tier != "stock":
+                trial.head = None  # it has agreed, and would now come on top of the policy's activations
+            plan = trial.run()
         if original.restore():
             plan = replace(plan, tier="stock", reason="the model replaces its own layers as it runs")
         plans[key] = plan

@@ -1,5 +1,6 @@
 """Run a model on a tiny batch and leave it, its gradients and the random state as they were."""
 
+import inspect
 import math
 import random
 from collections.abc import Callable, Iterator
@@ -23,6 +24,7 @@ from regraft.engine.unsupported import Unsupported
 # Digits are tokens by their place in a sample of the vocabulary, dots are padding, and letters are scored.
 # Two rows share a prompt, and a third begins like them further left.
 _ROWS = ("..012345abc.", "..012345de..", "01234678fgh.", ".....987ijk.")
+_SCORED_COLUMNS = 5  # the last ones, which predict all the letters
 _LETTERS = ".0123456789abcdefghijkxyz"
 SMALL_WINDOW = 4
 HALF_TOLERANCE = 0.1
@@ -149,6 +151,8 @@ class Reader:
         self.batch = tiny_batch(self.language_model, device, aux_loss=aux_loss)
         self.checkpoints = gradients
         self.autocasts = False
+        own_forward = type(self.language_model).forward
+        self._keeps_some_logits = "logits_to_keep" in inspect.signature(own_forward).parameters
 
     def drawn(self, draw: int) -> Batch:
         return tiny_batch(self.language_model, self.device, draw=draw, aux_loss=self.batch.aux_loss)
@@ -159,6 +163,8 @@ class Reader:
 
         def compute() -> tuple[Tensor, Tensor | None]:
             options = passes.quiet_options(self.language_model, batch.aux_loss)
+            if self._keeps_some_logits:
+                options["logits_to_keep"] = _SCORED_COLUMNS
             output = self.model(input_ids=batch.input_ids, attention_mask=batch.attention_mask, **options)
             scored = batch.scored[:, 1:].to(output.logits.device)
             # With a wide vocabulary these can be a run's peak, so all the logits exist only once.
