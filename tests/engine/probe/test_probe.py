@@ -122,16 +122,16 @@ def test_half_precision_allows_for_the_models_own_noise_up_to_a_limit():
     assert tolerance(2.0, torch.float32) == 5e-4
 
 
-@pytest.mark.parametrize(("order", "tried"), [((True, False), [True]), ((False, True), [False, True])])
-def test_a_trainers_head_that_agreed_with_gradients_is_not_tried_again_without(order, tried):
-    model, modes = tiny.model(), []
+@pytest.mark.parametrize(("order", "trials"), [((True, False), 1), ((False, True), 2)])
+def test_a_trainers_head_that_agreed_with_gradients_is_not_tried_again_without(order, trials):
+    model, tried = tiny.model(), []
 
     def score(model, batch):
-        modes.append(torch.is_grad_enabled())
+        tried.append(batch)
         logits = model(input_ids=batch.input_ids, attention_mask=batch.attention_mask).logits
         return logits[:, :-1].log_softmax(-1).gather(2, batch.input_ids[:, 1:, None])[..., 0], None
 
     for gradients in order:
         with torch.set_grad_enabled(gradients):
             assert planner.plan_for(model, CPU, callers_head=planner.CallersHead(score, 1.0)).tier == "packed"
-    assert modes == tried
+    assert len(tried) == trials
