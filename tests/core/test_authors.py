@@ -27,4 +27,4 @@ def test_a_decorator_of_torchs_leaves_code_its_authors(decorate):
 
 def test_compiled_code_is_no_librarys():
     assert authors.is_users(torch.compile(get_activation))
-    assert authors.is_users(torch.compile(torch.compiler.disable(mine)))
+    assert authors.is_users(torch.compile(torch.compiler.disable(get_activation)))
