@@ -129,6 +129,16 @@ def test_a_trial_of_a_layer_in_the_background_leaves_the_trainers_generator_alon
     assert found is not None and found == attempt(trial)
 
 
+def test_a_reward_function_in_the_background_can_load_a_model_and_seed_its_own_numbers():
+    def reward():
+        torch.nn.Linear(3, 2, device="meta")  # as `from_pretrained` does
+        with torch.random.fork_rng([]):
+            torch.manual_seed(0)
+            return torch.nn.Linear(3, 2)(torch.randn(3)).tolist()
+
+    assert BackgroundTask(reward, 5, torch.device("cpu"), None).wait() == reward()
+
+
 @pytest.mark.slow
 def test_a_run_repeats_exactly_with_dropout_and_checkpointing(tmp_path):
     case = prefetching(4, gradient_checkpointing=True).but(lora_options={"lora_dropout": 0.3})

@@ -11,5 +11,5 @@ from regraft.engine.devices.abilities import (
     stands_in,
     without_cudnn_attention,
 )
-from regraft.engine.devices.draws import PrivateDraws, random_rewinder
+from regraft.engine.devices.draws import PrivateDraws, TrialDraws, random_rewinder
 from regraft.engine.devices.transfers import spare_copies, upload, upload_all

@@ -10,17 +10,11 @@ from torch.overrides import TorchFunctionMode
 from regraft.core.threads import thread
 from regraft.engine.devices.abilities import is_host
 
-_SAMPLING = (torch.multinomial, Tensor.multinomial, Tensor.exponential_)
-_DRAWS = (
-    *_SAMPLING,
-    torch.randn,
-    nn.init.uniform_,
-    nn.init.kaiming_uniform_,
-)  # a new `Linear` calls the last two
-
 
 class PrivateDraws(TorchFunctionMode):
-    """In its block and its thread, tokens and trials' numbers come from generators of its own."""
+    """In its block and its thread, sampled tokens come from generators of its own."""
+
+    functions: tuple[Any, ...] = torch.multinomial, Tensor.multinomial, Tensor.exponential_
 
     def __init__(self, seed: int) -> None:
         super().__init__()
@@ -29,13 +23,19 @@ class PrivateDraws(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _DRAWS and kwargs.get("generator") is None:
+        if func in self.functions and kwargs.get("generator") is None:
             given = (x.device for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
             device = next(given, None) or torch.device(kwargs.get("device") or torch.get_default_device())
             if device not in self._generators:
                 self._generators[device] = torch.Generator(device).manual_seed(self._seed)
             kwargs = {**kwargs, "generator": self._generators[device]}
         return func(*args, **kwargs)
+
+
+class TrialDraws(PrivateDraws):
+    """So do a trial's inputs and the weights of a new `Linear`. Not for the user's code, which seeds them."""
+
+    functions = *PrivateDraws.functions, torch.randn, nn.init.uniform_, nn.init.kaiming_uniform_
 
 
 def random_rewinder(device: torch.device) -> Callable[[], None]:

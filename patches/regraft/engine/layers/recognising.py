@@ -17,7 +17,7 @@ def attempt(trial: Callable[..., Finding | None], *arguments: Any) -> Finding | 
     try:
         with (
             torch.device("cpu"),
-            devices.PrivateDraws(0),
+            devices.TrialDraws(0),
             torch.no_grad(),
             torch.autocast("cpu", enabled=False),
         ):
