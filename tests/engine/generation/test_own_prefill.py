@@ -1,5 +1,7 @@
 """Rollouts of hybrids and with pictures, against the model's own `generate`."""
 
+from unittest import mock
+
 import pytest
 import torch
 from transformers import GenerationConfig
@@ -17,6 +19,7 @@ from engine.generation.test_replay import (
 )
 from engine.media.test_packed import ROWS, batch_of, seeing, with_batch_norm
 from engine.mixing.test_mixers import HYBRIDS
+from regraft.engine.devices import abilities, transfers
 from regraft.engine.generation import replaying, stepping
 from regraft.engine.media import features
 
@@ -73,6 +76,18 @@ def test_ended_rows_leave_the_states_when_the_cache_grows(as_gpu, monkeypatch):
 def test_a_broken_recording_does_not_advance_the_states(spoil, as_gpu, monkeypatch):
     spoil(monkeypatch)
     assert "replayed steps" not in same_as_stock(hybrid("lfm2")) and "not replayed" in said()
+
+
+@pytest.mark.usefixtures("as_gpu")
+def test_nothing_is_recorded_under_a_pluggable_allocator(monkeypatch):
+    """It has no pool that keeps a graph's memory from other tensors, and no figures for a hybrid's copies."""
+    for module in (abilities, transfers):
+        monkeypatch.setattr(module, "is_cuda", lambda _: True)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "pluggable")
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", mock.Mock(side_effect=RuntimeError))
+    counts = same_as_stock(hybrid("lfm2"))
+    assert counts["packed"] and "recordings" not in counts and "pluggable allocator" in said()
 
 
 def test_a_hybrid_that_checkpoints_generates_as_stock_and_says_why():

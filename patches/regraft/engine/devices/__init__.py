@@ -3,6 +3,7 @@
 from regraft.engine.devices.abilities import (
     acts_as_gpu,
     has_flash,
+    has_pluggable_allocator,
     has_triton,
     has_triton_products,
     is_cuda,

@@ -62,6 +62,11 @@ def _is_built_for_flash(device: torch.device) -> bool:
     return _is_ampere_or_newer(device) and torch.backends.cuda.is_flash_attention_available()
 
 
+def has_pluggable_allocator(device: torch.device) -> bool:
+    """Such as RMM's. It would hand a graph's memory to other tensors, and it keeps no statistics."""
+    return is_cuda(device) and torch.cuda.get_allocator_backend() == "pluggable"
+
+
 def rounds_float32(device: torch.device) -> bool:
     """Whether float32 products run as TF32, which keeps only 10 bits of each factor."""
     if is_host(device):

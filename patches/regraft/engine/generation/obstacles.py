@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from regraft.engine import structure
+from regraft.engine import devices, structure
 from regraft.upstream import peft
 
 
 def to_replaying(model: nn.Module, device: torch.device) -> str | None:
+    if devices.has_pluggable_allocator(device):
+        return "a pluggable allocator does not keep a CUDA graph's memory apart"
     modules = structure.of(model).modules
     places = {tensor.device for tensor in chain(model.parameters(), model.buffers())}
     hooks = (vars(module).get("_hf_hook") for module in modules.values())
