@@ -20,4 +20,4 @@ class _LazyGroup(click.Group):
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="regraft")
 def main() -> None:
-    """Faster GRPO, DPO and KTO for TRL, and the checks that keep code working across upstream releases."""
+    """Faster trainers for TRL, and the checks that keep code working across upstream releases."""
