@@ -203,6 +203,21 @@ def test_adapters_that_share_an_input_go_in_one_product_and_the_last_is_not_reco
     assert (forward.shapes[48, 32], backward.shapes[48, 32]) == (3, 2 * 3)
 
 
+def test_finding_those_adapters_keeps_none_of_their_inputs():
+    model, inputs = tiny.model(lora={}), []
+    for layer in model.get_decoder().layers:
+        layer.mlp.register_forward_pre_hook(lambda _, given: inputs.append(weakref.ref(given[0])))
+
+    @torch.no_grad()
+    def run():
+        model(input_ids=tiny.two_groups().input_ids)
+        assert [kept() for kept in inputs] == [None, None]
+
+    groups = fusion.candidates(model, CPU, run).groups
+    found = [[name.rpartition(".")[2] for name in group] for group in groups]
+    assert found == [["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj"]] * 2
+
+
 def test_a_hook_on_a_part_that_fusing_would_skip_still_runs_even_if_it_comes_later():
     model, seen = tiny.model(lora={}), Counter()
     score(model)

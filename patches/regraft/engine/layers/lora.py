@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from regraft.core.changes import overriding_all
 from regraft.engine import models, structure
@@ -89,10 +90,12 @@ def active_adapter(layer: LoraLayer, base_is_matrix: bool) -> Adapter | None:
 @contextmanager
 def finding_groups(modules: Mapping[str, Any]) -> Iterator[list[tuple[str, ...]]]:
     """After a forward pass in the block: the layers that got the same tensor, in the order of their calls."""
-    inputs: dict[str, Tensor] = {}
+    first_user = WeakIdKeyDictionary()  # weak, or every layer's input would outlive checkpointing
+    inputs: dict[str, str] = {}  # each named after the first layer that got it
 
     def watched(name: str, layer: LoraLayer, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-        inputs.setdefault(name, hidden)
+        if name not in inputs:
+            inputs[name] = first_user.setdefault(hidden, name)
         return type(layer).forward(layer, hidden, *args, **kwargs)
 
     groups: list[tuple[str, ...]] = []
@@ -103,8 +106,8 @@ def finding_groups(modules: Mapping[str, Any]) -> Iterator[list[tuple[str, ...]]
     with overriding_all(watching):
         yield groups
     by_input = defaultdict(list)
-    for name, hidden in inputs.items():
-        by_input[id(hidden), name.rpartition(".")[0]].append(name)
+    for name, source in inputs.items():
+        by_input[source, name.rpartition(".")[0]].append(name)
     groups += [tuple(names) for names in by_input.values() if len(names) > 1]
 
 
