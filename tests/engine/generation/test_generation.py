@@ -1,6 +1,7 @@
 import pytest
 import torch
 from peft.tuners.lora import Linear as LoraLinear
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList
 
 import tiny
@@ -67,6 +68,15 @@ def test_prompts_are_computed_once_and_ended_rows_not_at_all(model, monkeypatch)
 )
 def test_sampling_settings(settings):
     both_ways(tiny.model(), inputs(**settings))
+
+
+@pytest.mark.parametrize("traits", [{}, {"lora": {}}, {"kind": "qwen3"}, {"kind": "gpt2"}], ids=str)
+def test_no_step_needs_the_unfused_attention(traits):
+    model, arguments = tiny.model(**traits), inputs()
+    plan = eligibility.plan_for(model, arguments, float32=True)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # raises where SDPA would silently take its slow kernel
+        result, _ = generating.generate(model, plan, arguments)
+    assert plan.replaces_linears and result.shape[1] > 24
 
 
 def test_an_adapter_on_a_parameter_is_seen_once_it_has_trained():

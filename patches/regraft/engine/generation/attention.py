@@ -11,6 +11,8 @@ def attend(backend: Backend, query: Tensor, keys: Tensor, values: Tensor, mask: 
     """[rows, heads, 1, size] in, [rows, 1, heads, size] out. `mask` is additive, [rows, 1, 1, keys]."""
     options, (rows, heads, _, size) = backend.options, query.shape
     is_replaced = _is_replaced(backend)
+    if query.stride(-1) != 1:  # as `cpu_linears` leaves it; SDPA's fused kernels would all decline
+        query = query.contiguous()
     with devices.without_cudnn_attention():
         if not (is_replaced or backend.is_plain_sdpa):
             return backend(query, keys, values, mask)
