@@ -110,11 +110,24 @@ def test_a_norm_is_known_by_what_it_computes(compute, is_fused):
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "olmo2"])
 @pytest.mark.parametrize("given", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
-def test_a_norm_returns_the_type_that_its_class_does(kind, given, stored):
+@pytest.mark.parametrize("decodes", [False, True])
+def test_a_norm_returns_the_type_that_its_class_does(kind, given, stored, decodes):
     norm, hidden = trained(tiny.model(kind, "eager")).model.norm.to(stored), torch.randn(2, 3, 32).to(given)
-    found, own = norms.fused_forward(norm)(hidden), norm(hidden)
+    forward = norms.fused_forward(norm)
+    with torch.inference_mode(decodes):
+        found, own = forward(hidden), norm(hidden)
     assert found.dtype == own.dtype
     assert_near(found.float(), own.float(), 1e-2)
+
+
+@pytest.mark.parametrize("spread", [0.0, 1e-3, 1.0, 1e4])
+def test_a_token_decoded_on_a_cpu_is_normed_without_torchs_operator(spread, monkeypatch):
+    norm = trained(tiny.model("llama", "eager")).model.norm
+    forward, hidden = norms.fused_forward(norm), (spread * torch.randn(32, 5)).T[:, None]
+    monkeypatch.delenv("REGRAFT_AS_GPU", raising=False)
+    monkeypatch.setattr(torch, "rms_norm", None)
+    with torch.inference_mode():
+        torch.testing.assert_close(forward(hidden), norm(hidden))
 
 
 @pytest.mark.parametrize(

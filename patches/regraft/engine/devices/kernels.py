@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regraft.engine.devices.abilities import stands_in
+from regraft.engine.devices.abilities import is_host, stands_in
 
 _library = torch.library.Library("regraft", "FRAGMENT")
 
@@ -71,6 +71,9 @@ def _without_autocast(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def rms_norm(hidden: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
     """One kernel each way on CUDA from torch 2.9. The arithmetic is float32, whatever the tensors' type."""
+    if torch.is_inference_mode_enabled() and is_host(hidden.device):
+        # On a decoded token, the stand-in's four operations start faster than those of torch's CPU norm.
+        return _rms_norm(hidden.contiguous(), weight, epsilon)
     with torch._C._DisableAutocast():  # it would make a float32 copy first
         if not stands_in(hidden.device):
             return torch.rms_norm(hidden, hidden.shape[-1:], weight, epsilon)
