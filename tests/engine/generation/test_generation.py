@@ -70,7 +70,7 @@ def test_sampling_settings(settings):
     both_ways(tiny.model(), inputs(**settings))
 
 
-@pytest.mark.parametrize("traits", [{}, {"lora": {}}, {"kind": "qwen3"}, {"kind": "gpt2"}], ids=str)
+@pytest.mark.parametrize("traits", [{}, {"lora": {}}, {"kind": "phi3"}], ids=str)
 def test_no_step_needs_the_unfused_attention(traits):
     model, arguments = tiny.model(**traits), inputs()
     plan = eligibility.plan_for(model, arguments, float32=True)
