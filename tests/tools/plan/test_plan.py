@@ -166,9 +166,10 @@ def test_fused_experts_stay_unquantised_and_other_formats_are_refused():
 @pytest.mark.parametrize(
     ("options", "bytes_a_logit"), [(LORA, 8), ("--set use_peft=true --set bf16=false", 4)]
 )
-def test_a_cpus_tile_of_logits_is_counted_with_its_copies(options, bytes_a_logit):
-    sizes = SIZES | {"hidden_size": 56, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 8192}
-    transformers.Qwen2Config(**sizes).save_pretrained("model")
+@pytest.mark.parametrize("vocabulary", [8192, 151936])
+def test_a_cpus_tile_of_logits_is_counted_with_its_copies(vocabulary, options, bytes_a_logit):
+    sizes = SIZES | {"hidden_size": 56, "intermediate_size": 64, "num_hidden_layers": 2}
+    transformers.Qwen2Config(**sizes | {"vocab_size": vocabulary}).save_pretrained("model")
     found = plan(f"--trainer dpo {options} --set use_cpu=true --prompt-length 8 --completion-length 32")
     assert found["parts"]["head"] == bytes_a_logit * 256 * 8192
 

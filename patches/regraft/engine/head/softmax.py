@@ -56,7 +56,7 @@ def statistics(
     picked = logits.sub_(top[:, None]).gather(1, index)[:, 0]
     if "is_top1" in extras:
         values["is_top1"] = _is_first_top(logits, targets, picked)
-    weights, weighted = _exp_and_weighted_sum(logits) if "entropy" in extras else (logits.exp_(), None)
+    weights, weighted = exp_and_weighted_sum(logits) if "entropy" in extras else (logits.exp_(), None)
     total = weights.sum(-1)
     log_total = total.log()
     values |= {"log_probs": picked - log_total, "log_normaliser": top + log_total}
@@ -102,7 +102,7 @@ def _is_first_top(lowered: Tensor, targets: Tensor, picked: Tensor) -> Tensor:
     return hits
 
 
-def _exp_and_weighted_sum(logits: Tensor) -> tuple[Tensor, Tensor]:
+def exp_and_weighted_sum(logits: Tensor) -> tuple[Tensor, Tensor]:
     """`exp(logits)`, and each row's sum of `logits * exp(logits)`. The logits are overwritten."""
     if devices.acts_as_gpu(logits.device):
         weights = logits.exp()

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from regraft.engine import devices
 from regraft.engine.attention import masks
-from regraft.engine.head import support
+from regraft.engine.head import cpu_blocks, support
 from regraft.engine.head.projection import SLICE, Projection, add_product
 from regraft.engine.head.softmax import LogitTransform, Request, Values
 
@@ -19,7 +19,7 @@ _FLOAT16_GAIN = 1024.0
 
 def tile_rows(vocabulary: int, device: torch.device, tokens: int) -> int:
     if not devices.acts_as_gpu(device):  # near the cache's size, with rows enough to repay reading weights
-        return max(32, 2**21 // vocabulary)
+        return max(48, 2**21 // vocabulary)
     # As many logits as TRL's own fused head holds, in blocks of 128 rows. For a large batch that is hundreds
     # of rows, where an H100's products are bound by arithmetic. A small batch takes under a dozen tiles.
     return max(128, min(tokens, 4096) * SLICE // vocabulary // 128 * 128)
@@ -91,16 +91,22 @@ class _LinearHead(torch.autograd.Function):
         ctx.recomputes = request.entropy_gradient or any(ctx.needs_input_grad[1:3])
         at_once = differentiable and ctx.needs_input_grad[0] and not ctx.recomputes
         gain = (_FLOAT16_GAIN if dtype == torch.float16 else 1.0) if at_once else None
-        # Stock's peak holds a trained weight's float32 gradient, which does not exist yet.
-        room = request.room + (4 * weight.numel() if differentiable and ctx.needs_input_grad[1] else 0)
-        projection, parts = Projection(weight, bias, dtype, room), []
-        jacobian = hidden.new_empty(hidden.shape if at_once else 0, dtype=dtype)
-        for tile, raw in _tiles(hidden.to(dtype), projection, request):
-            part, slope = support.statistics(raw, targets[tile], transform, request, gain)
-            parts.append(part)
-            if slope is not None:
-                projection.backward(slope.to(dtype), out=jacobian[tile])
-            del slope
+        jacobian, parts = hidden.new_empty(hidden.shape if at_once else 0, dtype=dtype), []
+        if targets.ndim == 1 and cpu_blocks.serves(len(weight), hidden.device, dtype):
+            for start in range(0, len(hidden), cpu_blocks.ROWS):
+                tile = slice(start, start + cpu_blocks.ROWS)
+                inputs = hidden[tile].to(dtype), weight, bias, targets[tile], transform, request
+                parts.append(cpu_blocks.statistics(*inputs, jacobian[tile] if at_once else None))
+        else:
+            # Stock's peak holds a trained weight's float32 gradient, which does not exist yet.
+            room = request.room + (4 * weight.numel() if differentiable and ctx.needs_input_grad[1] else 0)
+            projection = Projection(weight, bias, dtype, room)
+            for tile, raw in _tiles(hidden.to(dtype), projection, request):
+                part, slope = support.statistics(raw, targets[tile], transform, request, gain)
+                parts.append(part)
+                if slope is not None:
+                    projection.backward(slope.to(dtype), out=jacobian[tile])
+                del slope
         ctx.save_for_backward(*((hidden, weight, bias) if ctx.recomputes else (jacobian,)))
         ctx.gain = gain
         values.update(_joined(parts))

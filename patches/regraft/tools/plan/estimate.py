@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from regraft.engine.head import projection, tiled_head
+from regraft.engine.head import cpu_blocks, projection, tiled_head
 from regraft.engine.scoring import costs
 from regraft.tools.plan.settings import DTYPE_BYTES, Settings
 from regraft.tools.plan.shape import Shape
@@ -272,8 +272,13 @@ class _Step:
         # trained head's softmax, or else their gradient, narrowed again for the product.
         widened, narrowed = (0, 0) if self.computed == 4 else (4, self.computed)
         copies = widened + (4 if trained else narrowed) if on_cpu else 0
-        room = self._sizes().freed(self.padded, self.tokens, with_gradients=True) - self._lent_keys()
         row = shape.hidden * self.computed
+        dtype = getattr(torch, self.settings.compute_dtype)
+        # A trained head's backward pass takes whole rows.
+        if not trained and cpu_blocks.serves(shape.vocabulary, self.device, dtype):
+            logits = min(self.scored, cpu_blocks.ROWS) * (self.computed + copies)
+            return cpu_blocks.COLUMNS * (logits + (row if self.computed != self.stored else 0))
+        room = self._sizes().freed(self.padded, self.tokens, with_gradients=True) - self._lent_keys()
         cast = projection.cast_rows(shape.vocabulary, row, self.device, room) * row
         gradient = 4 * shape.vocabulary * shape.hidden if trained else 0  # it adds up in float32
         tile = shape.vocabulary * rows * (self.computed + copies)
