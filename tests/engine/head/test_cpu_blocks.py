@@ -33,7 +33,7 @@ def head(hidden, weight, bias, targets, transform=None, request=None):
 def plain(hidden, weight, bias, targets, transform=None, temperature=1.0):
     hidden = hidden.clone().requires_grad_()
     raw = torch.nn.functional.linear(hidden, weight, bias)
-    logits = (transform or LogitTransform())(raw.to(hidden.dtype)) / temperature
+    logits = (transform or LogitTransform())(raw) / temperature
     log_probs = logits.log_softmax(1)
     picked = log_probs.gather(1, targets[:, None])[:, 0]
     return {
@@ -64,11 +64,21 @@ def test_any_shape_and_request_gives_the_values_of_the_full_logits(seed, small_b
     assert sum(tiles) == rows and max(tiles) <= 8
 
 
-def test_of_logits_that_tie_across_blocks_only_the_first_is_the_top_one(small_blocks, tiles):
+@pytest.mark.parametrize("top", [1.0, torch.inf])
+def test_of_logits_that_tie_across_blocks_only_the_first_is_the_top_one(top, small_blocks, tiles):
     bias = torch.zeros(50).index_fill_(0, torch.tensor([20, 25, 40]), 1.0)
-    found = head(torch.ones(4, 2), torch.zeros(50, 2), bias, torch.tensor([0, 20, 25, 40]))
-    assert found["top_token"].tolist() == [20] * 4
-    assert found["is_top1"].tolist() == [False, True, False, False] and tiles == [4]
+    bias[20] = top
+    inputs = torch.ones(4, 2), torch.zeros(50, 2), bias, torch.tensor([0, 20, 25, 40])
+    for name, wanted in ("top_token", [20] * 4), ("is_top1", [False, True, False, False]):
+        assert head(*inputs, request=Request(extras=frozenset({name})))[name].tolist() == wanted
+    assert tiles == [4, 4]
+
+
+@pytest.mark.parametrize("token", [0, 20, 49])
+def test_a_logit_that_is_no_number_shows_in_every_value(token, small_blocks, tiles):
+    bias = torch.zeros(50).index_fill_(0, torch.tensor(token), torch.nan)
+    found = head(torch.ones(1, 2), torch.ones(50, 2), bias, torch.tensor([30]))
+    assert all(value.isnan().all() for value in found.values() if value.is_floating_point()) and tiles == [1]
 
 
 @pytest.mark.parametrize("mask", [-torch.inf, torch.finfo(torch.float32).min, -1e9])
@@ -91,14 +101,16 @@ def test_a_target_outside_the_vocabulary_is_refused(target, small_blocks, tiles)
 
 
 @pytest.mark.parametrize("sure", [False, True])
-def test_bfloat16_is_as_close_to_float32_as_plain_autograd(sure, tiles):
+def test_half_precision_weights_may_be_projected_in_float32(sure, tiles):
     torch.manual_seed(0)
-    weight, targets = torch.randn(20000, 64) / 8, torch.randint(20000, (64,))
-    inputs = (weight[targets] * 18 if sure else torch.randn(64, 64)), weight, None, targets
-    exact = plain(*inputs)["gradient"]
+    weight, bias = (torch.randn(20000, 64) / 8).bfloat16(), torch.randn(20000).bfloat16()
+    targets = torch.randint(20000, (64,))
+    hidden = weight[targets].float() * 18 if sure else torch.randn(64, 64)
     with torch.autocast("cpu", torch.bfloat16):
-        ours, theirs = head(*inputs)["gradient"], plain(*inputs)["gradient"]
-    assert 0 < (ours - exact).norm() <= 1.05 * (theirs - exact).norm() and tiles == [64]
+        found = head(hidden, weight, bias, targets, request=Request(float32=True))
+    wanted = plain(hidden.double(), weight.double(), bias.double(), targets)
+    torch.testing.assert_close(found, {x: wanted[x].float() for x in found}, atol=1e-5, rtol=1e-6)
+    assert tiles == [64]
 
 
 def test_a_trained_head_gets_its_gradient(small_blocks, tiles):
@@ -118,12 +130,12 @@ def test_nothing_as_wide_as_the_vocabulary_is_made(tiles):
     assert tiles == [256, 44]
 
 
-@pytest.mark.parametrize("case", ["gpu", "float16", "support", "narrow"])
+@pytest.mark.parametrize("case", ["gpu", "half", "support", "narrow"])
 def test_other_heads_take_whole_rows(case, small_blocks, tiles, monkeypatch):
     monkeypatch.setenv("REGRAFT_AS_GPU", str(int(case == "gpu")))
     vocabulary, targets = 16 if case == "narrow" else 50, torch.arange(3)
     if case == "support":
         targets = support.attach(targets, torch.arange(6).view(3, 2), vocabulary)
-    with torch.autocast("cpu", torch.float16, enabled=case == "float16"):
+    with torch.autocast("cpu", torch.bfloat16, enabled=case == "half"):
         found = head(torch.randn(3, 6), torch.randn(vocabulary, 6), None, targets)
     assert found["log_probs"].shape == (3,) and not tiles

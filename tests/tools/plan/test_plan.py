@@ -164,14 +164,21 @@ def test_fused_experts_stay_unquantised_and_other_formats_are_refused():
 
 
 @pytest.mark.parametrize(
-    ("options", "bytes_a_logit"), [(LORA, 8), ("--set use_peft=true --set bf16=false", 4)]
+    ("options", "vocabulary", "size"),
+    [
+        (LORA, 8192, 8 * 256 * 8192),
+        ("--set bf16=false", 8192, 4 * 256 * 8192),
+        (LORA, 151936, 8 * 48 * 151936),
+        ("--set bf16=false", 151936, 4 * 256 * 8192),
+        ("--set bf16=false --set lora_target_modules=lm_head", 151936, 4 * 48 * 151936),
+    ],
 )
-@pytest.mark.parametrize("vocabulary", [8192, 151936])
-def test_a_cpus_tile_of_logits_is_counted_with_its_copies(vocabulary, options, bytes_a_logit):
+def test_a_cpus_tile_of_logits_is_counted_with_its_copies(options, vocabulary, size):
     sizes = SIZES | {"hidden_size": 56, "intermediate_size": 64, "num_hidden_layers": 2}
     transformers.Qwen2Config(**sizes | {"vocab_size": vocabulary}).save_pretrained("model")
-    found = plan(f"--trainer dpo {options} --set use_cpu=true --prompt-length 8 --completion-length 32")
-    assert found["parts"]["head"] == bytes_a_logit * 256 * 8192
+    options += " --set use_peft=true --set use_cpu=true"
+    found = plan(f"--trainer dpo {options} --prompt-length 8 --completion-length 32")
+    assert found["parts"]["head"] == size
 
 
 def test_hybrids_and_vision_models_count_a_shared_prompt_once():

@@ -1,6 +1,6 @@
 """A wide head on a CPU, read in blocks of the vocabulary with a running softmax.
 
-A tile as wide as the vocabulary has too few rows to repay reading the weight, and still outgrows the cache.
+A tile as wide as the vocabulary has too few rows to repay reading the weight, and is still large.
 """
 
 import torch
@@ -13,9 +13,9 @@ from regraft.engine.head.softmax import LogitTransform, Request, Values
 ROWS, COLUMNS = 256, 8192
 
 
-def serves(vocabulary: int, device: torch.device, dtype: torch.dtype) -> bool:
-    """Not float16, whose range is too narrow for a block's sums before they are normalised."""
-    return vocabulary > COLUMNS and dtype != torch.float16 and not devices.acts_as_gpu(device)
+def serves(vocabulary: int, device: torch.device, itemsize: int) -> bool:
+    """Not in half precision, which would round the two terms of the gradient before they cancel."""
+    return vocabulary > COLUMNS and itemsize >= 4 and not devices.acts_as_gpu(device)
 
 
 def statistics(
@@ -27,12 +27,13 @@ def statistics(
     request: Request,
     jacobian: Tensor | None,
 ) -> Values:
-    """As `softmax.statistics`, with products in `hidden`'s type. `jacobian` gets `d log_probs / d hidden`."""
+    """As `softmax.statistics`, with products in `hidden`'s type. `jacobian` gets `d log_probs / d hidden`.
+
+    That is `(1 - p) * slope * weight` of the target, less `p * slope * weight` of every other token.
+    """
     of_targets = weight.index_select(0, targets).to(hidden.dtype)  # refuses a target that no block holds
-    sums = _RunningSoftmax(hidden, request.extras)
-    picked, target_slopes = torch.empty_like(sums.top), torch.empty_like(sums.top)
-    of_others = torch.zeros_like(hidden, dtype=picked.dtype)
-    buffer = hidden.new_empty(len(hidden) * COLUMNS)
+    of_others, picked = torch.zeros_like(hidden), hidden.new_empty(len(hidden))
+    sums, buffer = _RunningSoftmax(hidden, request.extras), hidden.new_empty(len(hidden) * COLUMNS)
     for start in range(0, len(weight), COLUMNS):
         block = weight[start : start + COLUMNS].to(hidden.dtype)
         raw = buffer[: len(hidden) * len(block)].view(len(hidden), len(block))
@@ -44,38 +45,39 @@ def statistics(
         rows = ((start <= targets) & (targets < start + COLUMNS)).nonzero()[:, 0]
         own = rows, targets[rows] - start
         picked[rows] = logits[own]
-        weights, fade = sums.add(logits, start)
+        odds, fade = sums.add(logits, start)
         if jacobian is not None:
-            # The target stays out of the product, which would round away what a sure token lacks to one.
-            weights[own] = 0
+            odds[own] = 0
+            of_others *= fade[:, None]
             if isinstance(slope, Tensor):
-                weights *= slope
-            target_slopes[rows], factor = (slope[own], 1.0) if isinstance(slope, Tensor) else (slope, slope)
-            of_others.mul_(fade[:, None]).add_(weights.to(hidden.dtype) @ block, alpha=factor)
+                of_targets[rows] *= slope[own][:, None]
+                of_others.addmm_(odds.mul_(slope), block)
+            else:
+                of_targets[rows] *= slope
+                of_others.addmm_(odds, block, alpha=slope)
+        del block, slope
     values = sums.values(picked, targets, len(weight))
     if jacobian is not None:
-        lack = -values["log_probs"].expm1() * target_slopes
-        jacobian.copy_(of_targets * lack[:, None] - of_others / sums.total[:, None])
+        jacobian.copy_(of_targets * -values["log_probs"].expm1()[:, None] - of_others / sums.total[:, None])
     return values
 
 
 class _RunningSoftmax:
-    """Each row's sums over the blocks so far, of weights `exp(logit - top)`."""
+    """Each row's sums over the blocks so far, of each token's odds against the top one."""
 
     def __init__(self, hidden: Tensor, extras: frozenset[str]) -> None:
-        dtype = torch.promote_types(hidden.dtype, torch.float32)
         self._extras = extras
-        # Finite, so that a first block that is wholly masked has weights of zero.
-        self.top = hidden.new_full((len(hidden),), torch.finfo(dtype).min, dtype=dtype)
+        # Finite, so that a first block that is wholly masked has odds of zero.
+        self.top = hidden.new_full((len(hidden),), torch.finfo(hidden.dtype).min)
         self.total, self._weighted, self._squares, self._logits = self.top.new_zeros(4, len(hidden))
         self._top_token = torch.zeros_like(self.top, dtype=torch.long)
 
     def add(self, logits: Tensor, start: int) -> tuple[Tensor, Tensor]:
-        """The block's weights, in its logits' place, and the factor by which earlier weights have shrunk."""
+        """The block's odds, in its logits' place, and the factor by which earlier odds have shrunk."""
         top = torch.maximum(self.top, logits.amax(-1))
         rise, self.top = top - self.top, top
         if self._extras & {"top_token", "is_top1"}:  # a CPU's argmax is slow, and few rows have a new top
-            rows = rise.nonzero()[:, 0]
+            rows = (rise > 0).nonzero()[:, 0]
             self._top_token[rows] = logits[rows].argmax(-1) + start
         if "mean_logits" in self._extras:
             self._logits += logits.sum(-1)
@@ -83,14 +85,14 @@ class _RunningSoftmax:
         self.total *= fade
         logits.sub_(top[:, None])
         if "entropy" in self._extras:
-            weights, weighted = softmax.exp_and_weighted_sum(logits)
+            odds, weighted = softmax.exp_and_weighted_sum(logits)
             self._weighted = self._weighted * fade - self.total * rise + weighted
         else:
-            weights = logits.exp_()
-        self.total += weights.sum(-1)
+            odds = logits.exp_()
+        self.total += odds.sum(-1)
         if "log_sum_sq_probs" in self._extras:
-            self._squares = self._squares * fade**2 + torch.linalg.vector_norm(weights, dim=-1) ** 2
-        return weights, fade
+            self._squares = self._squares * fade**2 + torch.linalg.vector_norm(odds, dim=-1) ** 2
+        return odds, fade
 
     def values(self, picked: Tensor, targets: Tensor, vocabulary: int) -> Values:
         log_total = self.total.log()

@@ -92,7 +92,7 @@ class _LinearHead(torch.autograd.Function):
         at_once = differentiable and ctx.needs_input_grad[0] and not ctx.recomputes
         gain = (_FLOAT16_GAIN if dtype == torch.float16 else 1.0) if at_once else None
         jacobian, parts = hidden.new_empty(hidden.shape if at_once else 0, dtype=dtype), []
-        if targets.ndim == 1 and cpu_blocks.serves(len(weight), hidden.device, dtype):
+        if targets.ndim == 1 and cpu_blocks.serves(len(weight), hidden.device, dtype.itemsize):
             for start in range(0, len(hidden), cpu_blocks.ROWS):
                 tile = slice(start, start + cpu_blocks.ROWS)
                 inputs = hidden[tile].to(dtype), weight, bias, targets[tile], transform, request

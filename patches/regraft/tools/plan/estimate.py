@@ -266,19 +266,17 @@ class _Step:
         if not self.passes.has_head:
             return 0
         shape, on_cpu, trained = self.shape, self.settings.use_cpu, self.weights.trains_head
+        is_frozen = not (trained or self.weights.adapts_head)
+        if is_frozen and cpu_blocks.serves(shape.vocabulary, self.device, self.computed):
+            return min(self.scored, cpu_blocks.ROWS) * cpu_blocks.COLUMNS * self.computed
         own = self.scored // 2 if self.joins else self.scored
         rows = min(self.scored, tiled_head.tile_rows(shape.vocabulary, self.device, own))
         # Triton's kernel works in place. Torch widens the logits to float32. Beside them it then holds a
         # trained head's softmax, or else their gradient, narrowed again for the product.
         widened, narrowed = (0, 0) if self.computed == 4 else (4, self.computed)
         copies = widened + (4 if trained else narrowed) if on_cpu else 0
-        row = shape.hidden * self.computed
-        dtype = getattr(torch, self.settings.compute_dtype)
-        # A trained head's backward pass takes whole rows.
-        if not trained and cpu_blocks.serves(shape.vocabulary, self.device, dtype):
-            logits = min(self.scored, cpu_blocks.ROWS) * (self.computed + copies)
-            return cpu_blocks.COLUMNS * (logits + (row if self.computed != self.stored else 0))
         room = self._sizes().freed(self.padded, self.tokens, with_gradients=True) - self._lent_keys()
+        row = shape.hidden * self.computed
         cast = projection.cast_rows(shape.vocabulary, row, self.device, room) * row
         gradient = 4 * shape.vocabulary * shape.hidden if trained else 0  # it adds up in float32
         tile = shape.vocabulary * rows * (self.computed + copies)

@@ -68,10 +68,6 @@ class Settings:
         return self.bf16 or self.fp16
 
     @property
-    def compute_dtype(self) -> str:
-        return "float16" if self.fp16 else "bfloat16" if self.bf16 else self.dtype
-
-    @property
     def generated_rows(self) -> int:
         steps = self.steps_per_generation or self.gradient_accumulation_steps
         return self.generation_batch_size or self.per_device_train_batch_size * steps

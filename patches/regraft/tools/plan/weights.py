@@ -23,6 +23,7 @@ class Weights:
     largest_trained_bytes: int
     adapted: int  # the weights that have an adapter
     trains_head: bool
+    adapts_head: bool
 
 
 def load_config(model: str, revision: str | None = None) -> Any:
@@ -109,6 +110,7 @@ def weigh(model: Any, settings: Settings, scores_rows: bool) -> Weights:
         largest_trained_bytes=max(sizes),
         adapted=sum(layer.weight.numel() for layer in adapted if hasattr(layer, "weight")),
         trains_head=head is not None and (not settings.use_peft or hasattr(head, "modules_to_save")),
+        adapts_head=hasattr(head, "lora_A"),
     )
 
 
