@@ -30,7 +30,7 @@ def tests(session: nox.Session) -> None:
 
 @nox.session
 def smoke(session: nox.Session) -> None:
-    """Train stock and patched on real TRL releases and record the results. See `-- --help`."""
+    """Train stock and patched on real TRL releases. See `-- --help`."""
     run_tool(session, "smoke", *session.posargs)
 
 

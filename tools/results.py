@@ -1,13 +1,15 @@
 """Training results, as they are stored in matrix/training/."""
 
 import json
+import subprocess
+import tomllib
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 from packaging.version import Version
 
-from regraft_compat.checks import staleness
+from regraft_compat.checks.training import OWN_RESULT
 from tools import ROOT
 
 RESULTS = ROOT / "matrix" / "training"
@@ -27,9 +29,22 @@ def recorded_cases(junit: Path) -> list[dict[str, Any]]:
     return cases
 
 
-def write(path: Path, versions: dict[str, str], code: str, passed: bool, cases: list[dict[str, Any]]) -> None:
-    """One case a line, so that a change reads well in a diff. `code` is a digest of regraft's."""
-    head = json.dumps({"schema": SCHEMA, "versions": versions, staleness.KEY: code, "passed": passed})
+def maker() -> dict[str, str]:
+    """regraft's version and commit. The commit ends in "-dirty" if code or tests have uncommitted edits."""
+
+    def git(*arguments: str) -> str:
+        return subprocess.check_output(["git", *arguments], cwd=ROOT, text=True).strip()
+
+    edits = git("status", "--porcelain", "--", "patches", "tests/parity", ":!*.json")
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["version"]
+    return {OWN_RESULT: version, "commit": git("rev-parse", "--short", "HEAD") + "-dirty" * bool(edits)}
+
+
+def write(
+    path: Path, versions: dict[str, str], made_by: dict[str, str], passed: bool, cases: list[dict[str, Any]]
+) -> None:
+    """One case a line, so that a change reads well in a diff."""
+    head = json.dumps({"schema": SCHEMA, "versions": versions, **made_by, "passed": passed})
     rows = ",\n".join(f"  {json.dumps(case)}" for case in cases)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(f'{head[:-1]}, "cases": [\n{rows}\n]}}\n', "utf-8")

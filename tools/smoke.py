@@ -1,4 +1,4 @@
-"""Train stock and patched in one environment per TRL release, and record the results."""
+"""Train stock and patched in one environment per TRL release."""
 
 import os
 import re
@@ -15,7 +15,6 @@ from packaging.utils import canonicalize_name
 
 from regraft.core import caps
 from regraft.upstream.bodies.installed import TRUST
-from regraft_compat.checks import staleness
 from tools import ROOT, results
 from tools.environments import Environment
 from tools.locks import TORCH, lock_file, locked_releases, resolve
@@ -46,7 +45,7 @@ _TIME_LIMIT = 3600  # seconds; a deadlock must end
 @dataclass(frozen=True)
 class Plan:
     suites: tuple[str, ...]
-    folder: Path
+    folder: Path | None  # where to record the results
     companions: tuple[str, ...] = ()
     newest: bool = False
     tests: tuple[str, ...] = ()
@@ -93,7 +92,8 @@ def _pinned(lines: str) -> dict[str, str]:
 def _run_suite(
     environment: Environment, suite: str, versions: dict[str, str], plan: Plan
 ) -> tuple[bool, str]:
-    code, arguments = staleness.training_code(), [f"tests/parity/test_{suite}.py"]
+    made_by = results.maker() if plan.folder else {}
+    arguments = [f"tests/parity/test_{suite}.py"]
     if suite == "release":
         arguments += [*plan.tests, "-m", "not slow"]
     elif suite == "random":
@@ -117,8 +117,9 @@ def _run_suite(
             passed, output = False, f"no end after {_TIME_LIMIT} s"
         cases = results.recorded_cases(junit) if junit.is_file() else []
     passed = passed and bool(cases)
-    path = plan.folder / SUITES[suite] / f"{environment.folder.name}.json"
-    results.write(path, versions, code, passed, cases)
+    if plan.folder:
+        path = plan.folder / SUITES[suite] / f"{environment.folder.name}.json"
+        results.write(path, versions, made_by, passed, cases)
     return passed, output
 
 
@@ -151,7 +152,7 @@ def _check_pins(_: object, __: object, pins: tuple[str, ...]) -> tuple[str, ...]
 )
 @click.option("--cases", type=click.IntRange(1), default=CASES, help="Of the random suite, for each release.")
 @click.option("--seed", type=int, default=0, help="Of the random suite.")
-@click.option("--results", "folder", type=Path, default=results.RESULTS, help="Where to write the results.")
+@click.option("--results", "folder", type=Path, help="Record the results in this folder.")
 @click.option("--install-only", is_flag=True, help="Make the environments and stop.")
 @click.option("--jobs", type=click.IntRange(1), default=min(4, os.cpu_count() or 1), help="Releases at once.")
 def main(
@@ -162,7 +163,7 @@ def main(
     tests: tuple[str, ...],
     cases: int,
     seed: int,
-    folder: Path,
+    folder: Path | None,
     install_only: bool,
     jobs: int,
 ) -> None:
@@ -170,7 +171,7 @@ def main(
     if tests and "release" not in suites:
         raise click.UsageError("--tests run with the release suite: add --suite release")
     chosen = _expand(releases)
-    plan = Plan(() if install_only else suites, folder.resolve(), companions, newest, tests, cases, seed)
+    plan = Plan(() if install_only else suites, folder, companions, newest, tests, cases, seed)
     with ThreadPoolExecutor(jobs) as pool:
         outcomes = list(pool.map(lambda release: run_release(release, plan), chosen))
     failed = [release for release, passed in zip(chosen, outcomes, strict=True) if not passed]

@@ -11,7 +11,6 @@ import click
 
 from regraft.trainers import TRAINERS
 from regraft.upstream.bodies import trained
-from regraft_compat.checks.staleness import is_stale
 from regraft_compat.errors import Unavailable
 from tools import ROOT, results
 from tools.bodies import trained_digests
@@ -27,9 +26,10 @@ def releases() -> str:
         versions = [_release(result), *(result["versions"][package] for package in results.STACK[1:])]
         cells = [_release_cell(result, trainer) for trainer in TRAINERS]
         error = max((case.get("error", 0) for case in result["cases"]), default=0)
-        row = [*versions, *cells, f"{error:.0e}" if result["passed"] else "**failed**"]
+        row = [*versions, *cells, f"{error:.0e}" if result["passed"] else "**failed**", _commit(result)]
         (others if "+" in name else locked).append(row)
-    header = ["TRL", *results.STACK[1:], *(spec.title for spec in TRAINERS.values()), "Update error"]
+    titles = (spec.title for spec in TRAINERS.values())
+    header = ["TRL", *results.STACK[1:], *titles, "Update error", "Commit"]
     tables = _sections({"With the companions of its day": locked, "With other companions": others}, header)
     return "\n".join([tables, *_random_combinations()])
 
@@ -43,13 +43,19 @@ def _random_combinations() -> list[str]:
             sum(not case["passed"] for case in cases),
             max(c.get("error", 0) for c in [*cases, {}]),
         )
-        rows.append([_release(result), str(len(cases)), str(packed), str(failed), f"{error:.0e}"])
-    header = ["TRL", "Combinations", "Packed throughout", "Failed", "Update error"]
+        rows.append(
+            [_release(result), str(len(cases)), str(packed), str(failed), f"{error:.0e}", _commit(result)]
+        )
+    header = ["TRL", "Combinations", "Packed throughout", "Failed", "Update error", "Commit"]
     return [_sections({"Random combinations": rows}, header)] if rows else []
 
 
 def _release(result: results.Result) -> str:
-    return result["versions"]["trl"] + " (stale)" * is_stale(result)
+    return str(result["versions"]["trl"])
+
+
+def _commit(result: results.Result) -> str:
+    return str(result.get("commit", "not recorded"))
 
 
 def _release_cell(result: results.Result, trainer: str) -> str:

@@ -23,8 +23,8 @@ jobs:
             arguments: tests -- tests/parity/test_families.py -m "slow or not slow" --as-gpu
           - name: options as on a GPU
             arguments: tests -- tests/parity/test_options.py -m "slow or not slow" --as-gpu
-          - name: one release of each era
-            arguments: smoke
+          - name: every release
+            arguments: smoke -- all
           - name: two ranks under DeepSpeed
             arguments: smoke -- 1.20.0 --with deepspeed==0.20.3 --tests tests/parity/test_distributed.py
           - name: 300 random combinations

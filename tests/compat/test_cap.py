@@ -6,7 +6,7 @@ import pytest
 from packaging.version import Version
 
 from compat import upstream
-from regraft_compat.checks import staleness, training
+from regraft_compat.checks import training
 from regraft_compat.project.config import for_checking, shipped_matrix
 
 PYPROJECT = """\ufeff[project]
@@ -178,20 +178,23 @@ def test_regrafts_further_suites_count_against_a_release_and_never_for_it(tmp_pa
     for name, passed in outcomes.items():
         result = {"schema": 1, "versions": {"trl": name[-3:]}, "passed": passed}
         (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / f"{name}.json").write_text(
-            json.dumps(result | {staleness.KEY: staleness.training_code()})
-        )
+        (tmp_path / f"{name}.json").write_text(json.dumps(result))
     trained = training.read(config, "trl", print)
     assert trained.passed == trained.failed == {Version("1.0")}
 
 
-def test_a_result_that_other_regraft_code_made_is_stale(tmp_path):
+def test_regrafts_own_results_count_whichever_code_made_them(tmp_path):
     config = replace(for_checking(start=tmp_path), training=tmp_path)
-    for version, code in {"1.0": staleness.training_code(), "1.1": "older"}.items():
-        result = {"schema": 1, "versions": {"trl": version}, "passed": True, staleness.KEY: code}
+    makers = {
+        "1.0": {},
+        "1.1": {"regraft": "3fdacb9264a82ebe"},
+        "1.2": {"regraft": "0.2.0", "commit": "d9697c1"},
+    }
+    for version, maker in makers.items():
+        result = {"schema": 1, "versions": {"trl": version}, "passed": True, **maker}
         (tmp_path / f"trl-{version}.json").write_text(json.dumps(result))
     trained = training.read(config, "trl", pytest.fail)
-    assert (trained.passed, trained.stale) == ({Version("1.0")}, {Version("1.1")})
+    assert (trained.passed, trained.stale) == (set(map(Version, makers)), set())
 
 
 POETRY = "[tool.poetry.dependencies]\n"

@@ -10,7 +10,6 @@ from typing import Any
 
 from packaging.version import Version
 
-from regraft_compat.checks import staleness
 from regraft_compat.errors import BadUsage
 from regraft_compat.project.config import Config, shipped_matrix
 from regraft_compat.project.files import read_text, replace_file
@@ -20,6 +19,7 @@ from regraft_compat.sources.files import Release
 
 _SCHEMA = 1
 _RUNS = "runs"
+OWN_RESULT = "regraft"  # a key that only regraft's own results have
 FURTHER_SUITES = ("families", "options", "random")  # regraft's own folders. They can only speak against
 
 
@@ -27,7 +27,7 @@ FURTHER_SUITES = ("families", "options", "random")  # regraft's own folders. The
 class Trained:
     passed: set[Version] = field(default_factory=set)
     failed: set[Version] = field(default_factory=set)
-    stale: set[Version] = field(default_factory=set)  # other code than today's passed with these
+    stale: set[Version] = field(default_factory=set)  # `cap --run` passed with these, on other code
 
     def proves(self, release: Release) -> bool:
         return public(release.version) in self.passed - self.failed
@@ -54,17 +54,15 @@ def read(config: Config, package: str, warn: Callable[[str], None]) -> Trained:
                 continue
             named = path.stem.rpartition("+")[2].startswith(f"{package}-")
             versions = {public(stated), *map(public, result.get("skipped", []) if named else [])}
-            if is_run := path.parent == config.training / _RUNS:
-                stale = result["source"] != source()
-            elif not config.is_regraft and (staleness.KEY in result or is_shipped):
+            is_run = path.parent == config.training / _RUNS
+            stale = is_run and result["source"] != source()
+            if not is_run and not config.is_regraft and (OWN_RESULT in result or is_shipped):
                 warn(f"{config.training} holds regraft's own training results, which do not count here")
                 continue
-            else:
-                stale = config.is_regraft and staleness.is_stale(result)
             if result["passed"] is True:
                 if is_run or path.parent == config.training:
                     (trained.stale if stale else trained.passed).update(versions)
-            elif named and not (stale and is_run):
+            elif named and not stale:
                 trained.failed |= versions
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise BadUsage(f"{path} is not a training result: {error!r}") from None
