@@ -85,8 +85,9 @@ def refuse_unread_blocks(
     prompts: Rows,
     completions: Any,
 ) -> None:
+    limit = trainer.max_completion_length
     for row, is_over, ids in zip(rows, overlong, next_ids, strict=True):
-        goes_on = not is_over and len(ids) - len(prompts[row]) < trainer.max_completion_length
+        goes_on = not is_over and (limit is None or len(ids) - len(prompts[row]) < limit)
         if goes_on:
             for message in completions[row]:
                 replies.refuse_incomplete(message.get("content"))

@@ -53,7 +53,9 @@ def _alignment(era: str, window: str, mask: str) -> Rule:
     )
 
 
-def _images(place: str, window: str, anchor: str, why: str, target: str = _SCORE) -> Rule:
+def _images(
+    place: str, window: str, anchor: str, why: str, target: str = _SCORE, inputs: str = "forward_kwargs"
+) -> Rule:
     return Rule(
         name=f"guards-images-{place}",
         target=target,
@@ -61,10 +63,26 @@ def _images(place: str, window: str, anchor: str, why: str, target: str = _SCORE
         anchor=anchor,
         replacement=(
             "_regraft.guards.check_images("
-            "self, prompt_completion_ids, prompt_ids.size(1), images, forward_kwargs)\n$MATCH"
+            f"self, prompt_completion_ids, prompt_ids.size(1), images, {inputs})\n$MATCH"
         ),
         why=why,
     )
+
+
+def _unprocessed_images(trainer: str, anchor: str) -> tuple[Rule, Rule]:
+    """The batch holds the images as they came, so their sizes are known only when a pass processes them."""
+    name, window = trainer.lower(), ">=1.21.0"
+    why = "A model that finds no placeholder may ignore the image."
+    target = f"trl.{trainer}Trainer._generate_and_score_completions"
+    sizes = Rule(
+        name=f"guards-images-{name}-sizes",
+        target=f"trl.{trainer}Trainer._get_per_token_logps_and_entropies",
+        window=window,
+        anchor="model_inputs.update(self._get_image_inputs($shown, $ids))",
+        replacement="$MATCH\n_regraft.guards.check_images(self, $ids, -logits_to_keep, $shown, model_inputs)",
+        why="A row with too few placeholders would take features from the next row's image.",
+    )
+    return _images(f"{name}-counts", window, anchor, why, target, inputs="{}"), sizes
 
 
 CHECKPOINTS = Patch(
@@ -174,13 +192,17 @@ ROLLOUTS = Patch(
     rules=(
         _images(
             "batch",
-            ">=0.24.0",
+            ">=0.24.0,<1.21.0",
             "generate_every = $_",
             "A model that finds no placeholder may ignore the image.",
         ),
         _images(
-            "tools", ">=1.1.0", "has_mismatch = True", "TRL would go on without any of the batch's images."
+            "tools",
+            ">=1.1.0,<1.21.0",
+            "has_mismatch = True",
+            "TRL would go on without any of the batch's images.",
         ),
+        *_unprocessed_images("GRPO", "generate_every = $_"),
         _alignment("single-turn", ">=0.25.0,<0.26.0", ""),
         _alignment("multi-turn", ">=0.26.0", ", tool_mask"),
         Rule(
@@ -204,11 +226,12 @@ RLOO_ROLLOUTS = Patch(
     rules=(
         _images(
             "rloo",
-            ">=1.0.0",
+            ">=1.0.0,<1.21.0",
             "old_logps = $_",
             "A model that finds no placeholder may ignore the image.",
             "trl.RLOOTrainer._generate_and_score_completions",
         ),
+        *_unprocessed_images("RLOO", "old_logps = $_"),
     ),
 )
 
