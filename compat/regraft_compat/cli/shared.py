@@ -78,6 +78,13 @@ def harness_command(
             show_envvar=True,
             help="Where releases and verdicts are kept.",
         )
+        @click.option(
+            "--send-credentials-to",
+            "hosts",
+            multiple=True,
+            metavar="HOST",
+            help="Let this host, which the project names, have variables and credentials. May be repeated.",
+        )
         @click.option("--offline", is_flag=True, help="Use only what is in the cache.")
         @click.option(
             "--timeout",
@@ -95,11 +102,14 @@ def harness_command(
             cache_dir: Path | None,
             offline: bool,
             timeout: float,
+            hosts: tuple[str, ...],
             **own: Any,
         ) -> None:
             gc.set_threshold(200_000, 20, 100)  # syntax trees are many small objects with no cycles
             try:
-                report = answer(Invocation(Access(index_url, cache_dir, offline, timeout), config), **own)
+                report = answer(
+                    Invocation(Access(index_url, cache_dir, offline, timeout, hosts), config), **own
+                )
                 for wanted, file in reports:
                     _write(file, click.unstyle(_rendered(name, wanted, report)))
             except (BadUsage, Unavailable, KeyboardInterrupt) as error:

@@ -37,6 +37,7 @@ class Config:
     pins: list[Pin] = field(default_factory=list)
     known: list[KnownBreak] = field(default_factory=list)
     upcoming: dict[str, list[str]] = field(default_factory=dict, kw_only=True)  # each package's branches
+    shipped_branches: set[str] = field(default_factory=set, kw_only=True)  # those that regraft lists
     scan: list[Path] = field(default_factory=list)
     exclude: list[str] = field(default_factory=list)
     configured: bool = False
@@ -132,7 +133,7 @@ def _defaults(matrix: Path, root: Path, declarations: Declarations) -> Config:
         root, root / RESULTS_FOLDER, declared=declared_windows(declarations), declarations=declarations
     )
     _read(config, read_toml(matrix / "packages.toml"), Place(matrix / "packages.toml"))
-    config.configured = False
+    config.configured, config.shipped_branches = False, set().union(*config.upcoming.values())
     return config
 
 

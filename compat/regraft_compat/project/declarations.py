@@ -9,8 +9,8 @@ from typing import Any, Literal
 from packaging.utils import canonicalize_name
 
 from regraft_compat.sources.catalog import parse_requirement
-from regraft_compat.sources.http import printable
 from regraft_compat.sources.settings import Settings
+from regraft_compat.sources.urls import printable
 from regraft_compat.versions import public_window
 
 Keys = tuple[str | int, ...]

@@ -9,7 +9,7 @@ import sys
 import sysconfig
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,10 @@ from regraft_compat.errors import BadUsage, Unavailable
 from regraft_compat.project.declarations import Line, Selection
 from regraft_compat.project.files import read_toml
 from regraft_compat.sources.catalog import Package
-from regraft_compat.sources.http import without_credentials
+from regraft_compat.sources.credentials import netrc_entries
 from regraft_compat.sources.index import Index
 from regraft_compat.sources.settings import Location
+from regraft_compat.sources.urls import without_credentials
 from regraft_compat.versions import alternatives
 
 _TAIL_BYTES, _TAIL_LINES = 1 << 14, 20
@@ -96,7 +97,8 @@ class Environment:
         name = self._package.name
         lines = list(dict.fromkeys(line for selection in selections for line in selection.lines))
         extras = sorted({extra for line in lines if line.name == name for extra in line.extras})
-        others = [line for line in lines if line.name != name]
+        expand = self._index.http.consent.expand  # uv would fill in any variable, for any host
+        others = [replace(line, url=expand(line.url)) for line in lines if line.name != name]
         needs = [
             f"{name}[{','.join(extras)}]=={version}",
             *(_text(line) for line in others if line.role == "requires"),
@@ -105,7 +107,7 @@ class Environment:
         project = {"name": "regraft-run", "version": "0", "dependencies": needs}
         document = {"project": project, "tool": {"uv": self._indexes | bounds}}
         (self._folder / "pyproject.toml").write_text(tomlkit.dumps(document), "utf-8")
-        unnamed = [self._located(entry) for selection in selections for entry in selection.unnamed]
+        unnamed = [self._located(expand(entry)) for selection in selections for entry in selection.unnamed]
         wanted = [*dict.fromkeys(filter(None, unnamed)), *filter(None, map(self._located, more))]
         here = ["--python", str(self._prefix)]
         dated = ["--exclude-newer", f"{day}T23:59:59Z"] if day else []
@@ -159,7 +161,7 @@ class Environment:
 
     def _describe_indexes(self) -> dict[str, Any]:
         """As `[tool.uv]`. Credentials go to uv in variables, so that no file has them."""
-        settings = self._index.settings
+        settings, consent = self._index.settings, self._index.http.consent
         entries: list[dict[str, Any]] = []
 
         def add(location: Location, **more: bool) -> str:
@@ -167,11 +169,15 @@ class Environment:
             entries.append(
                 {"name": name, "url": location.url, "format": "flat" if location.flat else "simple", **more}
             )
-            if location.credentials:
+            if login := consent.login(location.url, settings):
                 names = (f"UV_INDEX_{name.upper()}_{part}" for part in ("USERNAME", "PASSWORD"))
-                self._variables.update(zip(names, location.credentials, strict=True))
+                self._variables.update(zip(names, login, strict=True))
             return name
 
+        for location in settings.locations:
+            if location.withheld:
+                raise BadUsage(location.withheld)
+            consent.expand(location.url)  # uv would fill in any variable, for any host
         sources = {name: {"index": add(where, explicit=True)} for name, where in reversed(settings.pinned)}
         extra = [location for location in settings.extra if not location.flat]
         *first, last = dict.fromkeys([*settings.preferred, self._index.default, *extra])
@@ -182,7 +188,10 @@ class Environment:
             bundle = self._folder / "certificates.pem"
             bundle.write_bytes(b"\n".join(Path(path).read_bytes() for path in files))
             self._variables["SSL_CERT_FILE"] = str(bundle)
-        if settings.client_certificate:
+        self._variables.pop("SSL_CLIENT_CERT", None)
+        if "default" in netrc_entries():  # uv would give it to any host
+            self._variables["NETRC"] = os.devnull
+        if settings.client_certificate and consent.identifies("", settings):
             self._variables["SSL_CLIENT_CERT"] = os.path.abspath(settings.client_certificate)
         self._variables.pop("UV_FIND_LINKS", None)
         return {

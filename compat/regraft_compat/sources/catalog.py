@@ -19,6 +19,7 @@ from regraft_compat.parallel import in_parallel
 from regraft_compat.sources import local
 from regraft_compat.sources.cache import Cache, digest
 from regraft_compat.sources.files import Files, Release
+from regraft_compat.sources.http import Http
 from regraft_compat.sources.index import Archive, Index, settings_for
 from regraft_compat.sources.remote import RemoteFiles
 from regraft_compat.sources.settings import Settings
@@ -44,6 +45,7 @@ class Access:
     cache_dir: Path | None = None
     offline: bool = False
     timeout: float = 15
+    credential_hosts: tuple[str, ...] = ()  # that the user opts in to
     project: Settings = field(default_factory=Settings, repr=False)  # the indexes that the project names
 
 
@@ -53,8 +55,8 @@ class Catalog:
         self.by_module = {package.module: package for package in packages.values()}
         self.warnings: dict[str, None] = {}  # an ordered set
         self.cache = Cache(access.cache_dir, self.warn)
-        settings = settings_for(access.index_url, access.project, self.warn)
-        self.index = Index(settings, self.cache, access.offline, access.timeout, self.warn)
+        settings, consent = settings_for(access.index_url, access.project, access.credential_hosts, self.warn)
+        self.index = Index(Http(settings, consent, access.offline, access.timeout), self.cache, self.warn)
         self._listed: dict[str, list[Release] | Unavailable] = {}
         self._stable: dict[Package, list[Release]] = {}
         self._fingerprints: dict[str, str] = {}
@@ -104,12 +106,12 @@ class Catalog:
             raise Unavailable(f"the index has no stable release of {name} from {since} on")
         return releases
 
-    def find(self, name: str, place: str) -> Release:
-        """`place` is a version, a folder, an archive or git+URL@REF."""
+    def find(self, name: str, place: str, anonymous: bool = False) -> Release:
+        """`place` is a version, a folder, an archive or git+URL@REF, which git may fetch `anonymous`ly."""
         try:
             version = Version(place)
         except InvalidVersion:
-            return self._load(self.packages[name], place)
+            return self._load(self.packages[name], place, anonymous)
         listed = {Version(release.order.public): release for release in self.listed(name)}
         if found := listed.get(Version(version.public)):
             return found
@@ -164,8 +166,8 @@ class Catalog:
                     self._refused[archive] = str(error)
             raise Unavailable(self._refused[archive])
 
-    def _load(self, package: Package, place: str) -> Release:
-        files, version = local.load(place, package.name, package.module, self.index.http.offline)
+    def _load(self, package: Package, place: str, anonymous: bool) -> Release:
+        files, version = local.load(place, package.name, package.module, self.index.http.offline, anonymous)
         if version is None:
             twin = self._most_like(package.name, files)
             version, files.requires = twin.version, files.requires or twin.open().requires

@@ -1,43 +1,27 @@
 """HTTP with retries, size limits and a bound on requests in flight. No credential leaves this module."""
 
 import os
-import posixpath
 import re
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote, urlsplit
 
 from regraft_compat.errors import Unavailable
 from regraft_compat.parallel import MAX_REQUESTS
+from regraft_compat.sources.credentials import OPT_IN, Consent
+from regraft_compat.sources.settings import Settings
+from regraft_compat.sources.urls import local_path, printable, without_credentials
 
 if TYPE_CHECKING:
     import requests
 
-    from regraft_compat.sources.settings import Settings
-
 _PAUSES_S = (0.2, 0.6, 1.8)
 _LONGEST_PAUSE_S = 60
 _FAILURES_BEFORE_GIVING_UP = 8  # in a row; a dead index then costs one round of time-outs, not hundreds
-
-
-def without_credentials(text: str) -> str:
-    """Also a password with a bare slash, which shows by a colon that no port follows."""
-    return re.sub(r"(?<=://)(?:[^/\s]*@|[\w.%+-]*:(?!\d+(?:[/\s]|$))[^\s@]*@)", "", text)
-
-
-def printable(url: str) -> str:
-    return without_credentials(url).partition("?")[0]
-
-
-def local_path(url: str) -> Path:
-    from urllib.request import url2pathname
-
-    return Path(url2pathname(urlsplit(url).path))
 
 
 @dataclass(frozen=True)
@@ -65,8 +49,8 @@ class Transient(Exception):
 
 
 class Http:
-    def __init__(self, settings: "Settings", offline: bool, timeout_s: float) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, consent: Consent, offline: bool, timeout_s: float) -> None:
+        self.settings, self.consent = settings, consent
         self.offline, self._timeout_s = offline, timeout_s
         self._slots = threading.BoundedSemaphore(MAX_REQUESTS)
         self._thread = threading.local()
@@ -108,15 +92,17 @@ class Http:
             return _read_local(url, limit, headers.get("Range"))
         import requests
 
-        from regraft_compat.sources import tls
+        from regraft_compat.sources import sessions
 
         if not hasattr(self._thread, "session"):
-            self._thread.session = tls.session(self._settings)
+            self._thread.session = sessions.session(self.settings, self.consent)
         try:
             with self._thread.session.get(
-                url, headers=headers, auth=self._credentials(url), stream=True, timeout=self._timeout_s
+                url, headers=headers, stream=True, timeout=self._timeout_s
             ) as response:
-                return _read_reply(response, url, limit)
+                hint = "the index wants other credentials"
+                hint += "" if self.consent.identifies(url, self.settings) else f"; {OPT_IN}"
+                return _read_reply(response, url, limit, f" ({hint})")
         except requests.RequestException as error:
             if isinstance(error, requests.Timeout) or "timed out" in str(error):
                 raise Transient(f"timed out after {self._timeout_s:g} s", attempts=2) from None
@@ -125,28 +111,15 @@ class Http:
             hint = "; name its certificate in PIP_CERT" * ("CERTIFICATE_VERIFY_FAILED" in str(error))
             raise Transient(f"connection failed ({_root_cause(error)}){hint}") from None
 
-    def _credentials(self, url: str) -> tuple[bytes, bytes] | None:
-        """Those given for this host; of several, for the index whose path is nearest."""
-        given = [
-            (len(posixpath.commonpath([url, location.url])), location.credentials)
-            for location in self._settings.locations
-            if location.credentials and urlsplit(location.url)[:2] == urlsplit(url)[:2]
-        ]
-        if not given:
-            return None
-        _, (name, password) = max(given, key=lambda each: each[0])
-        return name.encode(), password.encode()
 
-
-def _read_reply(response: "requests.Response", url: str, limit: int) -> Reply:
+def _read_reply(response: "requests.Response", url: str, limit: int, hint: str) -> Reply:
     status = response.status_code
     if status in (408, 429) or (status >= 500 and status != 501):
         asked = response.headers.get("Retry-After")
         cause = f"HTTP {status}" + (f", retry after {asked}" if asked else "")
         raise Transient(cause, _seconds(asked) if asked else 0)
     if status >= 400:
-        hint = " (the index wants other credentials)" if status in (401, 403) else ""
-        raise Refused(f"cannot fetch {printable(url)}: HTTP {status}{hint}", status)
+        raise Refused(f"cannot fetch {printable(url)}: HTTP {status}{hint * (status in (401, 403))}", status)
     declared = response.headers.get("Content-Length", "")
     body, size = bytearray(), int(declared) if declared.isdigit() else 0
     if size <= limit:

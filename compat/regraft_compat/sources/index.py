@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
+from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,8 +13,10 @@ from packaging.version import InvalidVersion, Version
 
 from regraft_compat.errors import BadUsage, Unavailable
 from regraft_compat.sources.cache import Cache, digest
-from regraft_compat.sources.http import Http, Refused, Reply, local_path, printable, without_credentials
-from regraft_compat.sources.settings import Location, Settings, of_machine
+from regraft_compat.sources.credentials import Consent
+from regraft_compat.sources.http import Http, Refused, Reply
+from regraft_compat.sources.settings import Location, Settings, of_user, of_working_folder
+from regraft_compat.sources.urls import local_path, printable, without_credentials
 
 if TYPE_CHECKING:
     from pypi_simple import DistributionPackage
@@ -39,29 +42,34 @@ class Archive:
     requires_python: str
 
 
-def settings_for(url: str | None, project: Settings, warn: Callable[[str], None]) -> Settings:
-    """An index that is asked for is the only one. Otherwise the project's come before the machine's."""
-    if not url:
-        return project.over(of_machine())
+def settings_for(
+    url: str | None, project: Settings, hosts: Sequence[str], warn: Callable[[str], None]
+) -> tuple[Settings, Consent]:
+    """An index that is asked for is the only one. Otherwise the project's come before the user's."""
     try:
-        settings = project.over(of_machine())
+        layers, nearby = of_user(), of_working_folder()
     except BadUsage as error:
+        if not url:
+            raise
         warn(f"{error}; this machine's settings are left out")
-        settings = project
-    asked = Location.of(url, Path.cwd())
-    if others := [location.url for location in project.locations if location.url != asked.url]:
-        warn(f"--index-url replaces the index that the project names, {printable(others[0])}")
-    same = (location for location in settings.locations if location.url == asked.url)
-    default = asked if asked.credentials else next(same, asked)
-    return replace(settings, default=default, preferred=(), extra=(), pinned=(), no_index=False)
+        layers, nearby = [Settings()], Settings()
+    asked = [Location.of(url, Path.cwd())] if url else []
+    consent = Consent(hosts, [*asked, *(location for layer in layers for location in layer.locations)])
+    project, nearby = consent.admit(project, warn), consent.admit(nearby, warn)
+    settings = reduce(Settings.over, [project, *layers[:-1], nearby, layers[-1]])
+    for only in asked:
+        if others := [location.url for location in project.locations if location.url != only.url]:
+            warn(f"--index-url replaces the index that the project names, {printable(others[0])}")
+        same = (location for location in settings.locations if location.url == only.url)
+        default = only if only.credentials else next(same, only)
+        settings = replace(settings, default=default, preferred=(), extra=(), pinned=(), no_index=False)
+    return settings, consent
 
 
 class Index:
-    def __init__(
-        self, settings: Settings, cache: Cache, offline: bool, timeout_s: float, warn: Callable[[str], None]
-    ) -> None:
-        self.settings, self.http = settings, Http(settings, offline, timeout_s)
-        self.default = settings.default or Location.of(
+    def __init__(self, http: Http, cache: Cache, warn: Callable[[str], None]) -> None:
+        self.settings, self.http = http.settings, http
+        self.default = self.settings.default or Location.of(
             cache.remember("pages", "default", _default_url), Path.cwd()
         )
         self.stale: dict[str, str] = {}  # packages whose list may lack releases because an index failed
@@ -104,6 +112,8 @@ class Index:
             return {"archives": []}
 
     def _page(self, package: str, location: Location) -> dict:
+        if location.withheld:
+            raise Unavailable(location.withheld)
         url = location.url if location.flat else f"{location.url}/{package}/"
         key = f"{package} {url}"
         page = self._cache.load(_PAGES, key)

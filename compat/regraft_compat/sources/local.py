@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 import tomllib
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -14,17 +15,19 @@ from packaging.version import VERSION_PATTERN
 from regraft_compat.errors import BadUsage, Unavailable
 from regraft_compat.sources import unpacking
 from regraft_compat.sources.files import LoadedFiles, read_metadata
-from regraft_compat.sources.http import without_credentials
+from regraft_compat.sources.urls import without_credentials
 
 _GIT_TIMEOUT_S = 900
 
 
-def load(place: str, package: str, module: str, offline: bool) -> tuple[LoadedFiles, str | None]:
+def load(
+    place: str, package: str, module: str, offline: bool, anonymous: bool
+) -> tuple[LoadedFiles, str | None]:
     """The files at `place`, and their version if they state one."""
     path, name = Path(place).expanduser().absolute(), without_credentials(place)
     try:
         if place.startswith("git+"):
-            contents = _from_git(place, offline)
+            contents = _from_git(place, offline, anonymous)
         elif path.is_dir():
             contents = _from_folder(path.resolve(), module)
         elif path.is_file():
@@ -93,28 +96,36 @@ def url_and_ref(place: str) -> tuple[str, str]:
     return (parts["url"], parts["ref"] or "HEAD") if parts else (place, "HEAD")
 
 
-def _from_git(place: str, offline: bool) -> dict[str, bytes]:
+def _from_git(place: str, offline: bool, anonymous: bool) -> dict[str, bytes]:
     url, ref = url_and_ref(place)
     if Path(url).exists():
         url = str(Path(url).resolve())
     elif offline and not url.startswith("file:"):
         raise Unavailable(f"--offline forbids fetching {without_credentials(url)}")
     with tempfile.TemporaryDirectory(prefix="regraft-") as folder:
-        _git(folder, "init", "--quiet", "--bare", "--template=")
+        git = partial(_git, folder, _anonymous(folder) if anonymous else os.environ)
+        git("init", "--quiet", "--bare", "--template=")
         Path(folder, "info").mkdir()
         Path(folder, "info/attributes").write_text("* -export-ignore -export-subst\n")
         if re.fullmatch(r"[0-9a-f]{7,39}", ref):  # a server cannot be asked for an abbreviated commit
-            _git(folder, "fetch", "--quiet", "--tags", "--", url, "+refs/heads/*:refs/heads/*")
+            git("fetch", "--quiet", "--tags", "--", url, "+refs/heads/*:refs/heads/*")
         else:
-            _git(folder, "fetch", "--quiet", "--depth=1", "--", url, ref)
+            git("fetch", "--quiet", "--depth=1", "--", url, ref)
             ref = "FETCH_HEAD"
-        _git(folder, "archive", "--output=tree.tar", ref)
+        git("archive", "--output=tree.tar", ref)
         with Path(folder, "tree.tar").open("rb") as stream:
             return unpacking.unpack(stream, f"{without_credentials(place)}.tar")
 
 
-def _git(folder: str, *arguments: str) -> None:
-    environment = os.environ | {"GIT_TERMINAL_PROMPT": "0", "GIT_DIR": folder}
+def _anonymous(folder: str) -> dict[str, str]:
+    """Variables with which git finds no helper, header, key or .netrc of the user's."""
+    needed = re.compile(r"(?i)path|systemroot|\w+_proxy|git_exec_path|git_ssl_ca\w+|ssl_cert_\w+")
+    kept = {name: value for name, value in os.environ.items() if needed.fullmatch(name)}
+    return kept | {"HOME": folder, "GIT_CONFIG_NOSYSTEM": "1", "GIT_ALLOW_PROTOCOL": "file:git:http:https"}
+
+
+def _git(folder: str, variables: Mapping[str, str], *arguments: str) -> None:
+    environment = {**variables, "GIT_TERMINAL_PROMPT": "0", "GIT_DIR": folder}
     try:
         done = subprocess.run(
             ["git", *arguments], cwd=folder, env=environment, capture_output=True, timeout=_GIT_TIMEOUT_S

@@ -5,8 +5,8 @@ import os
 import re
 import sys
 import tomllib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,9 @@ from urllib.parse import unquote, urlsplit
 import platformdirs
 
 from regraft_compat.errors import BadUsage
-from regraft_compat.sources.http import without_credentials
+from regraft_compat.sources.urls import printable, without_credentials
 
+VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")  # in a requirements file
 _TRUE = ("1", "true", "yes", "on")
 
 
@@ -27,10 +28,13 @@ class Location:
     url: str  # without credentials
     flat: bool = False
     credentials: tuple[str, str] | None = field(default=None, repr=False)
+    login: str = ""  # how the variables start that may hold its credentials
+    template: tuple[str, Path] | None = field(default=None, repr=False)  # as written, if it has variables
+    withheld: str = ""  # why it is not asked
 
     @classmethod
     def of(cls, text: str, folder: Path, flat: bool = False, login: str = "") -> "Location":
-        """A path is relative to `folder`. `login` starts the variables that may hold the credentials."""
+        """A path is relative to `folder`. No variable is read here: see `credentials.Consent`."""
         text = text.strip()
         if "://" not in text and not text.startswith("file:") and (flat or os.path.isdir(folder / text)):
             text = (folder / os.path.expanduser(text)).resolve().as_uri()
@@ -42,11 +46,19 @@ class Location:
         if not valid:  # not quoted: in a malformed URL a password could be anywhere
             raise BadUsage("the index URL is not a valid http, https or file URL")
         given = (unquote(parts.username or ""), unquote(parts.password or ""))
-        if login and not any(given):
-            prefix = re.sub(r"\W", "_", login.upper())
-            given = (os.environ.get(f"{prefix}_USERNAME", ""), os.environ.get(f"{prefix}_PASSWORD", ""))
-        url = without_credentials(text)
-        return cls(url if flat else url.rstrip("/"), flat, given if any(given) else None)
+        url, login = without_credentials(text), re.sub(r"\W", "_", login.upper())
+        return cls(url if flat else url.rstrip("/"), flat, given if any(given) else None, login)
+
+    @classmethod
+    def in_requirements(cls, text: str, folder: Path, flat: bool = False) -> "Location":
+        if VARIABLE.search(text):
+            return cls(printable(text), flat, template=(text, folder))
+        return cls.of(text, folder, flat)
+
+    def logged_in(self) -> "Location":
+        name, password = (os.environ.get(f"{self.login}_{part}", "") for part in ("USERNAME", "PASSWORD"))
+        is_given = self.login and (name or password) and not self.credentials
+        return replace(self, credentials=(name, password)) if is_given else self
 
 
 @dataclass(frozen=True)
@@ -67,6 +79,15 @@ class Settings:
             ours, theirs = getattr(self, name), getattr(weaker, name)
             merged[name] = tuple(dict.fromkeys(ours + theirs)) if isinstance(ours, tuple) else ours or theirs
         return Settings(**merged)
+
+    def with_locations(self, change: Callable[[Location], Location | None]) -> "Settings":
+        return replace(
+            self,
+            default=self.default and change(self.default),
+            preferred=tuple(filter(None, map(change, self.preferred))),
+            extra=tuple(filter(None, map(change, self.extra))),
+            pinned=tuple((name, new) for name, old in self.pinned if (new := change(old))),
+        )
 
     @property
     def locations(self) -> list[Location]:
@@ -113,8 +134,8 @@ def from_uv(table: Mapping[str, Any], file: Path) -> Settings:
         raise BadUsage(f"{file}: uv's index settings are not valid; each index needs a valid url") from None
 
 
-def of_machine() -> Settings:
-    """Variables come before files, and pip's before uv's."""
+def of_user() -> list[Settings]:
+    """The strongest first: variables come before files, and pip's before uv's. The last is uv's files."""
     variables = {
         name.removeprefix("PIP_").lower().replace("_", "-"): value
         for name, value in os.environ.items()
@@ -125,7 +146,17 @@ def of_machine() -> Settings:
         pip, uv = [from_pip(options, Path.cwd()) for options in (variables, unchanged)], _uv_variables()
     except BadUsage as error:
         raise BadUsage(f"{error}: it is in a PIP_ or UV_ variable, or in pip's configuration") from None
-    return reduce(Settings.over, [pip[0], uv, pip[1], *_uv_files()])
+    layers = [pip[0], uv, pip[1], reduce(Settings.over, _uv_files(), Settings())]
+    return [layer.with_locations(Location.logged_in) for layer in layers]
+
+
+def of_working_folder() -> Settings:
+    """uv's settings here or in a folder above. They may be a checkout's."""
+    if os.environ.get("UV_CONFIG_FILE") or os.environ.get("UV_NO_CONFIG", "").lower() in _TRUE:
+        return Settings()
+    folders = [Path.cwd(), *Path.cwd().parents]
+    nearby = (_uv_file(folder / name) for folder in folders for name in ("uv.toml", "pyproject.toml"))
+    return next(filter(None, nearby), [Settings()])[0]
 
 
 def _user_folder() -> Path:
@@ -176,14 +207,12 @@ def _uv_variables() -> Settings:
     )
 
 
-def _uv_files() -> Iterator[Settings]:
+def _uv_files() -> list[Settings]:
     if chosen := os.environ.get("UV_CONFIG_FILE"):
-        yield from _uv_file(Path(chosen))
-    elif os.environ.get("UV_NO_CONFIG", "").lower() not in _TRUE:
-        folders = [Path.cwd(), *Path.cwd().parents]
-        nearby = (_uv_file(folder / name) for folder in folders for name in ("uv.toml", "pyproject.toml"))
-        yield from next(filter(None, nearby), [])
-        yield from _uv_file(_user_folder() / "uv/uv.toml") + _uv_file(Path("/etc/uv/uv.toml"))
+        return _uv_file(Path(chosen))
+    if os.environ.get("UV_NO_CONFIG", "").lower() in _TRUE:
+        return []
+    return _uv_file(_user_folder() / "uv/uv.toml") + _uv_file(Path("/etc/uv/uv.toml"))
 
 
 def _uv_file(path: Path) -> list[Settings]:

@@ -11,8 +11,8 @@ from regraft_compat.project.files import read_toml
 from regraft_compat.project.formats import pip, poetry
 from regraft_compat.project.formats.tree import Tree
 from regraft_compat.sources.catalog import parse_requirement
-from regraft_compat.sources.http import printable
 from regraft_compat.sources.settings import Settings, from_uv, uv_index
+from regraft_compat.sources.urls import printable
 
 _UV, _DYNAMIC = ("tool", "uv"), ("tool", "setuptools", "dynamic")
 
