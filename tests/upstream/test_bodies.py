@@ -128,6 +128,13 @@ def test_an_edit_of_what_is_relied_on_is_named(old, new, name):
     assert trained.compare(found(old, new), {"1": found()}) == trained.Comparison("1", (name,))
 
 
+def test_a_call_on_super_does_not_reach_the_classs_own_method():
+    def reached(owner):
+        return {name for name, digest in found("self.foreign_method()", f"{owner}.log()") if digest}
+
+    assert reached("self") - reached("super()") == {"Trainer.log"}
+
+
 def test_so_is_a_method_that_the_class_replaces_on_self():
     assert "Trainer.named" in trained.differing(found("self.name =", "self.named ="), found())
 

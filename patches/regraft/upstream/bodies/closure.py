@@ -155,6 +155,7 @@ class Class:
         references, module = statement.references, statement.module
         if not isinstance(statement.node, ast.ClassDef):  # where `self` is no trainer
             yield from map(self.member, references.on_self)
+            yield from map(self.member, references.on_super & self._inherited(statement))
             yield from map(self._state, references.set_on_self)
             for name in references.called_on_self - _MODELS:
                 yield from self._held(name)
@@ -168,6 +169,15 @@ class Class:
                 yield from bodies
             elif parts[0] in module.imports:
                 yield Body(parts[0])
+
+    def _inherited(self, statement: Statement) -> set[str]:
+        """What `super()` can find within the package, which leaves out the statement's own class."""
+        others = (
+            cls
+            for cls in self.lineage
+            if cls.module is not statement.module or not 0 <= statement.line - cls.line < len(cls.lines)
+        )
+        return {name for cls in others for name in cls.members}
 
     def _inherit(self, bodies: list[Body]) -> None:
         for statement in (statement for body in bodies for statement in body.statements):

@@ -20,6 +20,7 @@ class References:
     names: set[tuple[str, ...]] = field(default_factory=set)  # `a.b.c` as its parts
     imported: set[str] = field(default_factory=set)  # dotted names, imported on the spot
     on_self: set[str] = field(default_factory=set)
+    on_super: set[str] = field(default_factory=set)
     called_on_self: set[str] = field(default_factory=set)
     set_on_self: set[str] = field(default_factory=set)
 
@@ -45,7 +46,7 @@ class Statement:
             if isinstance(node, ast.Import | ast.ImportFrom):
                 found.imported.update(target for _, target in self.module.imports_of(node))
             elif name := attribute_of_self(node):
-                found.on_self.add(name)
+                (found.on_super if _is_on_super(node) else found.on_self).add(name)
                 if isinstance(getattr(node, "ctx", None), ast.Store):
                     found.set_on_self.add(name)
             elif isinstance(node, ast.Call) and (name := attribute_of_self(node.func)):
@@ -144,6 +145,13 @@ def _is_self(node: ast.expr) -> bool:
             return True
         case ast.Call(ast.Name("type"), [owner]) | ast.Attribute(owner, "__class__"):
             return _is_self(owner)
+    return False
+
+
+def _is_on_super(node: ast.AST) -> bool:
+    match node:
+        case ast.Attribute(ast.Call(ast.Name("super"), [])):
+            return True
     return False
 
 
