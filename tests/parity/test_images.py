@@ -3,15 +3,21 @@
 import pytest
 import torch
 import transformers
+from PIL import Image
 from transformers import TrainerCallback
 
-from parity.checks import same_run
+from parity.checks import held_to, same_run
 from parity.vision import with_images
 from regraft.engine.probe import media
 from regraft.tools.bench.pictures import with_pictures
-from regraft.tools.trials import Case, build, differences, measure
+from regraft.tools.trials import Case, build, differences, measure, train
+from regraft.trainers.online import images
+from regraft.upstream import releases
 
 slow = pytest.mark.slow
+raw_images = pytest.mark.skipif(
+    not releases.has(releases.BATCH_HOLDS_RAW_IMAGES), reason="this release's batches hold the pixels"
+)
 SMALL = {"batch": 2, "accumulation": 4, "prompt": (20, 24), "completion": (1, 4), "reward_levels": 100}
 
 
@@ -90,7 +96,52 @@ def test_rows_that_go_back_to_trls_order_take_their_pictures_along(tmp_path):
     assert differences(*runs) == []
     assert run.report["grpo-regroup"].counts["regrouped"] == 1
     for ours, stocks in zip(*(one.trainer._buffered_inputs for one in runs), strict=True):
-        assert all(torch.equal(ours[name], stocks[name]) for name in ("pixel_values", "image_grid_thw"))
+        if releases.has(releases.BATCH_HOLDS_RAW_IMAGES):
+            assert ours["images"] == stocks["images"]
+        else:
+            assert all(torch.equal(ours[name], stocks[name]) for name in ("pixel_values", "image_grid_thw"))
+
+
+@raw_images
+@pytest.mark.parametrize("trainer", ["grpo", pytest.param("rloo", marks=slow)])
+def test_groups_with_one_question_keep_their_own_images(trainer):
+    """Their tokens are equal, and all would fit into one pass."""
+    case = Case(trainer, "llava", **SMALL | {"accumulation": 2}, generations=2, steps=1)
+    case = with_images(case.with_options(beta=0.1, shuffle_dataset=False))
+    _, patched = same_run(case)
+    assert "passes shared by micro-batches" not in patched.report[trainer].counts
+
+
+@pytest.mark.parametrize(
+    ("shown", "joined"),
+    [("rr rr rb", 2), ("rb br rr", 3), (".. .. .r", 2), ("r. .r ..", 2), ("rr bb rr", 1)],
+)
+def test_micro_batches_join_only_while_the_first_has_their_images(shown, joined):
+    """A word is a micro-batch, and a letter a row with a red image, a blue one or none."""
+    colours = {"r": ["red"], "b": ["blue"], ".": []}
+    parts = [
+        {"images": [[Image.new("RGB", (4, 4), colour) for colour in colours[row]] for row in word]}
+        for word in shown.split()
+    ]
+    assert len(images.with_known_images(parts)) == joined
+
+
+@raw_images
+def test_a_shared_pass_is_dropped_if_the_processor_then_makes_other_pixels(monkeypatch):
+    monkeypatch.setenv("REGRAFT_DISABLE", "grpo-regroup")
+    case = with_images(Case("grpo", "llava", **SMALL | {"accumulation": 2}, steps=1))
+    processor, calls = type(case.arguments["processing_class"].image_processor), []
+    process = processor.__call__
+
+    def brighter_each_time(self, images, **options):
+        calls.append(None)
+        return process(self, images, **options | {"rescale_factor": len(calls) / 255})
+
+    monkeypatch.setattr(processor, "__call__", brighter_each_time)
+    stock = train(case, patched=False)
+    calls.clear()
+    _, patched = held_to(stock, case, "packed", {})
+    assert patched.report["grpo"].counts["passes shared by micro-batches"] == 1
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])

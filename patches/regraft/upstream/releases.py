@@ -29,6 +29,9 @@ LOSS_NEEDS_OLD_LOGPS_KEY = "<0.20.0"  # even if the value is None
 BATCH_COUNTS_TOKENS = ">=0.22.0"  # in `num_items_in_batch`
 LUSPO_IGNORES_PADDING = ">=1.10.0"
 
+# Images in GRPO and RLOO
+BATCH_HOLDS_RAW_IMAGES = ">=1.21.0"  # and each pass runs the processor. Before, the batch holds its tensors
+
 # GRPO's sampler
 KEEPS_VLLM_LOGPS = ">=0.23.0"  # and can truncate their ratio
 UNTEMPERED_VLLM_LOGPS = "==0.23.*"

@@ -71,6 +71,7 @@ class OnlineTrainer(TrainerWithReference, Protocol):
     num_iterations: int
     temperature: float
     aux_loss_enabled: Annotated[bool, Window(">=1.7.0")]
+    _get_image_inputs: Annotated[Callable[[list[Any], "Tensor"], Inputs], Window(">=1.21.0")]
     _step: int
     _buffered_inputs: list[Inputs]  # None before the first generation
     _metrics: dict[str, dict[str, list[Any]]]
@@ -82,7 +83,7 @@ class GRPOTrainer(OnlineTrainer, Protocol):
 
     # Sampling
     num_generations_eval: Annotated[int, Window(">=0.26.0")]
-    max_completion_length: int
+    max_completion_length: int | None
     reward_weights: "Tensor"
     pad_to_multiple_of: Annotated[int | None, Window(">=1.0.0")]
     rollout_func: Annotated[Any, Window(">=0.25.0")]

@@ -5,12 +5,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from regraft.core import authors, threads
 from regraft.core.changes import overriding
-from regraft.engine import ranks
+from regraft.engine import devices, ranks
 from regraft.engine.head.softmax import Request
 from regraft.engine.media import spelling
 from regraft.engine.probe import media as media_probe
@@ -18,7 +19,7 @@ from regraft.engine.scoring import scorer
 from regraft.engine.scoring.batch import Batch, Scores
 from regraft.engine.scoring.plan import Plan
 from regraft.engine.unsupported import Unsupported
-from regraft.trainers.online import loss_traits, progress, shared_passes
+from regraft.trainers.online import images, loss_traits, progress, shared_passes
 from regraft.trainers.online.regrouping import before_micro_batch as before_micro_batch
 from regraft.trainers.online.regrouping import regroup as regroup
 from regraft.trainers.online.reward_models import rewards as rewards
@@ -31,7 +32,8 @@ from regraft.upstream import releases
 from regraft.upstream.trainers import Inputs, OnlineTrainer
 
 _SUPPORT_BYTES = 2**25  # that joining passes may add
-_TRLS_CALLERS = "_generate_and_score_completions", "_compute_loss"  # of the log-prob method
+# Of the log-prob method. The controls call it from the last, to score the rows that they have mixed.
+_TRLS_CALLERS = "_generate_and_score_completions", "_compute_loss", "_prepare_inputs"
 
 
 def for_loss(
@@ -96,7 +98,13 @@ def rows_per_pass(
     if plan.mixers:  # they would hold all the joined rows, padded
         return rows
     media = {name: arguments[name] for name in spelling.NAMES if arguments.get(name) is not None}
-    (plan, batch), best = media_probe.prepared(model, plan, Batch(ids, mask, scored, media)), rows
+    batch, best = Batch(ids, mask, scored, media), rows
+    if not any(arguments.get(images.RAW) or ()):
+        plan, batch = media_probe.prepared(model, plan, batch)
+    elif authors.is_users(trainer._get_image_inputs):  # it may count its calls, or draw random numbers
+        plan = dataclasses.replace(plan, tier="rows")
+    else:
+        plan, batch = _with_raw_images(trainer, model, plan, batch, arguments[images.RAW])
     if support is not None:  # TRL spreads it over the whole width of a pass
         most = min(most, max(rows, _SUPPORT_BYTES // (ids.shape[1] * support[0, 0].nbytes)))
     if (
@@ -109,6 +117,28 @@ def rows_per_pass(
             if all(count(slice(at, at + size)) <= rows * ids.shape[1] for at in range(0, len(ids), size)):
                 best = size
     return ranks.smallest(best) if plan.sharded else best
+
+
+def _with_raw_images(
+    trainer: OnlineTrainer, model: nn.Module, plan: Plan, batch: Batch, shown: list[Any]
+) -> tuple[Plan, Batch]:
+    """The plan for these images, and a batch to count tokens with, in which rows with other images differ.
+
+    The processor is slow, so it sees only one row: that with the most images, and then the most tokens.
+    """
+    lengths = batch.on_host[1].sum(1)
+    row = max(range(len(shown)), key=lambda row: (len(shown[row] or ()), lengths[row]))
+    ids, mask, scored = (
+        part[row : row + 1] for part in (batch.input_ids, batch.attention_mask, batch.scored)
+    )
+    media = calls.media(trainer._get_image_inputs([shown[row]], ids))
+    plan, one_row = media_probe.prepared(model, plan, Batch(ids, mask, scored, media))
+    if reason := scorer.obstacle(plan, one_row):
+        return dataclasses.replace(plan, tier="rows", reason=reason), batch
+    numbers = devices.upload(np.array(images.raw_numbers(shown)), ids.device)
+    return plan, dataclasses.replace(
+        batch, input_ids=batch.input_ids * (len(shown) + 1) + numbers[:, None] + 1
+    )
 
 
 def _call(

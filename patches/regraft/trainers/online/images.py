@@ -1,13 +1,24 @@
-"""The images of a batch whose rows are regrouped. TRL has split them by row, to shuffle them."""
+"""The images of a batch whose rows are regrouped or joined.
 
-from dataclasses import dataclass
+A batch holds either the processor's tensors, which TRL has split by row to shuffle them, or the raw images.
+"""
+
+import hashlib
+import itertools
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from regraft.engine.media import pictures
+from regraft.engine.media.spelling import FIRST_LETTER
+from regraft.engine.scoring.batch import Batch
+from regraft.engine.unsupported import Unsupported
 from regraft.upstream.trainers import Inputs
+
+RAW = "images"  # the batch's entry, with a list for each row
 
 
 @dataclass(frozen=True)
@@ -23,6 +34,8 @@ def are_by_row(batch: Inputs) -> bool:
 
 def numbers(batch: Inputs) -> list[int]:
     """One for each row, which rows with the same images share; -1 for a row that has none."""
+    if batch.get(RAW) is not None:
+        return raw_numbers(batch[RAW])
     found = [0] * len(batch["prompt_ids"])
     if (pixels := batch.get(pictures.PIXELS)) is None:
         return found
@@ -30,6 +43,68 @@ def numbers(batch: Inputs) -> list[int]:
     firsts = pictures.first_equals([pictures.Picture({pictures.PIXELS: pixels[row]}) for row in rows])
     by_row = dict(zip(rows, firsts, strict=True))
     return [by_row.get(row, -1) for row in range(len(found))]
+
+
+def raw_numbers(rows: Sequence[Any]) -> list[int]:
+    """As `numbers`, for each row's raw images."""
+    firsts: dict[Hashable, int] = {(): -1}
+    return [firsts.setdefault(key, row) for row, key in enumerate(raw_keys(rows))]
+
+
+def raw_keys(rows: Sequence[Any]) -> list[Hashable]:
+    """Equal for rows with equal raw images. They only guide the grouping: packing compares the pixels."""
+    return [tuple(map(_key, row or ())) for row in rows]
+
+
+def with_known_images(parts: list[Inputs]) -> list[Inputs]:
+    """The first micro-batch and the next ones, while their rows show only raw images that it shows.
+
+    Only the first has been through the processor, which is too slow to run ahead on a guess.
+    """
+    known = set(raw_keys(parts[0][RAW])) if len(parts) > 1 else set()
+
+    def is_known(part: Inputs) -> bool:
+        keys = raw_keys(part[RAW])
+        return known.issuperset(keys) and any(keys) == any(known)
+
+    return [*parts[:1], *itertools.takewhile(is_known, parts[1:])]
+
+
+def spelt_like(first: Batch, joined: Batch, parts: list[Inputs]) -> Batch:
+    """The joined micro-batches, each row with the images of the row in `first` that has its raw images."""
+    if first.spelling is None:
+        return joined
+    keys = [key for part in parts for key in raw_keys(part[RAW])]
+    letters = joined.on_host[0].copy()
+    for row, key in zip(letters, keys, strict=True):
+        source, wanted = first.letters[keys.index(key)], row == first.spelling.image_token
+        if wanted.sum() != len(shown := source[source >= FIRST_LETTER]):
+            raise Unsupported("equal images differ in their number of tokens")
+        row[wanted] = shown
+    return replace(joined, spelling=replace(first.spelling, letters=letters))
+
+
+def are_shown(joined: Batch, rows: slice, batch: Batch) -> bool:
+    """Whether these rows were scored with the pixels that the processor has since made for `batch`."""
+    used, given = joined.spelling, batch.spelling
+    if used is None or given is None:
+        return used is None and not batch.media
+    if used.source is given.source:
+        return True
+    ours, theirs = used.shown(used.letters[rows]), given.shown(given.letters)
+    if len(ours) != len(theirs) or used.marks != given.marks or given.touching > used.touching:
+        return False
+    firsts = pictures.first_equals([*ours, *theirs])
+    return firsts[: len(ours)] == firsts[len(ours) :]
+
+
+def _key(image: Any) -> Hashable:
+    """Of whatever a processor takes: a PIL image, an array, a tensor, a path or a URL."""
+    if isinstance(image, Tensor):
+        image = image.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
+    if hasattr(image, "tobytes"):
+        return image.size, hashlib.sha256(image.tobytes()).digest()
+    return image if isinstance(image, str | bytes) else id(image)
 
 
 def left_behind(batch: Inputs, order: list[int], rows: int) -> list[Inputs]:

@@ -23,7 +23,7 @@ from regraft.engine.scoring import scorer
 from regraft.engine.scoring.batch import Batch, Scores
 from regraft.engine.scoring.plan import Plan
 from regraft.engine.unsupported import Unsupported
-from regraft.trainers.online import loss_traits, progress
+from regraft.trainers.online import images, loss_traits, progress
 from regraft.trainers.online.spec import OnlineSpec
 from regraft.trainers.shared.assumptions import Assumptions
 from regraft.upstream.trainers import Inputs, OnlineTrainer
@@ -79,6 +79,7 @@ def _holds(parts: list[Inputs], joined: Batch, first_row: int, inputs: Inputs, b
         all(part.get(name) is inputs.get(name) for name in ("sampling_mask", *spelling.NAMES))
         and (joined.support is None) == (batch.support is None)
         and all(np.array_equal(joined.on_host[table][place], batch.on_host[table]) for table in (0, 1))
+        and (images.RAW not in inputs or images.are_shown(joined, place[0], batch))
     )
 
 
@@ -115,6 +116,8 @@ def _joined(
     ):
         return [inputs], batch
     parts = _rest_of_step(trainer, inputs)
+    if images.RAW in inputs:  # the pixels may yet turn out to differ, and sharded ranks could not part then
+        parts = parts[:1] if plan.sharded else images.with_known_images(parts)
     count = 1
     if (
         len(parts) > 1
@@ -122,7 +125,11 @@ def _joined(
         and assumptions.hold(spec.online.shared_passes)
     ):
         with contextlib.suppress(Unsupported):  # a later micro-batch will say why it is not packed
-            everything = _spelt(model, _concatenated(spec, trainer, parts), parts, list(batch.media))
+            everything = _concatenated(spec, trainer, parts)
+            if images.RAW in inputs:
+                everything = images.spelt_like(batch, everything, parts)
+            else:
+                everything = _spelt(model, everything, parts, list(batch.media))
             count = _fitting(everything, inputs["prompt_ids"].shape[1], len(batch.input_ids))
     if plan.sharded:
         count = ranks.smallest(count)
