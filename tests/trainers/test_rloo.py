@@ -1,9 +1,11 @@
 """RLOO takes each of GRPO's savings."""
 
 import pytest
+from transformers import TrainerCallback
 
+import regraft
 from parity.checks import TRAINERS, same_run
-from regraft.tools.trials import Case, train
+from regraft.tools.trials import Case, build, train
 
 pytestmark = pytest.mark.skipif("rloo" not in TRAINERS, reason="RLOO is stock on this release")
 
@@ -37,3 +39,30 @@ def test_in_half_precision_only_a_step_off_policy_is_clipped():
     run = train(Case("rloo", dtype="bfloat16", completion=(1, 24), options=options), patched=True)
     on_policy, off_policy = (entry["clip_ratio/region_mean"] for entry in run.logs)
     assert on_policy == 0 < off_policy and run.report["rloo"].counts["exact ratios"]
+
+
+@pytest.mark.parametrize("way", ["evaluate", "predict", "from a callback"])
+def test_evaluation_is_not_taken_for_a_loop_of_the_users(tmp_path, way):
+    trainer = build(Case("rloo", dtype="bfloat16", evaluate=True, steps=1), tmp_path, patched=True).trainer
+
+    class Evaluating(TrainerCallback):
+        def on_train_end(self, *_, **__):
+            trainer.evaluate()
+
+    if way == "from a callback":
+        trainer.add_callback(Evaluating)
+        trainer.train()
+    else:
+        getattr(trainer, way)(trainer.eval_dataset)
+    report = regraft.report()["rloo"]
+    assert not [note for note in report.notes if "because of" in note]
+    assert report.counts["exact ratios"] == report.counts["packed"] // 2 > 0
+
+
+def test_a_loop_of_the_users_is_one_in_evaluation_mode_too(tmp_path):
+    trainer = build(Case("rloo", dtype="bfloat16"), tmp_path, patched=True).trainer
+    trainer.model.eval()
+    trainer.compute_loss(trainer.model, trainer._prepare_inputs([trainer.train_dataset[0]] * 4))
+    report = regraft.report()["rloo"]
+    assert any("runs the steps itself" in note for note in report.notes)
+    assert "exact ratios" not in report.counts

@@ -66,6 +66,8 @@ class Assumptions:
         return Sight(self._model)
 
     def _between_micro_batches(self) -> str | None:
+        if not self._trainer.model.training and authors.caller(unless_from=("prediction_step",)) is None:
+            return None  # evaluation samples a batch and scores it in that one call
         for callback in self._trainer.callback_handler.callbacks:
             if authors.is_users(event := callback.on_substep_end) and not authors.is_harmless(callback):
                 return f"{authors.name(event)}, a callback between micro-batches"
