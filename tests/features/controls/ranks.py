@@ -6,6 +6,7 @@ import threading
 from pathlib import Path
 
 import torch.distributed as dist
+from accelerate.utils import wait_for_everyone
 
 from features.controls.oracle import (
     EVERYTHING,
@@ -87,6 +88,24 @@ def prefetching_and_resuming():
     assert error(record.update(2), wanted) < 1e-3
     _, resumed = on_two_ranks(case, "resumed", resume_from_checkpoint=str(FOLDER / "whole" / "checkpoint-2"))
     assert error(resumed.update(1), record.update(3)) < 1e-3
+
+
+def waiting_in_the_background():
+    """As TRL does when it syncs an adapter to vLLM. The default group is the gradients' meanwhile."""
+    barrier, waits = dist.barrier, []
+
+    def only_in_the_foreground(*arguments, **options):
+        assert threading.current_thread() is threading.main_thread()
+        return barrier(*arguments, **options)
+
+    def judge(prompts, **_):
+        waits.append(wait_for_everyone() or threading.current_thread().name)
+        return [0.0] * len(prompts)
+
+    dist.barrier = only_in_the_foreground
+    on_two_ranks(scripted([VARIED] * 6, steps=2, async_grpo_prefetch=True).but(rewards=[judge]), "waiting")
+    dist.barrier = barrier
+    assert waits == ["MainThread", "regraft-prefetch"]
 
 
 def everything_in_float16():

@@ -1,13 +1,15 @@
 import dataclasses
 import math
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import trl
+from accelerate import Accelerator
 
 import regraft
 from features.controls.oracle import OTHER, TOKENIZER, TRL_FIELDS, VARIED, observe, prepare, scripted
-from regraft.features.controls import options
+from regraft.features.controls import options, support
 from regraft.tools.trials import Case, differences, measure, train_both
 from regraft.tools.trials.data import make_dataset
 from regraft.tools.trials.models import load_model
@@ -146,6 +148,14 @@ def test_a_subclass_that_bypasses_a_control_is_an_error(tmp_path):
     run.trainer.__class__ = OwnLoss
     with pytest.raises(RuntimeError, match="OwnLoss does not run TRL's _compute_loss"):
         measure(run)
+
+
+@pytest.mark.parametrize("control", [{"dynamic_sampling": True}, {"async_grpo_prefetch": True}], ids=str)
+def test_controls_that_choose_rows_refuse_tensor_parallelism(tmp_path, monkeypatch, control):
+    run, _ = prepare(scripted([VARIED, OTHER], **control), tmp_path)
+    monkeypatch.setattr(Accelerator, "parallelism_config", SimpleNamespace(tp_size=2), raising=False)
+    with pytest.raises(ValueError, match=f"{next(iter(control))} gives each rank other rows"):
+        support.check(run.trainer)
 
 
 def test_with_everything_off_the_run_and_its_logs_are_stock():

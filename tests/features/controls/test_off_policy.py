@@ -107,6 +107,12 @@ def test_replayed_rows_meet_the_present_reference(tmp_path):
     )
 
 
+def test_scoring_rows_again_is_not_taken_for_the_users_code(tmp_path):
+    run, _ = observe(scripted([VARIED] * 4, steps=2, async_grpo_prefetch=True, tis_threshold=2.0), tmp_path)
+    assert [note for note in run.report["grpo"].notes if "because of" in note] == []
+    assert run.report["grpo"].counts.keys() & {"packed", "rows", "stock"} == {"packed"}
+
+
 def test_a_small_alpha_moves_a_bfloat16_reference():
     trained, reference = (torch.nn.Linear(1, 1, bias=False, dtype=torch.bfloat16) for _ in range(2))
     torch.nn.init.constant_(trained.weight, 2.0)

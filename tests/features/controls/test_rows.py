@@ -7,9 +7,13 @@ from packaging.version import Version
 from features.controls.oracle import RELEASE, error
 from features.guards.pictures import seeing
 from regraft.features.controls import rows
-from regraft.tools.trials import train
+from regraft.tools.trials import build, measure, train
 
 CPU = torch.device("cpu")
+holds_pixels = pytest.mark.skipif(
+    not Version("0.24") <= RELEASE < Version("1.21"),
+    reason="on this release every row has one image, or the batch holds raw images",
+)
 
 
 def batch_of(prompt, completion, **more):
@@ -47,7 +51,13 @@ def test_a_row_from_a_batch_without_environment_tokens_is_all_the_models():
     assert rows.join(mixed, pad_token=0, multiple_of=1, device=CPU)["tool_mask"].tolist() == [[1, 1], [0, 1]]
 
 
-@pytest.mark.skipif(Version("0.24") > RELEASE, reason="on this release every row has one image")
+def test_raw_images_stay_with_their_rows_and_other_rows_have_none():
+    seen = batch_of([5, 5], [6]) | {"images": [["a.png", "b.png"]]}
+    joined = rows.join(rows.split(batch_of([4], [6])) + rows.split(seen), 0, multiple_of=1, device=CPU)
+    assert joined["images"] == [[], ["a.png", "b.png"]]
+
+
+@holds_pixels
 def test_a_row_from_a_batch_without_images_has_none():
     seen = batch_of([5, 5], [6], mm_token_type_ids=[1, 1, 0], image_grid_thw=[1, 2, 1])
     seen |= {"pixel_values": torch.ones(2, 3), "num_images": [1]}
@@ -59,7 +69,7 @@ def test_a_row_from_a_batch_without_images_has_none():
     assert joined["mm_token_type_ids"].tolist() == [[0, 0, 0], [1, 1, 0]]
 
 
-@pytest.mark.skipif(Version("0.24") > RELEASE, reason="on this release every row has one image")
+@holds_pixels
 def test_images_with_different_numbers_of_tiles_are_padded():
     batches = [batch_of([5], [6], pixel_values=tiles) | {"num_images": [1]} for tiles in ([1.0], [2.0, 3.0])]
     joined = rows.join([*rows.split(batches[0]), *rows.split(batches[1])], 0, multiple_of=1, device=CPU)
@@ -78,3 +88,15 @@ def test_images_stay_with_their_rows():
     stock, mixed = train(case, patched=False), train(case.with_options(replay_buffer_size=4), patched=True)
     assert mixed.completions == stock.completions
     assert error(mixed.update, stock.update) < 1e-3
+
+
+@pytest.mark.skipif(Version("0.22") > RELEASE, reason="this release does not train on such images")
+def test_a_checkpoint_keeps_the_images_of_its_rollouts(tmp_path):
+    case = seeing(
+        steps=2, async_grpo_prefetch=True, replay_buffer_size=2, save_strategy="steps", save_steps=1
+    )
+    whole = measure(build(case, tmp_path, patched=True))
+    resumed = build(case, tmp_path / "resumed", patched=True)
+    measure(resumed, resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
+    assert resumed.completions == []  # its one batch came from the checkpoint
+    assert error(resumed.update, whole.update) < 1e-3

@@ -9,7 +9,7 @@ SCRIPT = Path(__file__).with_name("ranks.py")
 
 def test_the_controls_on_two_ranks(tmp_path):
     checks = ["advantages_and_skipping", "refilling", "replaying", "prefetching_and_resuming"]
-    job = torchrun(SCRIPT, tmp_path, *checks)
+    job = torchrun(SCRIPT, tmp_path, *checks, "waiting_in_the_background")
     assert job.returncode == 0, job.stdout
     assert "rank 1 of 2 agrees" in job.stdout
 

@@ -30,6 +30,9 @@ class SideChannel:
         dist.broadcast_object_list(items, source, group=self._group)
         return items
 
+    def wait_for_everyone(self) -> None:
+        self._from_all(None)
+
     def close(self) -> None:
         dist.destroy_process_group(self._group)
 

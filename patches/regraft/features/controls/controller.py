@@ -151,10 +151,13 @@ class Controller(TrainerCallback):
         """What decides the entries of a stored row, and the rows of a group."""
         trainer = self._trainer
         is_scored_later = self.controls.async_grpo_prefetch and self._reference_moves
+        takes_images = hasattr(trainer.processing_class, "image_processor")
         return {
             "num_generations": trainer.num_generations,
             "use_vllm": trainer.use_vllm,
             "reference log-probs": trainer.beta != 0 and not is_scored_later,
+            # None, as in the checkpoints that were saved before this setting existed.
+            "raw images": (takes_images and releases.has(releases.BATCH_HOLDS_RAW_IMAGES)) or None,
         }
 
     def _clipped(self, values: Tensor) -> Tensor:

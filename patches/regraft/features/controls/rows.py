@@ -42,7 +42,7 @@ def model_inputs(batch: Inputs) -> Inputs:
 def split(batch: Inputs) -> list[Rollout]:
     stacked = {key for key, value in batch.items() if isinstance(value, Tensor)}
     if "pixel_values" in batch:
-        from trl.trainer.grpo_trainer import split_pixel_values_by_grid  # from TRL 0.20.0, like images
+        from trl.trainer.grpo_trainer import split_pixel_values_by_grid  # of each release with such batches
 
         batch = split_pixel_values_by_grid(batch)
     concatenated = [key for key in stacked if isinstance(batch[key], list)]
@@ -105,6 +105,8 @@ def _blank(key: str, row: Rollout, owner: Rollout) -> Any:
         return owner[key].new_zeros(len(row["prompt_ids"]) + len(row["completion_ids"]))
     if key in ("num_images", "num_tiles"):
         return 0
+    if key == "images":
+        return []
     if key in owner[_CONCATENATED]:
         return owner[key][:0]
     raise ValueError(

@@ -54,10 +54,10 @@ def _saved_config(method: str) -> Rule:
     )
 
 
-def _collective(function: str, arguments: str) -> Rule:
+def _collective(function: str, arguments: str, owner: str = "utils.operations") -> Rule:
     return Rule(
         name=f"prefetch-{function.replace('_', '-')}",
-        target=f"accelerate.utils.operations.{function}",
+        target=f"accelerate.{owner}.{function}",
         window=_ACCELERATE,
         anchor=ENTRY,
         replacement=(
@@ -195,6 +195,7 @@ PREFETCH = Patch(
         _collective("gather", "tensor"),
         _collective("gather_object", "object"),
         _collective("broadcast_object_list", "object_list, from_process"),
+        _collective("wait_for_everyone", "", "state.PartialState"),  # in TRL's sync of an adapter to vLLM
     ),
 )
 

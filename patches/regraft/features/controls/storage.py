@@ -43,7 +43,7 @@ def warn_of_changes(folder: Path, chosen: dict[str, Any]) -> None:
 
 def save_state(folder: Path, state: dict[str, Any]) -> None:
     with replacing(folder / STATE) as file:
-        torch.save({"schema": SCHEMA, **state, "sampler": _encode(state["sampler"])}, file)
+        torch.save({"schema": SCHEMA, **_encode(state)}, file)
 
 
 def load_state(folder: Path) -> dict[str, Any]:
@@ -61,7 +61,7 @@ def load_state(folder: Path) -> dict[str, Any]:
         raise ValueError(
             f"{path} has schema {state.get('schema')}, and this regraft reads {SCHEMA}. {remedy}"
         )
-    return {**state, "sampler": _decode(state["sampler"])}
+    return _decode(state)
 
 
 def drop_unfit_rollouts(state: dict[str, Any], settings: dict[str, Any]) -> None:
@@ -75,7 +75,7 @@ def drop_unfit_rollouts(state: dict[str, Any], settings: dict[str, Any]) -> None
 
 
 def _encode(value: Any) -> Any:
-    """Waiting prompts may hold images, arrays and times, which torch's safe loader does not know."""
+    """Prompts and rollouts may hold images, arrays and times, which torch's safe loader does not know."""
     if isinstance(value, dict):
         return {key: _encode(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -59,6 +59,10 @@ def _obstacles(trainer: GRPOTrainer) -> Iterator[tuple[str, str]]:
     if trainer.is_fsdp_enabled or getattr(trainer.accelerator.state.deepspeed_plugin, "zero_stage", 0) == 3:
         for name in ("ref_model_ema_alpha", "async_grpo_prefetch"):
             yield name, "copies whole weights, which FSDP and ZeRO-3 shard: use DDP or ZeRO-2"
+    if getattr(getattr(trainer.accelerator, "parallelism_config", None), "tp_size", 1) > 1:
+        for name in ("dynamic_sampling", "defer_rerolling", "replay_buffer_size", "async_grpo_prefetch"):
+            yield name, "gives each rank other rows, which tensor-parallel ranks must share: set tp_size=1"
+        yield "ref_model_ema_alpha", "copies whole weights, which tensor parallelism shards: set tp_size=1"
     if releases.liger_switch(args) and hasattr(trainer, "compute_liger_loss"):
         in_loss = ("skip_zero_advantage", "tis_threshold", "off_policy_mask_threshold", "ref_model_ema_alpha")
         for name in in_loss:
