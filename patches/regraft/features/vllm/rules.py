@@ -66,7 +66,8 @@ SYNC = Patch(
         Rule(
             name="vllm-sync-generation",
             target=f"{_GENERATION}.sync_weights",
-            window=">=0.28.0",
+            # Later TRL sends a server only the adapter, and a colocated vLLM a reload, which must be whole.
+            window=">=0.28.0,<1.21.0",
             anchor="accelerator = self.accelerator",
             replacement="if _regraft.vllm.sync_lora(self):\n    return\n$MATCH",
             why="TRL sends every weight at every step, one call each. By here it has woken the engine.",

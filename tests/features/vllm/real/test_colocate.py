@@ -102,7 +102,7 @@ def test_after_each_sync_the_sampler_is_the_trainer(colocated, lora):
     run, record, engine = colocated([VARIED, OTHER] * 3, 3, lora=lora)
     assert max(gap(run, record, engine, step, step) for step in range(3)) < MATCHES
     assert gap(run, record, engine, 2, 1) > DIFFERS  # so a missed sync would show
-    if lora:
+    if lora and Version("1.21") > RELEASE:  # later, TRL reloads the whole model
         first, *later = engine.loads
         adapted = [f"model.layers.{layer}.self_attn.{part}_proj.weight" for layer in "01" for part in "qv"]
         assert (len(first), later) == (21, [adapted, adapted])
