@@ -36,7 +36,7 @@ def smoke(session: nox.Session) -> None:
 
 @nox.session
 def release(session: nox.Session) -> None:
-    """Lock, check, train and record a new release of TRL, and raise the cap: `-- VERSION`."""
+    """Lock, check, train and record a new release of TRL, and raise the caps: `-- VERSION`."""
     run_tool(session, "release", *session.posargs)
 
 

@@ -1,4 +1,4 @@
-"""Take a new release of TRL in: lock it, show what changed, train it, record it and raise the cap."""
+"""Take a new release of TRL in: lock it, show what changed, train it, record it and raise the caps."""
 
 import subprocess
 import sys
@@ -15,9 +15,10 @@ from regraft_compat.sources.catalog import Access, Catalog
 from tools import ROOT, locks, results, smoke, tables
 
 SUITES = ("release", "options", "random")
+_RENAMES = "savings:attributes"
 
 
-def show_changes(version: str) -> None:
+def show_changes(version: str, renames_checked: bool) -> None:
     """Stops unless all that stands in the way is that its code has not been trained."""
     config = for_checking(start=ROOT)
     try:
@@ -26,32 +27,60 @@ def show_changes(version: str) -> None:
         raise click.ClickException(str(error)) from error
     click.echo(terminal.render(contents.of_check(report)))
     failing = [result for result in report.results if result.status in ("broken", "unknown")]
-    obstacles = [r.pin for r in failing if r.status == "broken" or r.fault or r.group != "savings"]
-    if obstacles:
-        raise click.ClickException(f"nothing was trained. Mend {', '.join(obstacles)}, and run this again")
+    obstacles = [r for r in failing if r.status == "broken" or r.fault or r.group != "savings"]
+    if obstacles := [r for r in obstacles if not (renames_checked and r.pin == _RENAMES and not r.fault)]:
+        # Again, since the diffs above can run to thousands of lines.
+        lines = [f"  {r.pin}: {r.message.partition(chr(10))[0]}" for r in obstacles]
+        if any(r.pin == _RENAMES for r in obstacles):
+            lines.append("If those lines only look like renames, pass --renames-checked.")
+        raise click.ClickException(
+            "\n".join(["nothing was trained. Mend these, and run this again:", *lines])
+        )
     if not failing:
         click.echo("All code that the savings rely on is that of a trained release.")
+
+
+def raise_caps(version: str) -> bool:
+    """To the release and to the rest of its lock, which it was trained with, and vLLM's as far as it goes."""
+    trained = results.read(results.RESULTS)[f"trl-{version}"]["versions"]
+    wanted = [(name, "--to", trained[name]) for name in results.STACK if caps.above_cap(name, trained[name])]
+    # Each in a process of its own, which reads the new digests and the caps so far.
+    commands = ([sys.executable, "-m", "regraft_compat", "cap", *w, "--write"] for w in [*wanted, ("vllm",)])
+    statuses = [subprocess.call(command, cwd=ROOT) for command in commands]
+    return not any(statuses)
 
 
 @click.command()
 @click.argument("version")
 @click.option("--cases", type=click.IntRange(1), default=smoke.CASES, help="How many random combinations.")
+@click.option(
+    "--suite",
+    "suites",
+    multiple=True,
+    type=click.Choice(list(smoke.SUITES)),
+    default=SUITES,
+    help="Train these in place of the usual three. The release suite always runs.",
+)
+@click.option(
+    "--renames-checked", is_flag=True, help="The lines that look like renames were read, and are none."
+)
 @click.pass_context
-def main(context: click.Context, version: str, cases: int) -> None:
-    """Lock, check and train VERSION of TRL. If the run is stock's, trust its code and raise the cap to it."""
+def main(
+    context: click.Context, version: str, cases: int, suites: tuple[str, ...], renames_checked: bool
+) -> None:
+    """Lock, check and train VERSION of TRL. If the run is stock's, trust its code and raise the caps."""
+    suites = tuple(dict.fromkeys(("release", *suites)))
     if version not in locks.locked_releases():
         context.invoke(locks.main, releases=(version,))
-    show_changes(version)
-    click.echo(f"Training trl {version}: {', '.join(SUITES)}")
-    passed = smoke.run_release(version, smoke.Plan(SUITES, results.RESULTS, cases=cases))
+    show_changes(version, renames_checked)
+    click.echo(f"Training trl {version}: {', '.join(suites)}")
+    passed = smoke.run_release(version, smoke.Plan(suites, results.RESULTS, cases=cases))
     tables.update()
     if not passed:
         raise click.ClickException(
             f"trl {version} did not pass, so its code is not trusted and the cap stays"
         )
-    if caps.above_cap("trl", version):  # in a process that reads the new digests
-        command = [sys.executable, "-m", "regraft_compat", "cap", "trl", "--to", version, "--write"]
-        sys.exit(subprocess.call(command, cwd=ROOT))
+    sys.exit(not raise_caps(version))
 
 
 if __name__ == "__main__":

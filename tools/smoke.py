@@ -18,23 +18,9 @@ from regraft.upstream.bodies.installed import TRUST
 from tools import ROOT, results
 from tools.environments import Environment
 from tools.locks import TORCH, lock_file, locked_releases, resolve
+from tools.selection import anchors, eras
 from tools.uv import PYTHON, UvFailed
 
-ANCHORS = ("0.22.2", "0.27.1", "1.0.0", "1.20.0")
-# Each rule's window holds one of these, which a test checks.
-ERAS = (
-    "0.18.2",
-    "0.22.2",
-    "0.25.1",
-    "0.27.1",
-    "0.28.0",
-    "1.0.0",
-    "1.1.0",
-    "1.7.1",
-    "1.9.2",
-    "1.14.2",
-    "1.20.0",
-)
 # And the folder of its results.
 SUITES = {"release": "", "families": "families", "options": "options", "random": "random"}
 CASES = 75  # of the random suite
@@ -125,8 +111,8 @@ def _run_suite(
 
 def _expand(words: tuple[str, ...]) -> list[str]:
     locked = locked_releases()
-    groups = {"all": locked, "anchors": ANCHORS}
-    releases = [release for word in words for release in groups.get(word, [word])] or list(ERAS)
+    groups = {"all": locked, "anchors": anchors(locked), "newest": locked[-1:]}
+    releases = [release for word in words for release in groups.get(word, [word])] or eras(locked)
     if unlocked := [release for release in releases if release not in locked]:
         names = " ".join(unlocked)
         raise click.UsageError(f"no lock for trl {names}: if it is a release, run `nox -s locks -- {names}`")
@@ -167,7 +153,7 @@ def main(
     install_only: bool,
     jobs: int,
 ) -> None:
-    """Train on RELEASES: versions, `anchors` or `all`. Without any, on one release of each era."""
+    """Train on RELEASES: versions, `newest`, `anchors` or `all`. Without any, on one release of each era."""
     if tests and "release" not in suites:
         raise click.UsageError("--tests run with the release suite: add --suite release")
     chosen = _expand(releases)

@@ -1,26 +1,26 @@
 """The releases that `nox -s smoke` trains on by default."""
 
-import ast
+import runpy
 from pathlib import Path
+
+from packaging.version import Version
 
 from regraft.patching import PATCHES
 
 ROOT = Path(__file__).parents[2]
+LOCKED = sorted((path.stem.removeprefix("trl-") for path in ROOT.glob("matrix/locks/trl-*.txt")), key=Version)
+SELECTION = runpy.run_path(str(ROOT / "tools" / "selection.py"))  # here, `tools` is the folder of tests
 
 
-def eras():
-    """Read, not imported: the tool needs uv, which the tests' environment lacks."""
-    statements = ast.parse((ROOT / "tools" / "smoke.py").read_text("utf-8")).body
-    [value] = [statement.value for statement in statements if ast.unparse(statement).startswith("ERAS =")]
-    return ast.literal_eval(value)
-
-
-def test_every_rule_for_trl_has_an_era_in_its_window():
-    releases = eras()
+def test_every_rule_for_trl_applies_on_one_of_a_few_releases():
+    releases = SELECTION["eras"](LOCKED)
     rules = [rule for patch in PATCHES for rule in patch.rules if rule.package == "trl"]
     assert rules
     assert [rule.name for rule in rules if not any(map(rule.covers, releases))] == []
+    assert len(releases) < len(LOCKED) / 3
 
 
-def test_every_era_has_a_lock():
-    assert [era for era in eras() if not (ROOT / "matrix" / "locks" / f"trl-{era}.txt").is_file()] == []
+def test_a_new_lock_becomes_the_newest_anchor():
+    before, after = (SELECTION["anchors"](locked) for locked in (LOCKED, [*LOCKED, "99.0.0"]))
+    assert set(before) <= set(LOCKED)
+    assert after == [*before[:-1], "99.0.0"]
