@@ -78,8 +78,11 @@ def _unprocessed_images(trainer: str, anchor: str) -> tuple[Rule, Rule]:
         name=f"guards-images-{name}-sizes",
         target=f"trl.{trainer}Trainer._get_per_token_logps_and_entropies",
         window=window,
-        anchor="model_inputs.update(self._get_image_inputs($shown, $ids))",
-        replacement="$MATCH\n_regraft.guards.check_images(self, $ids, -logits_to_keep, $shown, model_inputs)",
+        anchor="if images is not None:\n    model_inputs.update(self._get_image_inputs($shown, $ids))",
+        replacement=(
+            "$MATCH\nif images is not None:\n"
+            "    _regraft.guards.check_images(self, $ids, -logits_to_keep, $shown, model_inputs)"
+        ),
         why="A row with too few placeholders would take features from the next row's image.",
     )
     return _images(f"{name}-counts", window, anchor, why, target, inputs="{}"), sizes
