@@ -4,20 +4,20 @@ from regraft.features.controls import rules as controls
 from regraft.features.guards import rules as guards
 from regraft.features.reference import rules as reference
 from regraft.features.repairs import rules as repairs
+from regraft.features.repairs import sampling as sampling_repairs
 from regraft.features.stock import rules as stock
 from regraft.features.summary import rules as summary
 from regraft.features.vllm import rules as vllm
-from regraft.features.walks import rules as walks
 from regraft.rewriting import Patch
 
 # In the order of application, and before the trainers' own.
 PATCHES: tuple[Patch, ...] = (
     *repairs.PATCHES,
+    *sampling_repairs.PATCHES,
     *controls.PATCHES,
     *guards.PATCHES,
     *vllm.PATCHES,
     *reference.PATCHES,
-    *walks.PATCHES,
     *stock.PATCHES,
     *summary.PATCHES,
 )

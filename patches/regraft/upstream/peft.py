@@ -9,7 +9,8 @@ from regraft.upstream.views import Window, view
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-# In the `vars` of every module that has adapters: whether they are off, and which are chosen.
+# Of every module that has adapters: whether they are off, and which are chosen. The layer of
+# `trainable_token_indices` has the first in its `vars` only once it has been switched.
 SWITCHES = OFF, ACTIVE = "_disable_adapters", "_active_adapter"
 
 
@@ -41,18 +42,11 @@ class AdapterConfig(Protocol):
     alora_invocation_tokens: Annotated[list[int] | None, Window(">=0.18.0")]  # LoRA's alone
 
 
-@view("peft.LoraModel")
-class Tuner(Protocol):
-    enable_adapter_layers: Callable[[], None]
-
-
 @view("peft.PeftModel")
 class PeftModel(Protocol):
     peft_config: dict[str, AdapterConfig]
-    base_model: Tuner
     get_base_model: Callable[[], "nn.Module"]
     disable_adapter: Callable[[], AbstractContextManager[None]]
-    _adapters_disabled: Annotated[bool, Window(">=0.18.0")]
 
 
 def configs(model: object) -> Iterable[AdapterConfig]:

@@ -3,7 +3,7 @@ import functools
 import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
-from trl.models import utils
+from peft.tuners.lora import Linear
 
 import regraft
 import tiny
@@ -62,6 +62,10 @@ def history(model, before_third, inside_third):
     return seen
 
 
+def replays():
+    return regraft.report()["reference-switch"].counts.get("adapters switched from memory", 0)
+
+
 def nothing(model):
     pass
 
@@ -79,6 +83,8 @@ def nothing(model):
         (lora, nothing, nest, 2),
         (lora, nothing, lambda model: next(model.parameters()).requires_grad_(True), 2),
         (lambda: lora(modules_to_save=["lm_head"]), nothing, lambda model: model.set_adapter("other"), 2),
+        (lambda: tiny.model(lora={"trainable_token_indices": [1, 2]}), nothing, nothing, 3),
+        (lambda: tiny.model(lora={"use_dora": True}), nothing, nothing, 3),
         (with_a_partial_forward, nothing, nothing, 4),
         (lora, nothing, fail, 4),
         (
@@ -95,41 +101,52 @@ def test_every_state_is_the_one_that_peft_leaves(make, before, inside, remembere
     stock = history(make(), before, inside)
     regraft.patch()
     assert history(make(), before, inside) == stock
-    assert regraft.report()["reference-switch"].counts.get("adapters switched from memory", 0) >= remembered
+    assert replays() >= remembered
 
 
-def test_an_untrained_switch_of_checkpointing_runs_as_it_is(monkeypatch):
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_reference_never_sees_trained_tokens(tied):
+    model = tiny.model(lora={"trainable_token_indices": [1, 2, 3]}, tie_word_embeddings=tied)
+    base = state(tiny.model(tie_word_embeddings=tied))[2]
     regraft.patch()
-    monkeypatch.setattr("regraft.upstream.bodies.untrained", lambda *_: ("disable_gradient_checkpointing",))
-    model = tiny.model(lora={})
-    model.gradient_checkpointing_enable()
-    for _ in range(3):
-        with torch.no_grad(), utils.disable_gradient_checkpointing(model):
-            assert not model.is_gradient_checkpointing
-    outcome = regraft.report()["reference-switch"]
-    assert "checkpointing switched from memory" not in outcome.counts
-    assert any("this TRL's disable_gradient_checkpointing" in note for note in outcome.notes)
+    for _ in range(5):
+        with model.disable_adapter():
+            assert state(model)[2] == base
+        for weight in model.parameters():
+            weight.data += weight.requires_grad
+    assert replays() >= 3
 
 
-def test_checkpointing_is_left_as_trl_leaves_it():
-    def seen(model):
-        owners = [module for module in model.modules() if hasattr(module, "gradient_checkpointing")]
-        return [
-            module.gradient_checkpointing and module._gradient_checkpointing_func.keywords
-            for module in owners
-        ]
+def swap_a_buffer(layer, enabled):
+    layer.base_layer.register_buffer("extra", torch.tensor([enabled]))
 
-    def states():
-        model, found = tiny.model(lora={}), []
-        for turn, reentrant in enumerate([False, False, False, False, True, True]):
-            if turn in (0, 2):
-                model.gradient_checkpointing_enable({"use_reentrant": True})
-            with torch.no_grad(), utils.disable_gradient_checkpointing(model, {"use_reentrant": reentrant}):
-                found.append(seen(model))
-            found.append(seen(model))
-        return found
 
-    stock = states()
+def shift_a_weight(layer, enabled):
+    with torch.no_grad():
+        layer.base_layer.weight += -1 if enabled else 1
+
+
+def flag_a_child(layer, enabled):
+    layer.base_layer.has_adapter_on = enabled
+
+
+def set_another_flag(layer, enabled):
+    layer.is_adapter_idle = not enabled
+
+
+@pytest.mark.parametrize(
+    ("effect", "is_replayed"),
+    [(set_another_flag, True), (swap_a_buffer, False), (shift_a_weight, False), (flag_a_child, False)],
+)
+def test_what_another_peft_also_does_is_replayed_or_left_to_it(effect, is_replayed, monkeypatch):
+    own = Linear.enable_adapters
+
+    def enable_adapters(self, enabled):
+        own(self, enabled)
+        effect(self, enabled)
+
+    monkeypatch.setattr(Linear, "enable_adapters", enable_adapters)
+    stock = history(lora(), nothing, nothing)
     regraft.patch()
-    assert states() == stock and not any(stock[2]) and all(stock[3])
-    assert regraft.report()["reference-switch"].counts["checkpointing switched from memory"] == 3
+    assert history(lora(), nothing, nothing) == stock
+    assert bool(replays()) == is_replayed

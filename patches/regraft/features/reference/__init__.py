@@ -1,1 +1,1 @@
-"""Switch a model over for a reference pass without walking through it."""
+"""Turn adapters off for a reference pass without walking through the model."""
