@@ -30,14 +30,6 @@ def test_sampling_under_dropout_is_said_once_with_the_setting(dropping, setting,
     assert differences(stock, patched) == [] and warnings(patched) == ()
 
 
-def test_a_saved_temperature_is_named_exactly_where_it_wins(tmp_path):
-    run = build(Case("grpo", steps=1, accumulation=1), tmp_path, patched=True)
-    saved = run.trainer.model.generation_config
-    saved.temperature, saved.do_sample = 0.001, True
-    collapsed = len(set(measure(run).completions)) == 1
-    assert collapsed == any("temperature=0.001 from the model's" in text for text in warnings(run))
-
-
 @pytest.mark.parametrize(
     ("limit", "text"), [(6, "cuts off every completion"), (15, "of the pairs"), (99, None)]
 )

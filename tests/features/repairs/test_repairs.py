@@ -1,6 +1,6 @@
 """Most of these need an old TRL beside transformers 5.
 
-nox -s smoke -- 0.22.2 --newest --tests tests/patching/test_repairs.py
+nox -s smoke -- 0.22.2 --newest --tests tests/features/repairs/test_repairs.py
 """
 
 import os
@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from parity.checks import TRANSFORMERS, TRL
+from regraft.features.repairs import rules
 
 BROKEN = TRL.release <= (0, 27, 1) and TRANSFORMERS.release >= (5, 27)
 only_where_broken = pytest.mark.skipif(not BROKEN, reason="this environment needs no repair")
@@ -60,4 +61,5 @@ def test_doctor_names_the_versions_that_work_without_the_repairs():
 def test_a_sound_environment_gets_no_repair():
     import regraft
 
-    assert {o.state for name, o in regraft.patch().items() if name.startswith("repair")} == {"not needed"}
+    report = regraft.patch()
+    assert {report[repair.name].state for repair in rules.PATCHES} == {"not needed"}

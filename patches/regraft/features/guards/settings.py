@@ -1,51 +1,31 @@
 """Settings with which stock TRL wastes a run, or a patched run is not stock's. These only warn."""
 
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import cast
 
 import datasets
 from torch import nn
 
 from regraft.core import notices, outcomes
-from regraft.engine import models, traits
+from regraft.engine import traits
 from regraft.trainers import TrainerSpec
-from regraft.upstream import releases
 from regraft.upstream.trainers import DPOTrainer, OnlineTrainer, Trainer
 
 PATCH = "guards-settings"
-_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _MOST_ROWS = 10_000  # evenly spread over the data, which may be larger than memory
 
 
 def warn(trainer: Trainer, spec: TrainerSpec) -> None:
-    language_model = models.language_model(trainer.model)
-    if language_model is None or outcomes.is_refused(spec.name):  # what is read below may then be gone
+    if outcomes.is_refused(spec.name):  # what is read below may then be gone
         return
-    sampler = cast(OnlineTrainer, trainer)
-    samples = spec.samples and not sampler.args.use_vllm
-    found = [*_replaced_sampling(sampler, language_model)] if samples else []
+    samples = spec.samples and not cast(OnlineTrainer, trainer).args.use_vllm
+    found: list[str] = []
     if spec.name == "dpo":
         found += _cut_completions(cast(DPOTrainer, trainer))
     if outcomes.is_applied(spec.name):
         found += _dropout(trainer, samples)
     for text in found:
         notices.warn(PATCH, text)
-
-
-def _replaced_sampling(trainer: OnlineTrainer, language_model: Any) -> Iterator[str]:
-    asked = trainer.generation_config
-    if releases.has(releases.OVERRIDES_SAVED_SAMPLING) or not language_model.can_generate():
-        return
-    # transformers' own merge, whose rules differ by release and by the one that saved the model.
-    used, saved = language_model._prepare_generation_config(asked)[0], language_model.generation_config
-    for name in _SAMPLING:
-        wanted, got = getattr(asked, name), getattr(used, name)
-        if wanted != got == getattr(saved, name):
-            yield (
-                f"rollouts are sampled with {name}={got!r} from the model's generation config, not with "
-                f"the trainer's {wanted!r}, as in stock TRL {releases.installed()}. Set "
-                f"model.generation_config.{name} = {wanted!r} before training, or use TRL 0.26.2 or later"
-            )
 
 
 def _cut_completions(trainer: DPOTrainer) -> Iterator[str]:

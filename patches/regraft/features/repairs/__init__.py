@@ -1,1 +1,1 @@
-"""Let old TRL releases run beside transformers 5."""
+"""Let old TRL releases run beside transformers 5, and repair their bugs that spoil a run."""
