@@ -2,12 +2,15 @@ import json
 import shutil
 from functools import partial
 
+import numpy
 import pytest
 import torch
 import transformers
 from peft import PeftModel
+from safetensors.torch import save_file
 
 import regraft
+from parity.checks import TRAINERS
 from regraft.core import files
 from regraft.features.guards import checkpoints, identity
 from regraft.tools.trials import Case, build, measure
@@ -62,6 +65,62 @@ def test_another_model_at_the_same_path_is_refused(tmp_path):
     shutil.copytree(model_folder(case.but(seed=5)), place)
     with pytest.raises(ValueError, match=REFUSAL):
         resume(case, checkpoint, model=load(place))
+
+
+def from_config(folder):
+    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+
+
+def with_a_new_head(folder):
+    return transformers.AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1)
+
+
+def launched(start, folder, seed):
+    """Each launch of a script has other random numbers, until its trainer seeds them."""
+    torch.manual_seed(seed)
+    return start(folder)
+
+
+@pytest.mark.skipif("reward" not in TRAINERS, reason="SFT and Reward are stock on this release")
+@pytest.mark.parametrize(
+    ("trainer", "start", "lora"),
+    [("sft", from_config, False), ("reward", with_a_new_head, False), ("reward", with_a_new_head, True)],
+)
+def test_weights_that_start_at_random_and_that_the_checkpoint_replaces_do_not_count(
+    tmp_path, trainer, start, lora
+):
+    case, base = tiny(trainer, lora=lora), model_folder(tiny())
+    checkpoint = checkpoint_of(case.but(arguments={"model": launched(start, base, 1)}), tmp_path)
+    run = resume(case, checkpoint, model=launched(start, base, 2))
+    assert run.trainer.state.global_step == 2 and run.report["guards-checkpoints"].notes == ()
+    if not lora:
+        assert checkpoints.read_marker(tmp_path / "checkpoint-2") == checkpoints.read_marker(checkpoint)
+    if start is with_a_new_head:
+        with pytest.raises(ValueError, match=REFUSAL):
+            resume(case, checkpoint, model=launched(start, model_folder(tiny(seed=5)), 2))
+
+
+def test_an_adapter_does_not_fit_another_random_start(tmp_path):
+    case, base = tiny(), model_folder(tiny())
+    checkpoint = checkpoint_of(case.but(arguments={"model": launched(from_config, base, 1)}), tmp_path)
+    with pytest.raises(ValueError, match="Both are named"):
+        resume(case, checkpoint, model=launched(from_config, base, 2))
+
+
+def test_weights_are_found_in_files_of_either_format_under_any_name(tmp_path):
+    model = load(model_folder(tiny()))
+    whole = identity.of_model(model)
+    renamed = {f"old.{name}": weight for name, weight in model.state_dict().items() if "lm_head" not in name}
+    for file, save in (("pytorch_model.bin", torch.save), ("model.safetensors", save_file)):
+        save(renamed | {"scalar": torch.tensor(1.0)}, tmp_path / file)
+        found = whole.found_in(checkpoints._stored_weights(tmp_path))
+        assert whole.weights.keys() - found.weights.keys() == {"lm_head.weight"}
+
+
+def test_per_layer_sizes_equal_their_marker(tmp_path):
+    base = identity.identify("", {"intermediate_size": (8, 16), "hidden_size": numpy.int64(4)})
+    checkpoints.write_marker(tmp_path, [base])
+    assert checkpoints.read_marker(tmp_path) == [base]
 
 
 def test_a_whole_checkpoint_can_be_both_the_model_and_the_place_to_resume(tmp_path):

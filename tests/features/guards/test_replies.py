@@ -7,10 +7,24 @@ from regraft.features.guards import replies
 
 TEXT = [{"type": "text", "text": "A red "}, {"type": "text", "text": "door."}]
 IMAGE, AUDIO = {"type": "image", "image": "door.png"}, {"type": "audio", "audio": "knock.wav"}
+RECORD = {"type": "text", "text": "hi", "id": 7, "author": "bo"}
+
+
+class Lazy:
+    """A reply that cannot be looked into."""
+
+    def model_dump(self):
+        raise RuntimeError("not loaded")
+
+    def __str__(self):
+        return "lazy"
 
 
 @needs_tools
-@pytest.mark.parametrize(("reply", "seen"), [(TEXT, "A red door."), ({"type": "door"}, "{'type': 'door'}")])
+@pytest.mark.parametrize(
+    ("reply", "seen"),
+    [(TEXT, "A red door."), *((data, str(data)) for data in ({"type": "door"}, RECORD, TEXT[0], Lazy()))],
+)
 def test_text_blocks_become_their_text_and_data_stays_stock(tmp_path, reply, seen):
     assert f"<tool_response>\n{seen}\n</tool_response>" in converse(tmp_path, tools=[returning(reply)])[1]
 
@@ -79,6 +93,7 @@ def test_a_bare_image_is_a_block():
     [
         ([{"type": "file", "file": {"file_data": "AA"}}], "file"),
         ({"type": "resource", "resource": {"blob": "AA"}}, "resource"),
+        ([{**AUDIO, "sampling_rate": 16000}], "audio"),
         ({"content": [*TEXT, AUDIO], "isError": False}, "audio"),
         ({"step": 1, "seen": [Image.new("RGB", (1, 1))]}, "image"),
     ],
@@ -101,7 +116,20 @@ def test_attachments_and_media_inside_data_are_refused(reply, kind):
         [1, 2],
         [{"type": "file", "name": "a"}],
         {"type": []},
+        RECORD,
+        [RECORD, RECORD],
+        [*TEXT, RECORD],
+        {"type": "text", "text": "hi", "annotations": ["urgent"]},
+        {"type": "video"},
+        {"type": "image", "url": "a.png", "title": "A door"},
+        [{"type": "audio", "id": 3, "seconds": 20}],
+        {"type": "file", "path": "a.txt", "size": 3},
+        {"content": {"type": "video", "video": "abc", "views": 9}},
     ],
 )
 def test_plain_data_is_not_taken_for_blocks(data):
-    assert replies.carried(data, "It", "no images") is data
+    assert replies.is_plain(data) and replies.carried(data, "It", "no images") is data
+
+
+def test_the_empty_fields_of_a_client_librarys_blocks_are_no_data():
+    assert replies.carried([{**TEXT[0], "annotations": None, "meta": None}], "It", None) == "A red "

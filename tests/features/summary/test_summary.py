@@ -1,10 +1,11 @@
 import pytest
+import torch
 import transformers
-import trl
 
 import regraft
-from regraft.features.summary import hooks
+from features.guards.conversations import CALL, THOUGHT, converse, needs_tools, returning
 from regraft.tools.trials import Case, build, measure, train
+from regraft.upstream import releases
 
 
 def said(capsys):
@@ -74,7 +75,35 @@ def test_the_report_gives_one_trainers_counts_and_puts_them_first(tmp_path):
         regraft.report("ppo")
 
 
-def test_the_rollouts_of_an_untrained_release_are_not_looked_into(monkeypatch):
-    monkeypatch.setattr("regraft.upstream.bodies.untrained", lambda *_: ("_generate_and_score_completions",))
-    trainer, result = object.__new__(trl.GRPOTrainer), object()
-    assert hooks.generated(trainer, result) is result
+def test_what_only_the_reference_gains_is_not_listed_as_on(capsys):
+    options = {"torch_compile": True, "torch_compile_backend": "eager"}
+    with torch.compiler.set_stance("force_eager"):  # the wrapper is what counts, and tracing takes a minute
+        train(Case("dpo", steps=1, options=options), patched=True)
+    first, last = said(capsys)[-2:]
+    assert " On: " not in first and "Partly on: packing, the tiled head" in first
+    assert "(2 of 4 calls; for the others, the model is compiled" in first
+    assert "torch_compile" in first and "torch_compile" in last
+
+
+@needs_tools
+def test_a_tools_result_is_not_counted_as_decoded(tmp_path, capsys):
+    converse(tmp_path, tools=[returning("x" * 100)])
+    turns = len(THOUGHT + CALL) + len("Done.<|im_end|>") - 2 * (len("<|im_end|>") - 1)  # a token per byte
+    assert f"; {2 * turns} tokens were decoded" in said(capsys)[-1]
+
+
+@pytest.mark.skipif(not releases.has(releases.ROLLOUT_FUNC_WITHOUT_VLLM), reason="rollout_func needs vLLM")
+def test_a_rollout_func_is_named_and_its_environments_tokens_are_not_counted(capsys):
+    def rollout(prompts, trainer):
+        row = {
+            "prompt_ids": [5, 6],
+            "completion_ids": [7, 8, 9],
+            "logprobs": [0.0] * 3,
+            "env_mask": [1, 0, 1],
+        }
+        return {name: [values] * len(prompts) for name, values in row.items()}
+
+    train(Case("grpo", steps=1, accumulation=1, arguments={"rollout_func": rollout}), patched=True)
+    first, last = said(capsys)[-2:]
+    assert "the faster decoder, replayed decoding (rollout_func generates)" in first
+    assert "; 8 tokens were decoded" in last

@@ -2,15 +2,19 @@
 
 import dataclasses
 import json
+import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import safetensors
+import torch
 from transformers.utils import cached_file
 
 from regraft.core import notices
 from regraft.core.files import replacing
+from regraft.features.bookkeeping import refusal
 from regraft.features.guards import identity
 from regraft.features.guards.identity import Identity
 
@@ -74,19 +78,36 @@ def check(folder: Path, lineage: Lineage, action: str) -> None:
     theirs = read_marker(folder) or _from_config(folder, lineage[0])
     if not theirs:
         return
+    ours = lineage[0]
     # An adapter fits only the very weights under it. A whole model also fits its own ancestors.
-    pairs = [(theirs[0], lineage[0])]
+    pairs = [(theirs[0], ours)]
     if not is_adapter:
-        pairs += [(theirs[0], ours) for ours in lineage[1:]] + [(base, lineage[0]) for base in theirs[1:]]
-    differences = [one.difference(other) for one, other in pairs]
-    if all(differences):
-        without = "in a new output_dir" if action == "resume from" else "with a new adapter"
-        raise ValueError(
-            f"Cannot {action} {folder}: it was trained on another base model, {theirs[0].name!r}, than this "
-            f"trainer's, {lineage[0].name!r} ({differences[0]}). Load the base model that the checkpoint was "
-            f"trained on, or train without this checkpoint, {without}. If you mean to change the base, "
-            f"set REGRAFT_DISABLE={PATCH}."
-        )
+        pairs += [(theirs[0], base) for base in lineage[1:]] + [(base, ours) for base in theirs[1:]]
+    if not all(one.difference(other) for one, other in pairs):
+        return
+    if not is_adapter:
+        # It replaces every weight, so those that start at random, and differ at each launch, do not count.
+        ours = ours.found_in(_stored_weights(on_disk(ours.name, "config.json")) if ours.name else ())
+        if not all(base.difference(ours) for base in theirs):
+            lineage[:] = theirs  # the run goes on from their start, and its next checkpoints say so
+            return
+    without = "in a new output_dir" if action == "resume from" else "with a new adapter"
+    raise refusal(
+        f"Cannot {action} {folder}: it was trained on another base model{_names(theirs[0], ours)} "
+        f"({theirs[0].difference(ours)}). Load the base model that the checkpoint was trained on, or train "
+        f"without this checkpoint, {without}. If you mean to change the base, set REGRAFT_DISABLE={PATCH}."
+    )
+
+
+def _names(theirs: Identity, ours: Identity) -> str:
+    if theirs.name != ours.name:
+        return f", {theirs.name!r}, than this trainer's, {ours.name!r}"
+    if not ours.name:
+        return " than this trainer's. Neither was loaded from files, so their weights may be random"
+    return (
+        f" than this trainer's. Both are named {ours.name!r}, so either those files have changed, or one "
+        "model was changed in memory, as by merging an adapter"
+    )
 
 
 def on_disk(name: str, file: str, subfolder: str = "", revision: str | None = None) -> Path:
@@ -105,7 +126,8 @@ def _from_config(folder: Path, ours: Identity) -> Lineage | None:
             return None
         base = on_disk(name, "config.json")
         if config := _json(base / "config.json"):
-            return [identity.identify(name, config, _stored_weights(base, ours))]
+            same_sample = [pair for pair in _stored_weights(base) if pair[0] in ours.weights]
+            return [identity.identify(name, config, same_sample)]
         notices.warn(
             PATCH,
             f"{folder} has no {MARKER} and names the base model {name!r}, which is not on disk to compare "
@@ -116,13 +138,18 @@ def _from_config(folder: Path, ours: Identity) -> Lineage | None:
     return [identity.identify(str(config.get("model_type")), config)] if config else None
 
 
-def _stored_weights(folder: Path, ours: Identity) -> list[tuple[str, Any]]:
-    """The same sample as ours, from a model's files."""
-    tensors = []
-    for path in folder.glob("*.safetensors"):
+def _stored_weights(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
+    """The first values of each tensor in a model's files. The rest is not read."""
+    paths = list(folder.glob("*.safetensors"))
+    for path in paths:
         with safetensors.safe_open(path, "pt") as file:
-            tensors += [(name, file.get_slice(name)[:4]) for name in ours.weights.keys() & set(file.keys())]
-    return tensors
+            for name in file.keys():  # noqa: SIM118 (it is no mapping)
+                tensor = file.get_slice(name)
+                if (shape := tensor.get_shape()) and math.prod(shape):
+                    rows = math.ceil(identity.VALUES / math.prod(shape[1:]))
+                    yield name, tensor[: min(rows, shape[0])].flatten()[: identity.VALUES].clone()
+    for path in () if paths else folder.glob("pytorch_model*.bin"):
+        yield from torch.load(path, "cpu", weights_only=True, mmap=True).items()
 
 
 def _json(path: Path) -> dict[str, Any]:

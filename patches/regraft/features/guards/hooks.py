@@ -10,6 +10,7 @@ from transformers import ProcessorMixin
 from transformers.trainer_utils import get_last_checkpoint
 
 from regraft.features import kinds
+from regraft.features.bookkeeping import never_fatal
 from regraft.features.guards import checkpoints, misplaced, replies, rollouts, settings
 from regraft.features.guards.misplaced import explain_keywords as explain_keywords
 from regraft.features.guards.misplaced import refuse_unread as refuse_unread
@@ -20,6 +21,7 @@ from regraft.upstream.trainers import GRPOTrainer, Trainer
 _LINEAGE = "_regraft_lineage"  # on the trainer, so that it outlasts `unpatch()`
 
 
+@never_fatal(checkpoints.PATCH, "note where an adapter came from")
 def note_adapter(model: Any, source: Any, name: str | None, keywords: dict[str, Any] | None) -> None:
     if source is not None:
         subfolder, revision = ((keywords or {}).get(key) for key in ("subfolder", "revision"))
@@ -33,11 +35,13 @@ def refuse_controls(trainer: Trainer, args: Args | None) -> None:
         misplaced.refuse_assigned(args, spec)
 
 
+@never_fatal(settings.PATCH, "check the settings")
 def warn_of_settings(trainer: Trainer) -> None:
     if (spec := kinds.of_trainer(trainer)) and trainer.accelerator.is_main_process:
         settings.warn(trainer, spec)
 
 
+@never_fatal(checkpoints.PATCH, "identify the base model")
 def identify(trainer: Trainer, model: Any) -> None:
     if not kinds.of_trainer(trainer) or not hasattr(model, "config"):
         return
@@ -50,6 +54,7 @@ def identify(trainer: Trainer, model: Any) -> None:
     adapters.clear()
 
 
+@never_fatal(checkpoints.PATCH, "compare the checkpoint with the base model")
 def before_training(trainer: Trainer, checkpoint: Any) -> None:
     if not checkpoint or not (lineage := vars(trainer).get(_LINEAGE)):
         return
@@ -60,23 +65,27 @@ def before_training(trainer: Trainer, checkpoint: Any) -> None:
         checkpoints.check(Path(checkpoint), lineage, "resume from")
 
 
+@never_fatal(checkpoints.PATCH, f"write {checkpoints.MARKER}")
 def mark(trainer: Trainer, folder: str | None) -> None:
     if (lineage := vars(trainer).get(_LINEAGE)) and trainer.args.should_save:
         checkpoints.write_marker(Path(folder or trainer.args.output_dir), lineage)
 
 
 def tool_reply(trainer: GRPOTrainer, name: str, result: Any, *, takes_blocks: bool) -> Any:
-    if replies.is_plain(result):
-        return result if takes_blocks and isinstance(result, list) else str(result)
-    return replies.carried(result, f"The tool {name}", _obstacle_to_images(trainer, takes_blocks))
+    with never_fatal(replies.PATCH, "look into a tool's reply"):
+        if not replies.is_plain(result):
+            return replies.carried(result, f"The tool {name}", _obstacle_to_images(trainer, takes_blocks))
+    return result if takes_blocks and isinstance(result, list) else str(result)
 
 
 def observation(trainer: GRPOTrainer, value: Any, *, takes_blocks: bool) -> Any:
-    content = replies.carried(value, "The environment's reset", _obstacle_to_images(trainer, takes_blocks))
-    replies.refuse_incomplete(content)
-    return content
+    with never_fatal(replies.PATCH, "look into an environment's reply"):
+        value = replies.carried(value, "The environment's reset", _obstacle_to_images(trainer, takes_blocks))
+    replies.refuse_incomplete(value)
+    return value
 
 
+@never_fatal(replies.PATCH, "check the tools' replies")
 def refuse_unread_blocks(
     trainer: GRPOTrainer,
     rows: list[int],
@@ -93,6 +102,7 @@ def refuse_unread_blocks(
                 replies.refuse_incomplete(message.get("content"))
 
 
+@never_fatal(rollouts.PATCH, "check the next turn")
 def check_next_turn(
     trainer: GRPOTrainer, rows: list[int], next_ids: Rows, prompts: Rows, completions: Rows
 ) -> None:
@@ -100,6 +110,7 @@ def check_next_turn(
         rollouts.check_extension(row, [*prompts[row], *completions[row]], ids, trainer.processing_class)
 
 
+@never_fatal(rollouts.PATCH, "check a rollout")
 def check_rollout(
     trainer: GRPOTrainer, count: int, prompts: Rows, completions: Rows, logprobs: Any, mask: Any = None
 ) -> None:
@@ -109,6 +120,7 @@ def check_rollout(
         rollouts.check_alignment(source, count, prompts, completions, logprobs=logprobs, **{mask_name: mask})
 
 
+@never_fatal(rollouts.PATCH, "count image placeholders")
 def check_images(
     trainer: GRPOTrainer, ids: Tensor, prompt_length: int, images: Sequence[Any] | None, inputs: Any
 ) -> None:

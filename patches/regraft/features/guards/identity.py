@@ -1,9 +1,10 @@
 """What makes a base model the same model: its architecture and a sample of its weights, never its path."""
 
+import json
 import os
 import zlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ _ARCHITECTURE = (
     *("model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
     *("num_key_value_heads", "n_embd", "n_layer", "n_head", "d_model", "num_layers"),
 )
-_MOST_TENSORS, _VALUES = 48, 4
+_MOST_TENSORS, VALUES = 48, 4
+# An adapter brings its own copy of such a module, so the base's may be random, as a new reward head is.
+_REPLACED_WHOLE = ("modules_to_save", "original_module")
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _SMALLEST = 1e-7  # float16 cannot tell apart values closer than this
 
@@ -37,10 +40,19 @@ class Identity:
                 return f"{key} is {self.architecture[key]!r} there and {other.architecture[key]!r} here"
         rounding = max(self.rounding, other.rounding)
         for name in sorted(self.weights.keys() & other.weights.keys()):
-            for one, another in zip(self.weights[name], other.weights[name], strict=False):
-                if abs(one - another) > rounding * abs(one) + _SMALLEST:
-                    return f"the values of {name} differ"
+            if _differ(self.weights[name], other.weights[name], rounding):
+                return f"the values of {name} differ"
         return None
+
+    def found_in(self, stored: Iterable[tuple[str, torch.Tensor]]) -> "Identity":
+        """With only the weights whose values are among these tensors. Loading may have renamed them."""
+        samples, rounding = [_sample(tensor) for _, tensor in stored], self.rounding
+        found = {
+            name: values
+            for name, values in self.weights.items()
+            if any(len(values) == len(sample) and not _differ(values, sample, rounding) for sample in samples)
+        }
+        return replace(self, weights=found)
 
 
 def of_model(model: Any) -> Identity:
@@ -53,11 +65,11 @@ def of_model(model: Any) -> Identity:
     adapters = tuple(
         f"{prefix}.{part}."
         for prefix, module in base.named_modules()
-        for part in (*getattr(module, "adapter_layer_names", ()), "modules_to_save")
-        if hasattr(module, part)
+        for part in (*getattr(module, "adapter_layer_names", ()), *_REPLACED_WHOLE)
+        if part in module._modules
     )
     weights = (
-        (name.replace(".base_layer", "").replace(".original_module", ""), weight)
+        (name.replace(".base_layer", ""), weight)
         for name, weight in base.named_parameters()
         if not name.startswith(adapters) and _is_whole(weight)
         if not (is_split and ".base_layer" in name) and not (trains_biases and "bias" in name)
@@ -74,11 +86,20 @@ def identify(
     named = [pair for pair in weights if pair[1].dtype in _FLOATS]
     # By hash: every nth tensor could be the same few kinds in all layers, and miss those that were tuned.
     chosen = sorted(named, key=lambda pair: zlib.crc32(pair[0].encode()))[:_MOST_TENSORS]
-    # The first values, which stay in place when a vocabulary grows.
-    sample = {key: weight.detach().flatten()[:_VALUES].float().tolist() for key, weight in chosen}
-    return Identity(
-        name, {key: settings[key] for key in _ARCHITECTURE if settings.get(key) is not None}, sample
-    )
+    architecture = {key: settings[key] for key in _ARCHITECTURE if settings.get(key) is not None}
+    # As a marker will hold it, so that a tuple of per-layer sizes equals the list that is read back.
+    as_stored = json.loads(json.dumps(architecture, default=lambda value: value.tolist()))
+    return Identity(name, as_stored, {key: _sample(weight) for key, weight in chosen})
+
+
+def _sample(weight: torch.Tensor) -> list[float]:
+    """The first values, which stay in place when a vocabulary grows."""
+    return weight.detach().flatten()[:VALUES].float().tolist()
+
+
+def _differ(ones: list[float], others: list[float], rounding: float) -> bool:
+    pairs = zip(ones, others, strict=False)
+    return any(abs(one - other) > rounding * abs(one) + _SMALLEST for one, other in pairs)
 
 
 def _awaits_weights() -> bool:

@@ -2,14 +2,20 @@
 
 from typing import Any
 
+from regraft.features.bookkeeping import refusal
+
+PATCH = "guards-replies"
+
 _MEDIA = {
     *("image", "image_url", "input_image"),
     *("audio", "audio_url", "input_audio"),
     *("video", "video_url", "input_video"),
+    *("file", "input_file", "document", "resource", "resource_link"),
 }
-# Plain data has these types too, so only its payload makes such a block.
-_ATTACHMENTS = {"file", "input_file", "document", "resource", "resource_link"}
-_PAYLOADS = {"file", "file_data", "file_id", "document", "source", "resource", "uri", "data", "base64"}
+# Plain records have these types too. A block has a payload, and no field that is foreign to blocks.
+_PAYLOADS = _MEDIA | {"url", "uri", "path", "source", "data", "base64", "file_data", "file_id", "file_url"}
+_DETAILS = {"type", "detail", "format", "filename", "mimeType", "mime_type", "media_type", "cache_control"}
+_OPTIONAL = {"annotations", "citations", "logprobs", "meta", "_meta"}  # client libraries add these, empty
 _TEXT = {"text", "input_text", "output_text"}
 _BURIED = "it lies inside other data, and TRL carries only a list of blocks"
 _DEPTH = 6  # to which data is searched; it may hold itself
@@ -23,15 +29,22 @@ class Incomplete(str):
 
 def blocks_of(reply: Any) -> list[dict[str, Any]] | None:
     """A reply's content blocks, or None if it is plain data."""
-    parts = list(reply) if isinstance(reply, list | tuple) else [reply]
+    is_list = isinstance(reply, list | tuple)
+    parts = list(reply) if is_list else [reply]
     blocks = [_as_block(part) for part in parts]
-    if not any(_is_media(block) or _is_text(block) for block in blocks if block):
+    texts = [block for block in blocks if block and _is_text(block)]
+    is_text = texts and all(_fields(block) <= {"type", "text", "cache_control"} for block in texts)
+    if not is_text and not any(_is_media(block, is_list) for block in blocks if block):
         return None
     return [block or {"type": "text", "text": str(part)} for block, part in zip(blocks, parts, strict=True)]
 
 
 def is_plain(reply: Any) -> bool:
-    return blocks_of(reply) is None and _buried_media(reply) is None
+    """Whether a tool's reply loses nothing in stock TRL. Outside a list, a text block is printed whole."""
+    blocks = blocks_of(reply)
+    if blocks and not isinstance(reply, list | tuple) and _is_text(blocks[0]):
+        return True
+    return blocks is None and _buried_media(reply) is None
 
 
 def carried(reply: Any, source: str, obstacle: str | None) -> Any:
@@ -54,14 +67,14 @@ def carried(reply: Any, source: str, obstacle: str | None) -> Any:
 
 def refuse_incomplete(content: Any) -> None:
     if isinstance(content, Incomplete):
-        raise ValueError(content.problem)
+        raise refusal(content.problem)
 
 
 def _incomplete(text: str, source: str, kinds: str, cause: str | None) -> Incomplete:
     incomplete = Incomplete(text)
     incomplete.problem = (
         f"{source} replied with a block of type {kinds}, which would not reach the model: {cause}. "
-        "Return text that describes it instead, or set REGRAFT_DISABLE=guards-replies to go on without it."
+        f"Return text that describes it instead, or set REGRAFT_DISABLE={PATCH} to go on without it."
     )
     return incomplete
 
@@ -72,8 +85,9 @@ def _buried_media(data: Any, depth: int = _DEPTH) -> str | None:
         return "image"
     data = _dumped(data)
     if isinstance(data, dict):
-        for block in filter(_is_media, blocks_of(data.get("content")) or ()):
-            return str(block["type"])
+        for block in blocks_of(data.get("content")) or ():
+            if _is_media(block, is_in_list=True):
+                return str(block["type"])
         data = list(data.values())
     if not isinstance(data, list | tuple) or depth == 0:
         return None
@@ -96,8 +110,16 @@ def _is_image(value: Any) -> bool:
     return any((kind.__module__, kind.__name__) == ("PIL.Image", "Image") for kind in type(value).__mro__)
 
 
-def _is_media(block: dict[str, Any]) -> bool:
-    return block["type"] in _MEDIA or (block["type"] in _ATTACHMENTS and not _PAYLOADS.isdisjoint(block))
+def _fields(block: dict[str, Any]) -> set[str]:
+    return {name for name, value in block.items() if name not in _OPTIONAL or value}
+
+
+def _is_media(block: dict[str, Any], is_in_list: bool) -> bool:
+    """In a list, chat templates read `{"type": "audio", "audio": ...}` as a block whatever else it holds."""
+    kind, fields = block["type"], _fields(block)
+    if kind not in _MEDIA:
+        return False
+    return (is_in_list and kind in fields) or (bool(fields & _PAYLOADS) and fields <= _PAYLOADS | _DETAILS)
 
 
 def _is_text(block: dict[str, Any]) -> bool:

@@ -5,6 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
+from regraft.features.bookkeeping import refusal
+
+PATCH = "guards-rollouts"
 Rows = Sequence[Sequence[Any]]
 _ROUNDING = 1e-2  # a log-prob in 16 bits can come out just above zero
 
@@ -71,4 +74,4 @@ def check_placeholders(placeholders: list[int], images: list[int], grids: Tensor
 
 
 def _refusal(text: str) -> ValueError:
-    return ValueError(f"{text} To train on it as it is, set REGRAFT_DISABLE=guards-rollouts.")
+    return refusal(f"{text} To train on it as it is, set REGRAFT_DISABLE={PATCH}.")

@@ -11,9 +11,12 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 
 from regraft.core import notices
 from regraft.features import kinds
+from regraft.features.bookkeeping import never_fatal
 from regraft.features.summary import figures, ledger, lines
-from regraft.upstream import bodies
 from regraft.upstream.trainers import Trainer
+
+PATCH = "summary"
+Rows = Sequence[Sequence[int]]
 
 _sampling = threading.local()  # prefetched rollouts have a thread of their own
 
@@ -34,12 +37,14 @@ def summed_up(trainer: Trainer, training_loop: Callable[..., Any]) -> Callable[.
         account.owes_first_line = True
         result = training_loop(*args, **kwargs)
         if not account.owes_first_line:  # a finished run that is resumed makes no step
-            _say(trainer, lines.last(spec, account.totals().since(account.at_start)))
+            with never_fatal(PATCH, "sum up the run"):
+                _say(trainer, lines.last(spec, account.totals().since(account.at_start)))
         return result
 
     return loop
 
 
+@never_fatal(PATCH, "say what is on")
 def after_step(trainer: Trainer) -> None:
     if (spec := kinds.of_trainer(trainer)) and (account := ledger.of(trainer)).owes_first_line:
         account.owes_first_line = False
@@ -47,6 +52,7 @@ def after_step(trainer: Trainer) -> None:
         _say(trainer, lines.first(trainer, spec, account.totals().since(account.at_start), notes))
 
 
+@never_fatal(PATCH, "add the regraft/... metrics")
 def add_metrics(trainer: Trainer, logs: dict[str, Any]) -> None:
     if "loss" in logs and (spec := kinds.of_trainer(trainer)):
         account = ledger.of(trainer)
@@ -59,18 +65,12 @@ def start_sampling() -> None:
     _sampling.since = time.perf_counter()
 
 
-def sampled(trainer: Trainer, completions: Sequence[Sequence[int]]) -> None:
+@never_fatal(PATCH, "count the decoded tokens")
+def sampled(trainer: Trainer, completions: Rows, masks: Rows | None = None) -> None:
+    """A mask is 0 where a tool or an environment wrote the token."""
     running = ledger.of(trainer).running
-    running.decoded_tokens += sum(map(len, completions))
+    running.decoded_tokens += int(sum(map(len, completions) if masks is None else map(sum, masks)))
     running.decoding_seconds += time.perf_counter() - _sampling.since
-
-
-def generated(trainer: Trainer, result: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Only its caller in a trained release shows what the result holds."""
-    spec = kinds.of_trainer(trainer)
-    if spec and not bodies.untrained(spec.target, (), ("_generate_and_score_completions",)):
-        sampled(trainer, result[1])
-    return result
 
 
 def _say(trainer: Trainer, line: str) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from regraft.core import notices, outcomes
 from regraft.engine import devices, models
@@ -12,12 +12,18 @@ from regraft.features.controls import options
 from regraft.features.summary import figures
 from regraft.features.summary.ledger import Totals
 from regraft.trainers import TrainerSpec
+from regraft.upstream import releases
 from regraft.upstream.configs import OnlineArgs
 from regraft.upstream.trainers import Trainer
 
-Feature = tuple[str, bool, str]  # its name, whether it is on, and if not, why
-
 _VOIDED = re.compile(r"because of (.*), these savings are off: ([^.]*)")  # by the user's code
+
+
+class Feature(NamedTuple):
+    name: str
+    used: int  # by so many calls
+    calls: int  # of all that could have used it
+    reason: str  # why the others did not
 
 
 def first(trainer: Trainer, spec: TrainerSpec, totals: Totals, notes: list[str]) -> str:
@@ -25,17 +31,19 @@ def first(trainer: Trainer, spec: TrainerSpec, totals: Totals, notes: list[str])
     model = models.language_model(trainer.model) or trainer.model
     features = [*_scoring(model, spec, totals), *(_rollouts(trainer, spec, totals) if spec.samples else ())]
     voided = {name: found[1] for found in map(_VOIDED.match, notes) if found for name in found[2].split(", ")}
-    features = [(name, is_on, voided.pop(name, reason)) for name, is_on, reason in features]
-    features += [(name, False, culprit) for name, culprit in voided.items()]
-    on = [name for name, is_on, _ in features if is_on]
-    off: dict[str, list[str]] = {}
-    for name, is_on, reason in features:
-        if not is_on:
-            off.setdefault(reason, []).append(name)
-    groups = [", ".join(names) + (f" ({reason})" if reason else "") for reason, names in off.items()]
-    line = f"{spec.title} on {type(model).__name__}. On: {', '.join(on) or 'nothing'}."
-    if groups:
-        line += f" Off: {'; '.join(groups)}."
+    features = [feature._replace(reason=voided.pop(feature.name, feature.reason)) for feature in features]
+    features += [Feature(name, 0, 1, culprit) for name, culprit in voided.items()]
+    on = [feature.name for feature in features if 0 < feature.used == feature.calls]
+    partly = [
+        (name, f"{used:,} of {calls:,} calls; for the others, {reason}")
+        for name, used, calls, reason in features
+        if 0 < used < calls
+    ]
+    off = [(feature.name, feature.reason) for feature in features if not feature.used]
+    line = f"{spec.title} on {type(model).__name__}."
+    if on or not partly:
+        line += f" On: {', '.join(on) or 'nothing'}."
+    line += _grouped("Partly on", partly) + _grouped("Off", off)
     if controls := options.chosen(trainer.args):
         line += f" Controls: {', '.join(f'{name}={value}' for name, value in controls.items())}."
     return line
@@ -45,7 +53,9 @@ def last(spec: TrainerSpec, totals: Totals) -> str:
     counts, found = totals.of(spec.name), figures.metrics(totals, spec.name)
     if not (counts["packed"] or counts["rows"]):
         return f"{spec.title} is done. No model call took the fast path ({_why_not(spec.name)})."
-    parts = [f"{counts['packed']:,} of {figures.calls(totals, spec.name):,} model calls took the fast path"]
+    calls = figures.calls(totals, spec.name)
+    others = f" (for the others, {_why_not(spec.name)})" if counts["packed"] < calls else ""
+    parts = [f"{counts['packed']:,} of {calls:,} model calls took the fast path{others}"]
     if padded := counts["padded tokens"]:
         computed = f"{counts['computed tokens']:,} tokens were computed in place of {padded:,}"
         parts.append(f"{computed} ({found['tokens_saved']:.0%} saved)")
@@ -54,29 +64,51 @@ def last(spec: TrainerSpec, totals: Totals) -> str:
     return f"{spec.title} is done: {'; '.join(parts)}."
 
 
+def _grouped(title: str, reasons: list[tuple[str, str]]) -> str:
+    """`reasons` has a feature's name and its reason. Those with the same reason are listed together."""
+    names: dict[str, list[str]] = {}
+    for name, reason in reasons:
+        names.setdefault(reason, []).append(name)
+    groups = [", ".join(group) + (f" ({reason})" if reason else "") for reason, group in names.items()]
+    return f" {title}: {'; '.join(groups)}." if groups else ""
+
+
 def _scoring(model: Any, spec: TrainerSpec, totals: Totals) -> Iterator[Feature]:
-    counts, reason = totals.of(spec.name), _why_not(spec.name)
-    is_scored = bool(counts["packed"] or counts["rows"])
-    yield "packing", bool(counts["packed"]), reason
+    counts, calls, reason = totals.of(spec.name), figures.calls(totals, spec.name), _why_not(spec.name)
+    scored = counts["packed"] + counts["rows"]
+    yield Feature("packing", counts["packed"], calls, reason)
     if not spec.classifies:
-        yield "the tiled head", is_scored, reason
+        yield Feature("the tiled head", scored, calls, reason)
     allowed = {kind for plan in planner.plans_of(model) for kind in plan.fusion.kinds}
-    if is_scored and allowed:
-        yield f"fused layers ({', '.join(kind for kind in fusion.KINDS if kind in allowed)})", True, ""
+    if scored and allowed:
+        kinds = ", ".join(kind for kind in fusion.KINDS if kind in allowed)
+        yield Feature(f"fused layers ({kinds})", scored, calls, reason)
     else:
-        yield "fused layers", False, _reason(fusion.TOPIC) if counts["packed"] else reason
+        yield Feature("fused layers", 0, calls, _reason(fusion.TOPIC) if counts["packed"] else reason)
 
 
 def _rollouts(trainer: Trainer, spec: TrainerSpec, totals: Totals) -> Iterator[Feature]:
     patch = f"{spec.name}-rollouts"
-    counts = totals.of(patch)
-    reason = "vLLM generates" if cast(OnlineArgs, trainer.args).use_vllm else _why_not(patch)
-    yield "the faster decoder", bool(counts["packed"]), reason
+    counts, args = totals.of(patch), cast(OnlineArgs, trainer.args)
+    reason = _other_generator(trainer, args) or _why_not(patch)
+    yield Feature("the faster decoder", counts["packed"], figures.calls(totals, patch), reason)
     if counts["packed"] and not devices.acts_as_gpu(trainer.accelerator.device):
         reason = "it needs a GPU"
     elif counts["packed"]:
         reason = _reason(patch, "decoding is not replayed") or "the first rollouts were too short to repay it"
-    yield "replayed decoding", bool(counts["replayed steps"]), reason
+    yield Feature("replayed decoding", bool(counts["replayed steps"]), 1, reason)
+
+
+def _other_generator(trainer: Trainer, args: OnlineArgs) -> str | None:
+    """Why TRL does not call `generate` at all. Each of these settings exists in only some releases."""
+    if args.use_vllm:
+        return "vLLM generates"
+    for setting in ("use_transformers_continuous_batching", "use_transformers_paged"):
+        if vars(args).get(setting):
+            return f"{setting} is set, so transformers' continuous batching generates"
+    if vars(trainer).get("rollout_func") and releases.has(releases.ROLLOUT_FUNC_WITHOUT_VLLM):
+        return "rollout_func generates"
+    return None
 
 
 def _why_not(patch: str) -> str:

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from regraft.core import caps
 from regraft.features.entries import on_entry
 from regraft.rewriting import ENTRY, Patch, Rule
 from regraft.trainers import TRAINERS, TrainerSpec
@@ -10,41 +9,44 @@ from regraft.trainers import TRAINERS, TrainerSpec
 _on_entry = partial(on_entry, "summary")
 
 
+def _timed(trainer: TrainerSpec, era: str, method: str, window: str, anchor: str, rows: str) -> list[Rule]:
+    target = f"trl.{trainer.trainer_class}.{method}"
+    return [
+        Rule(
+            name=f"summary-{trainer.name}-start{era}",
+            target=target,
+            window=window,
+            anchor=ENTRY,
+            replacement="_regraft.summary.start_sampling()",
+            why="The clock starts.",
+        ),
+        Rule(
+            name=f"summary-{trainer.name}-sampled{era}",
+            target=target,
+            window=window,
+            anchor=anchor,
+            replacement=f"$MATCH\n_regraft.summary.sampled(self, {rows})",
+            why="The completions are lists here, so counting them needs no host sync.",
+        ),
+    ]
+
+
 def _sampling(spec: TrainerSpec) -> Patch:
-    target = f"trl.{spec.trainer_class}._generate_and_score_completions"
-    first = ">=0.18.2" if spec.name == "grpo" else spec.window
-    why = "The completions are lists here, so counting them does not wait for the device."
-    listed = Rule(
-        name=f"summary-{spec.name}-listed",
-        target=target,
-        window=f"{first},<0.24.0",
-        anchor="completion_ids_list = $_",
-        replacement="$MATCH\n_regraft.summary.sampled(self, completion_ids_list)",
-        why=why,
-    )
+    lengths = "prompt_lengths = torch.tensor($*_)"
+    if spec.name == "grpo":
+        listed = "completion_ids_list = $_", "completion_ids_list"
+        rules = [
+            *_timed(spec, "-0.18", "_generate_and_score_completions", "<0.24.0", *listed),
+            *_timed(spec, "-0.24", "_generate", ">=0.24.0,<0.26.0", lengths, "completion_ids"),
+            *_timed(spec, "", "_generate", ">=0.26.0", lengths, "completion_ids, tool_mask"),
+        ]
+    else:
+        rules = _timed(spec, "", "_generate", spec.window, lengths, "completion_ids")
     return Patch(
         name=f"summary-{spec.name}",
         why="Times the rollouts, for regraft/decoded_tokens_per_second.",
         trainers=(spec.name,),
-        rules=(
-            Rule(
-                name=f"summary-{spec.name}-start",
-                target=target,
-                window=first,
-                anchor=ENTRY,
-                replacement="_regraft.summary.start_sampling()",
-                why="The clock starts.",
-            ),
-            *([listed] if caps.within("0.23.1", first) else []),
-            Rule(
-                name=f"summary-{spec.name}-generated",
-                target=target,
-                window=f"{first},>=0.24.0",
-                anchor="self._generate($*_)",
-                replacement="_regraft.summary.generated(self, $MATCH)",
-                why=why,
-            ),
-        ),
+        rules=tuple(rules),
     )
 
 
