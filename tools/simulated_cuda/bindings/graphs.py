@@ -1,0 +1,55 @@
+"""CUDA graphs, over native/graphs.h."""
+
+import ctypes
+import itertools
+import weakref
+
+from ..library import native
+
+_MODES = ["global", "thread_local", "relaxed"]  # as in native/syncs.h
+_pool_ids = itertools.count(1)
+
+
+def _new_pool() -> tuple[int, int]:
+    return 0, next(_pool_ids)
+
+
+class Graph:
+    _handle: ctypes.c_void_p | None = None
+
+    def __new__(cls, keep_graph: bool = False) -> "Graph":
+        return super().__new__(cls)
+
+    def capture_begin(self, pool: tuple[int, int] | None = None, capture_error_mode: str = "global") -> None:
+        if self._handle:
+            raise RuntimeError("This CUDAGraph instance already owns a captured graph.")
+        self._pool, handle = pool or _new_pool(), ctypes.c_void_p()
+        native.begin_capture(self._pool[1], _MODES.index(capture_error_mode), ctypes.byref(handle))
+        self._handle, self._destroy = handle, weakref.finalize(self, native.destroy_graph, handle)
+
+    def capture_end(self) -> None:
+        native.end_capture(self._captured("capture_end"))
+
+    def replay(self) -> None:
+        native.replay(self._captured("replay"))
+
+    def pool(self) -> tuple[int, int]:
+        self._captured("pool")
+        return self._pool
+
+    def reset(self) -> None:
+        if self._handle:
+            self._handle = None
+            self._destroy()
+
+    def _captured(self, method: str) -> ctypes.c_void_p:
+        if not self._handle:
+            raise RuntimeError(f"Called CUDAGraph::{method} without a preceding successful capture.")
+        return self._handle
+
+
+BINDINGS = {
+    "_CUDAGraph": Graph,
+    "_graph_pool_handle": _new_pool,
+    "_cuda_isCurrentStreamCapturing": lambda: native.is_capturing(),
+}

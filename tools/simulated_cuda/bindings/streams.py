@@ -1,0 +1,48 @@
+"""Streams and events, over torch's generic ones, which call native/streams.h."""
+
+from typing import Any
+
+import torch
+
+from ..library import native
+
+_CUDA = 1  # c10::DeviceType
+
+
+class Stream(torch._C.Stream):
+    def __new__(cls, priority: int = 0, **identity: int) -> "Stream":
+        make: Any = super().__new__
+        return make(cls, **identity) if identity else make(cls, "cuda", priority=priority)
+
+    @property
+    def cuda_stream(self) -> int:
+        return self.stream_id
+
+
+class Event(torch._C.Event):
+    def __new__(cls, enable_timing: bool = False, **_: bool) -> "Event":
+        make: Any = super().__new__
+        return make(cls, "cuda", enable_timing=enable_timing)
+
+    @property
+    def cuda_event(self) -> int:
+        return self.event_id
+
+
+def _current(index: int) -> tuple[int, int, int]:
+    index = native.get_device() if index < 0 else index
+    if index >= native.settings.gpus:
+        raise RuntimeError("CUDA error: invalid device ordinal")
+    return native.get_stream(index), index, _CUDA
+
+
+BINDINGS = {
+    "_CudaStreamBase": Stream,
+    "_CudaEventBase": Event,
+    "_cuda_getCurrentStream": _current,
+    "_cuda_getCurrentRawStream": lambda index: _current(index)[0],
+    "_cuda_getDefaultStream": lambda index: (0, *_current(index)[1:]),
+    "_cuda_setStream": lambda stream_id, device_index, device_type: native.set_stream(
+        device_index, stream_id
+    ),
+}
