@@ -7,7 +7,7 @@ import sys
 import pytest
 from packaging.version import Version
 
-from parity.checks import TRAINERS, TRANSFORMERS, TRL, each_trainer, every_trainer, same_run
+from parity.checks import TRAINERS, TRL, each_trainer, every_trainer, same_run
 from parity.pipeline import under_one_system_prompt, with_reward_model
 from regraft.tools.trials import Case
 
@@ -25,9 +25,8 @@ def test_lora_with_reentrant_checkpointing(trainer, row, monkeypatch):
     assert patched.step_tokens[-1] < 0.8 * stock.step_tokens[-1]
     if TRAINERS[trainer].samples:
         rollouts = patched.report[f"{trainer}-rollouts"]
-        loses_context = Version("0.22") > TRL and Version("4.53") <= TRANSFORMERS
-        assert any("without its context" in note for note in rollouts.notes) == loses_context
-        assert ("packed" in rollouts.counts) != loses_context
+        assert "packed" in rollouts.counts and "stock" not in rollouts.counts
+        assert bool(patched.report["repair-sampling-context"].notes) == (Version("0.22") > TRL)
 
 
 @every_trainer
@@ -56,9 +55,7 @@ def test_packed_documents_with_the_other_loss(trainer, row, monkeypatch):
 def test_on_a_gpus_branches(trainer, row, monkeypatch):
     monkeypatch.setenv("REGRAFT_STRICT", "1")
     row.update(trainer=trainer, name="as a gpu")
-    # Before 0.22 GRPO with checkpointing samples without a cache, and so has nothing to replay.
-    options = {} if trainer == "grpo" and Version("0.22") > TRL else checkpointing(False)
-    _, patched = same_run(Case(trainer, "qwen3", completion=(1, 32), options=options), row=row)
+    _, patched = same_run(Case(trainer, "qwen3", completion=(1, 32), options=checkpointing(False)), row=row)
     assert patched.report["layers"].notes == ("fused: norms, rotary embedding, gated MLPs, LoRA",)
     if TRAINERS[trainer].samples:
         assert patched.report[f"{trainer}-rollouts"].counts["replayed steps"] > 10

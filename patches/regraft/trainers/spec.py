@@ -66,11 +66,6 @@ class TrainerSpec:
         return tuple(dict.fromkeys((self.head, self.packing, *self.other_savings)))
 
     @property
-    def checkpointing(self) -> Saving:
-        """The one that relies on how TRL turns checkpointing off, which the loss does for its reference."""
-        return self.head
-
-    @property
     def trainer_class(self) -> str:
         return f"{self.title}Trainer"
 

@@ -37,7 +37,6 @@ KEEPS_VLLM_LOGPS = ">=0.23.0"  # and can truncate their ratio
 UNTEMPERED_VLLM_LOGPS = "==0.23.*"
 SLEEP_DISCARDS_WEIGHTS = ">=0.25.0"  # before, vLLM sleeps at level 1, which keeps them
 ROLLOUT_FUNC_WITHOUT_VLLM = ">=0.29.1"
-OVERRIDES_SAVED_SAMPLING = ">=0.26.2"  # before, the model's generation config can win over the trainer's
 
 # Of vLLM. Sleep clears only the engine's half of the cache: a repeated image becomes a hash that nobody holds
 VLLM_SLEEP_SPLITS_CACHE = ">=0.17.0,<0.22.0"

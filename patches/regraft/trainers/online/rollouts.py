@@ -21,7 +21,8 @@ _NO_MEMORY = (
 )
 _NO_CONTEXT = (
     "with gradient checkpointing on, these releases of TRL and transformers sample each token without its "
-    "context, and so does this run. Set gradient_checkpointing=False, or upgrade TRL to 0.22 or later"
+    "context, and so does this run. Take repair-sampling-context out of REGRAFT_DISABLE, or set "
+    "gradient_checkpointing=False"
 )
 
 

@@ -27,7 +27,6 @@ class Savings(NamedTuple):
     regrouping: Saving
     rollouts: Saving
     reward_models: Saving
-    checkpointing: Saving
 
 
 def of(patch: str) -> tuple[Saving, Saving, Savings]:
@@ -87,11 +86,6 @@ def of(patch: str) -> tuple[Saving, Saving, Savings]:
             alone=(*_BATCH, "_calculate_rewards", HOOKS),
             voided_by=(UserCode.AT_HEAD, UserCode.IN_LAYERS),
             of_reward_models=True,
-        ),
-        checkpointing=Saving(
-            name="switching checkpointing from memory",
-            patch=patch,
-            methods=(".disable_gradient_checkpointing",),
         ),
     )
     return head, packing, others

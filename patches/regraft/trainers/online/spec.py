@@ -28,7 +28,3 @@ class OnlineSpec(TrainerSpec):
     @property
     def savings(self) -> tuple[Saving, ...]:
         return *super().savings, *self.online
-
-    @property
-    def checkpointing(self) -> Saving:
-        return self.online.checkpointing
