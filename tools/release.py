@@ -6,10 +6,12 @@ import sys
 import click
 
 from regraft.core import caps
+from regraft_compat.checks.cap import cap
 from regraft_compat.checks.check import check
 from regraft_compat.claims.evaluation import Evaluator
 from regraft_compat.errors import BadUsage
-from regraft_compat.project.config import for_checking
+from regraft_compat.project import bounds
+from regraft_compat.project.config import for_checking, for_project
 from regraft_compat.reports import contents, terminal
 from regraft_compat.sources.catalog import Access, Catalog
 from tools import ROOT, locks, results, smoke, tables
@@ -41,13 +43,25 @@ def show_changes(version: str, renames_checked: bool) -> None:
 
 
 def raise_caps(version: str) -> bool:
-    """To the release and to the rest of its lock, which it was trained with, and vLLM's as far as it goes."""
+    """To the release and to the rest of its lock, which it was trained with."""
     trained = results.read(results.RESULTS)[f"trl-{version}"]["versions"]
     wanted = [(name, "--to", trained[name]) for name in results.STACK if caps.above_cap(name, trained[name])]
     # Each in a process of its own, which reads the new digests and the caps so far.
-    commands = ([sys.executable, "-m", "regraft_compat", "cap", *w, "--write"] for w in [*wanted, ("vllm",)])
+    commands = ([sys.executable, "-m", "regraft_compat", "cap", *w, "--write"] for w in wanted)
     statuses = [subprocess.call(command, cwd=ROOT) for command in commands]
     return not any(statuses)
+
+
+def raise_vllms_cap() -> None:
+    """As far as its source passes the check. Training with it needs a GPU, so no result is asked for."""
+    config = for_project(ROOT)
+    evaluator = Evaluator(Catalog(config.packages, Access()))
+    report = cap(config, evaluator, "vllm", None, write=False, floor=False, tests=None)
+    if report.highest_safe and caps.above_cap("vllm", report.highest_safe) and not report.conflict:
+        bounds.move(config, "vllm", report.current, report.highest_safe, None, click.echo)
+        click.echo(f"vllm is now capped at {report.highest_safe}, by its source alone")
+    if report.blocked_at or report.conflict:
+        click.echo("A newer vllm does not pass the check. `regraft cap vllm` says why")
 
 
 @click.command()
@@ -80,7 +94,9 @@ def main(
         raise click.ClickException(
             f"trl {version} did not pass, so its code is not trusted and the cap stays"
         )
-    sys.exit(not raise_caps(version))
+    are_raised = raise_caps(version)
+    raise_vllms_cap()
+    sys.exit(not are_raised)
 
 
 if __name__ == "__main__":
