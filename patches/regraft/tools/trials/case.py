@@ -23,6 +23,7 @@ class Case:
     on_device: bool = field(
         default=False, kw_only=True
     )  # make the random one there, in `dtype`, with no folder behind it
+    hub_kernels: bool = field(default=False, kw_only=True)  # let transformers fetch them, on a GPU
 
     lora: bool = True
     lora_options: Mapping[str, Any] = field(default_factory=dict)

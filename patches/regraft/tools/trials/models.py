@@ -24,7 +24,10 @@ def load_model(case: Case) -> Any:
     model_class = _auto_class(transformers.AutoConfig.from_pretrained(source), case)
     chosen = {"attn_implementation": case.attention} if case.attention else {}
     labels = {"num_labels": 1} if case.spec.classifies else {}
-    return model_class.from_pretrained(source, **chosen, **labels).to(getattr(torch, case.dtype))
+    model = model_class.from_pretrained(source, **chosen, **labels)
+    if getattr(model, "use_kernels", False) and not case.hub_kernels:
+        model.use_kernels = False  # from transformers 5.26, `train()` on a GPU would download them
+    return model.to(getattr(torch, case.dtype))
 
 
 def _made_on_device(case: Case) -> Any:
@@ -34,9 +37,12 @@ def _made_on_device(case: Case) -> Any:
     torch.set_default_dtype(getattr(torch, case.dtype))  # a float32 model first would need twice the room
     try:
         with card.device():
-            return _auto_class(config, case).from_config(config, **chosen).eval()
+            model = _auto_class(config, case).from_config(config, **chosen).eval()
     finally:
         torch.set_default_dtype(before)
+    if case.hub_kernels:  # as `from_pretrained` does
+        model.use_kernels = True
+    return model
 
 
 def model_folder(case: Case) -> Path:

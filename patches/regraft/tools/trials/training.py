@@ -1,11 +1,12 @@
 """Build a case's trainer, stock or patched, and record what training it does."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from accelerate.state import AcceleratorState
 import regraft
 from regraft import patching
 from regraft.engine.devices import card
+from regraft.features.repairs import sampling as sampling_repairs
 from regraft.tools.trials.case import Case
 from regraft.tools.trials.data import hash_reward, make_dataset, make_tokenizer
 from regraft.tools.trials.meter import Meter
@@ -61,9 +63,24 @@ def build(case: Case, output: Path, *, patched: bool) -> Run:
     config = config_class(**options | dict(case.options))
     arguments = _arguments(case, completions) | dict(case.arguments)
     transformers.set_seed(case.seed)
-    run = Run(case, trainer_class(args=config, **arguments), completions=completions)
+    # TRL loads a reference model itself, and it must get the kernels that the policy has.
+    has_kernels = case.hub_kernels or "model" in case.arguments or "ref_model" in case.arguments
+    with contextlib.nullcontext() if has_kernels else _without_hub_kernels():
+        run = Run(case, trainer_class(args=config, **arguments), completions=completions)
     run.trainer.remove_callback(transformers.PrinterCallback)
     return run
+
+
+@contextlib.contextmanager
+def _without_hub_kernels() -> Iterator[None]:
+    """Not `mock.patch.dict`, which would also drop the variables that the trainer sets."""
+    before, os.environ["USE_HUB_KERNELS"] = os.environ.get("USE_HUB_KERNELS"), "0"
+    try:
+        yield
+    finally:
+        del os.environ["USE_HUB_KERNELS"]
+        if before is not None:
+            os.environ["USE_HUB_KERNELS"] = before
 
 
 def measure(run: Run, **train_arguments: Any) -> Run:
@@ -83,8 +100,12 @@ def measure(run: Run, **train_arguments: Any) -> Run:
 
 
 def classes(trainer: str, *, patched: bool) -> tuple[Any, Any]:
-    """The trainer and its config, with a fresh report. Stock keeps the repairs: it may not run without."""
+    """The trainer and its config, with a fresh report.
+
+    Stock keeps the repairs: without them it may not run, or samples wrongly.
+    """
     regraft.unpatch()
+    patching.apply(sampling_repairs.PATCHES)
     package = regraft if patched else importlib.import_module("trl")
     spec = TRAINERS[trainer]
     return getattr(package, spec.trainer_class), getattr(package, spec.config_class)
