@@ -26,7 +26,7 @@ jobs:
           - name: every release
             arguments: smoke -- all
           - name: two ranks under DeepSpeed
-            arguments: smoke -- 1.20.0 --with deepspeed==0.20.3 --tests tests/parity/test_distributed.py
+            arguments: smoke -- newest --with deepspeed==0.20.3 --tests tests/parity/test_distributed.py
           - name: 300 random combinations
             arguments: smoke -- anchors --suite random --seed "$GITHUB_RUN_NUMBER"
           - name: 200 mutants of TRL

@@ -36,7 +36,6 @@ def wrappable():
     return [
         ALL_ATTENTION_FUNCTIONS["sdpa"],
         modeling_qwen2.eager_attention_forward,
-        modeling_qwen2.apply_rotary_pos_emb,
         flex_attention.compile_friendly_flex_attention,
     ]
 
@@ -55,7 +54,6 @@ def test_wrappers_are_reported_and_nothing_is_left_after_unpatching():
     assert set(regraft.report()["upstream"].notes) == {
         "sdpa attention is wrapped",
         "eager attention is wrapped",
-        "transformers.models.qwen2.modeling_qwen2.apply_rotary_pos_emb is wrapped",
         "compile_friendly_flex_attention is wrapped",
     }
     regraft.unpatch()

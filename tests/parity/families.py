@@ -18,6 +18,16 @@ DELTA_NET |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_val
 MAMBA_2 = {"mamba_n_heads": 8, "mamba_d_state": 4, "mamba_chunk_size": 8}
 FEW_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
 FEW_EXPERTS |= {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
+GEMMA_4 = (
+    WINDOW | MIXED_LAYERS | {"per_layer_config": {1: {"head_dim": 16}}, "hidden_size_per_layer_input": 8}
+)
+SHARED_KV = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": MIXED_LAYERS["layer_types"] * 2,
+}
+SHARED_KV |= {"per_layer_config": {1: {"head_dim": 16}, 3: {"head_dim": 16}}, "use_double_wide_mlp": True}
+GEMMA_EXPERTS = {"enable_moe_block": True, "top_k_experts": 2, "attention_k_eq_v": True}
 # In transformers 4, LFM2's convolutions read the tokens in the padding.
 PACKED_ON_5 = "packed from transformers 5"
 INSTALLED = metadata.version("transformers")
@@ -85,6 +95,8 @@ FAMILIES = [
     Family("Gemma 2", "gemma2", "soft caps, window", WINDOW | SOFT_CAPS, quick=True),
     Family("Gemma 2, eager", "gemma2", "soft caps, window", WINDOW | SOFT_CAPS, attention="eager"),
     Family("Gemma 3", "gemma3_text", "local and global layers", WINDOW | MIXED_LAYERS),
+    Family("Gemma 4", "gemma4_text", "shared KV, heads that differ by layer", GEMMA_4 | SHARED_KV),
+    Family("Gemma 4, experts", "gemma4_text", "experts beside the MLP", GEMMA_4 | GEMMA_EXPERTS, lora=False),
     Family("Phi", "phi", "partial rotary, head bias", lora=False),
     Family("Phi-3", "phi3", "fused projections, window", WINDOW),
     Family("GPT-2", "gpt2", "absolute positions", lora=False, quick=True),
@@ -110,6 +122,7 @@ FAMILIES = [
     Family("LLaVA", "llava", IMAGES, refusals=NO_PROCESSOR),
     Family("LLaVA-NeXT", "llava_next", IMAGES, refusals=NO_PROCESSOR, lora=False),
     Family("Gemma 3, vision", "gemma3", IMAGES, refusals=NO_PROCESSOR | NO_INPUT),
+    Family("Gemma 4, vision", "gemma4", IMAGES, refusals=NO_PROCESSOR, lora=False),
     Family("Qwen2.5-VL", "qwen2_5_vl", IMAGES, refusals=NO_PROCESSOR | NO_INPUT),
     Family("Qwen3-VL", "qwen3_vl", IMAGES, refusals=NO_PROCESSOR | NO_INPUT),
     Family("T5", "t5", "encoder-decoder", tier="stock", refusals=NO_ENCODER),

@@ -5,6 +5,7 @@ import random
 import transformers
 from PIL import Image
 
+from parity.families import GEMMA_4, SHARED_KV
 from regraft.tools.trials.data import make_rows, make_tokenizer
 
 _SIDE, _PATCH = 8, 4
@@ -64,6 +65,29 @@ def _gemma(case, template):
     )
 
 
+def _gemma_4(case, template):
+    signs = {"boi": "<start>", "eoi": "<end>", "image": "<image>", "video": "<|video|>"}
+    tokenizer = _tokenizer(case, **{f"{name}_token": sign for name, sign in signs.items()})
+    traits = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in signs}
+    sizes = {"patch_size": 2, "pooling_kernel_size": 2}
+    tower = _TOWER | sizes | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 64}
+    text = GEMMA_4 | SHARED_KV | {"sliding_window": 40, "use_bidirectional_attention": "vision"}
+    images = _image_processor("Gemma4ImageProcessor", max_soft_tokens=70, **sizes)
+    processor = _images_only(transformers.Gemma4Processor)(None, images, tokenizer, None, template)
+    processor.audio_token = processor.boa_token = processor.eoa_token = "<audio>"  # it asks for them, unused
+    return traits | {"vision_config": tower, "text_config": text}, processor
+
+
+def _images_only(kind):
+    class ImagesOnlyProcessor(kind):
+        """Their processors of video need torchvision."""
+
+        def check_argument_for_proper_class(self, *_):
+            pass
+
+    return ImagesOnlyProcessor
+
+
 def _qwen(case, template):
     signs = {name: f"<{name}>" for name in ("vision_start", "vision_end", "video", "image")}
     tokenizer = _tokenizer(case, **{f"{name}_token": sign for name, sign in signs.items()})
@@ -83,22 +107,16 @@ def _qwen(case, template):
         text["layer_types"] = ["linear_attention", "full_attention"]
         text["partial_rotary_factor"] = 1.0
 
-    class ImagesOnlyProcessor(kind):
-        """Their processors of video need torchvision."""
-
-        def check_argument_for_proper_class(self, *_):
-            pass
-
     images = _image_processor("Qwen2VLImageProcessor", patch_size=2, min_pixels=16, max_pixels=1024)
     template = template.replace("<image>", "<vision_start><image><vision_end>")
-    processor = ImagesOnlyProcessor(images, tokenizer, chat_template=template)
+    processor = _images_only(kind)(images, tokenizer, chat_template=template)
     return traits | {"vision_config": tower, "text_config": text}, processor
 
 
 def traits_and_processor(case, template=TEMPLATE):
     """Raises ImportError where this release of transformers needs torchvision for the model."""
-    family = {"llava": _llava, "llava_next": _llava, "gemma3": _gemma}.get(case.model_type, _qwen)
-    return family(case, template)
+    families = {"llava": _llava, "llava_next": _llava, "gemma3": _gemma, "gemma4": _gemma_4}
+    return families.get(case.model_type, _qwen)(case, template)
 
 
 def with_images(case, counts=(1,)):

@@ -11,8 +11,8 @@ Code = TypeVar("Code")
 
 # Their hooks and wrappers make a model run, and do not mind the shape of a batch.
 _LIBRARIES = (
-    *("accelerate", "bitsandbytes", "compressed_tensors", "deepspeed", "hqq", "liger_kernel", "peft"),
-    *("regraft", "torchao", "transformers", "transformers_modules", "trl"),
+    *("accelerate", "bitsandbytes", "compressed_tensors", "deepspeed", "hqq", "kernels", "liger_kernel"),
+    *("peft", "regraft", "torchao", "transformers", "transformers_modules", "trl"),
     *("torch.amp", "torch.distributed", "torch.nn.modules", "torch.nn.parallel", "torch.utils._contextlib"),
     *("torch.nn.utils.prune", "torch.nn.utils.weight_norm"),
 )

@@ -17,10 +17,6 @@ def part(owner: Any, kind: Callable[..., Part], *arguments: Any) -> Part:
     return state[kind]
 
 
-def knows(owner: Any) -> bool:
-    return owner in _states
-
-
 def drop(owner: Any, kind: Callable[..., Any]) -> None:
     """For a part that is out of date."""
     _states.get(owner, {}).pop(kind, None)

@@ -11,7 +11,6 @@ from torch import nn
 from regraft.core import state
 
 Derived = TypeVar("Derived")
-Kind = TypeVar("Kind", bound="Tree")
 Table = dict[Any, Any]
 
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -39,8 +38,8 @@ class Look:
         return [*own, *(inspect.getattr_static(cls, "forward") for cls in self._classes)]
 
 
-class Tree:
-    """Valid while every module keeps its children."""
+class Structure:
+    """Valid while every module keeps its children, its hooks and its `forward`."""
 
     def __init__(self, model: Any) -> None:
         self.modules = dict(model.named_modules())
@@ -48,20 +47,6 @@ class Tree:
         self._attributes = [vars(module) for module in self.modules.values()]
         self._tables: list[Table] = [model._modules, *(own["_modules"] for own in self._attributes)]
         self._derived: dict[Hashable, Any] = {}
-        self.seen = Look(self._tables)
-
-    def derived(self, key: Hashable, make: Callable[[], Derived]) -> Derived:
-        """A decision that holds for as long as this object does."""
-        if key not in self._derived:
-            self._derived[key] = make()
-        return self._derived[key]
-
-
-class Structure(Tree):
-    """Valid while every submodule also keeps its hooks and its `forward`, which takes longer to see."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__(model)
         # Embeddings get a new hook whenever checkpointing is turned on, and nothing goes around them.
         self.embeddings: nn.Module | None = None
         with contextlib.suppress(AttributeError, NotImplementedError):  # PEFT adapts any kind of module
@@ -75,27 +60,34 @@ class Structure(Tree):
     def look(self) -> Look:
         return Look(self._tables, self._attributes, self._classes)
 
+    def derived(self, key: Hashable, make: Callable[[], Derived]) -> Derived:
+        """A decision that holds for as long as this object does."""
+        if key not in self._derived:
+            self._derived[key] = make()
+        return self._derived[key]
+
 
 def of(model: object) -> Structure:
-    return _current(model, Structure)
-
-
-def tree(model: object) -> Tree:
-    return _current(model, Tree)
-
-
-def _current(model: object, kind: type[Kind]) -> Kind:
-    if not state.part(model, kind, model).seen.holds():
-        state.drop(model, kind)
-    return state.part(model, kind, model)
+    if not state.part(model, Structure, model).seen.holds():
+        state.drop(model, Structure)
+    return state.part(model, Structure, model)
 
 
 def runs_own_forward(module: nn.Module) -> bool:
-    """Whether its class's `forward` is what runs, at most behind one of accelerate's device hooks."""
+    """Whether its class's `forward` or a Hub kernel for it runs, at most behind a device hook."""
     if "forward" not in vars(module):
         return True
-    inner = getattr(vars(module).get("_old_forward"), "__func__", None)
-    return inner is type(module).forward and has_device_hook(module)
+    inner = vars(module).get("_old_forward") if has_device_hook(module) else None
+    return getattr(inner, "__func__", None) is type(module).forward or runs_hub_kernel(module)
+
+
+def runs_hub_kernel(module: nn.Module) -> bool:
+    """Whether the `kernels` package has given it another `forward`, which nobody has wrapped since."""
+    own = vars(module)
+    forward = own.get("_old_forward" if has_device_hook(module) else "forward")
+    if "_kernel_repo" not in own or not inspect.ismethod(forward) or forward.__self__ is not module:
+        return False
+    return not hasattr(forward, "__wrapped__") and forward.__name__ == "forward"
 
 
 def has_device_hook(module: nn.Module) -> bool:

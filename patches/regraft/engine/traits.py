@@ -3,14 +3,14 @@
 import inspect
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from regraft.core import state
-from regraft.engine import models
+from regraft.engine import adapters, models
 
 # Settings by which attention changes beyond some length, other than a plain sliding window.
 _LENGTH_SETTING = re.compile(
@@ -21,24 +21,47 @@ _DROPOUT_RATE = re.compile(r"dropout|layerdrop|jitter_noise")
 
 @dataclass(frozen=True)
 class Traits:
-    window: int | None
-    packs_up_to: float  # tokens in a packed pass, or in a padded row
-    plain_positions_up_to: float  # beyond it, a token's treatment may depend on its absolute position
-    rope_follows_length: bool  # frequencies depend on the largest position in the batch
-    has_experts: bool
-    has_convolutions: bool
-    has_dropout: bool
-    draws_per_pass: bool  # LayerDrop does even at a rate of zero, so the number of passes must be stock's
+    window: int | None = None
+    packs_up_to: float = math.inf  # tokens in a packed pass, or in a padded row
+    plain_positions_up_to: float = math.inf  # beyond it, a token's absolute position may count
+    rope_follows_length: bool = False  # frequencies depend on the largest position in the batch
+    has_experts: bool = False
+    has_convolutions: bool = False
+    has_dropout: bool = False
+    draws_per_pass: bool = False  # LayerDrop does even at a rate of zero, so it needs stock's passes
 
     def width_matters(self, width: int) -> bool:
         """Whether a batch this wide has frequencies of its own. At the limit it keeps the last one's."""
         return self.rope_follows_length and width >= self.plain_positions_up_to
 
 
+class _Known(dict[Hashable, Traits | None]):
+    """One model's traits, for each state of its settings."""
+
+
 def of(model: nn.Module) -> Traits | None:
-    """The traits of a model under any wrappers, read once."""
-    language_model = models.language_model(model)
-    return None if language_model is None else state.part(language_model, read, language_model)
+    """The traits of a model under any wrappers, or None if they cannot be read."""
+    if (language_model := models.language_model(model)) is None:
+        return None
+    known, key = state.part(language_model, _Known), settings(language_model)
+    if key not in known:
+        try:
+            known[key] = read(language_model)
+        except Exception:  # the probe fails in the same way, and tells the user
+            known[key] = None
+    return known[key]
+
+
+def settings(language_model: Any) -> Hashable:
+    """Changes when the user changes a loaded model's config. Trainers switch `use_cache` all the time."""
+    own = vars(language_model.config.get_text_config())
+    return repr([(name, own[name]) for name in own if name != "use_cache" and not name.startswith("_")])
+
+
+def layer_configs(config: Any) -> list[Any]:
+    """The text config, or one for each layer where they differ. There the whole config raises when read."""
+    config = config.get_text_config()
+    return list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
 
 
 def passing_obstacle(model: nn.Module) -> str | None:
@@ -46,22 +69,25 @@ def passing_obstacle(model: nn.Module) -> str | None:
     embeddings = models.language_model(model).get_input_embeddings()
     if embeddings.training and any(hasattr(part, "neftune_noise_alpha") for part in embeddings.modules()):
         return "NEFTune scales its noise by the padded length. Unset neftune_noise_alpha"
-    return None
+    return adapters.obstacle(model)
 
 
 def read(model: Any) -> Traits:
     config = model.config.get_text_config()
-    settings = list(_settings(config.to_dict()))
+    settings = list(_flattened(config.to_dict()))
     numbers = [(name, value) for name, value in settings if type(value) in (int, float) and value > 0]
     limits = [value for name, value in numbers if _LENGTH_SETTING.search(name)]
     original = [value for name, value in numbers if name == "original_max_position_embeddings"]
     follows = any(n in ("rope_type", "type") and v in ("dynamic", "longrope", "su") for n, v in settings)
     if follows:
-        original.append(config.max_position_embeddings)
+        original += [one.max_position_embeddings for one in layer_configs(config)]
         rotaries = [module for module in model.modules() if "Rotary" in type(module).__name__]
         if not all("position_ids" in inspect.signature(module.forward).parameters for module in rotaries):
             limits += original
-    window = getattr(config, "sliding_window", None)
+    windows = [getattr(one, "sliding_window", None) for one in layer_configs(config)]
+    window = windows[0] if len(set(map(repr, windows))) == 1 else None
+    if window is None:  # the probe cannot shrink windows that are set layer by layer
+        limits += [size for size in windows if isinstance(size, int) and size > 0]
     return Traits(
         window=window if isinstance(window, int) and window > 0 else None,
         packs_up_to=min(limits, default=math.inf),
@@ -92,9 +118,9 @@ def drops_out(module: nn.Module) -> bool:
     return any(type(rate) is float and rate > 0 for rate in rates)
 
 
-def _settings(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+def _flattened(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, value in config.items():
         if isinstance(value, dict) and name != "quantization_config":
-            yield from _settings(value)
+            yield from _flattened(value)
         elif not isinstance(value, dict | list):
             yield str(name), value

@@ -42,7 +42,9 @@ class Sight:
 
     def at_head(self) -> str | None:
         everywhere = (f"{found} for all modules" for found in _hooks(structure.GLOBAL_HOOKS))
-        on_shells = (_on("the model", shell) for shell in self._shells)
+        # The probe refuses a compiled model, and names the setting.
+        shells = (shell for shell in self._shells if type(shell).__name__ != "OptimizedModule")
+        on_shells = (_on("the model", shell) for shell in shells)
         stateful = _with_habit(habits.keeps_state, "the model", self._model)
         return self._in_head or _first(everywhere, *on_shells, stateful)
 
@@ -153,7 +155,9 @@ def _around(place: str, module: nn.Module) -> Iterator[str]:
     for hook in filter(None, device_hooks):
         if authors.is_users(hook):
             yield f"{authors.name(hook)}, a hook of accelerate's kind on {place}"
-    for code in chain(_chain(own.get("forward")), _chain(own.get("_old_forward"))):
+    # Behind a device hook lies the module's own forward, with whatever decorates it in its class.
+    wrappers = (own.get(name) for name in ("forward", "_old_forward"))
+    for code in chain.from_iterable(map(_chain, () if structure.runs_own_forward(module) else wrappers)):
         if authors.is_users(code) and not _is_its_own(code, module):
             yield f"{authors.name(code)}, a wrapper around the forward of {place}"
     yield from _with_habit(habits.reads_mode, place, module)

@@ -211,6 +211,9 @@ def test_the_cache_is_little_longer_than_the_completions(monkeypatch):
     monkeypatch.setattr(replaying, "_MOST_SPARE_BYTES", 1)
     sizes.clear()
     ours(model, arguments)
+    assert sizes[0] <= WIDTH + 128 + 16, "as long as the last generation, which stock has held too"
+    sizes.clear()
+    ours(tiny.model(attention="eager"), arguments)
     assert sizes[0] == 64
 
 

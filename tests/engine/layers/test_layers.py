@@ -309,12 +309,12 @@ def test_zero_one_and_two_keep_the_fused_path_and_zero_three_does_not():
 
 
 def test_a_fused_layer_that_the_probe_finds_wrong_is_left_out_and_the_others_stay(monkeypatch):
-    rotated = rotary._rotated
+    rotated = rotary.rotated
 
     def wrong_in_a_model(query, *rest):
         return rotated(query * (2 if query.shape[2] > 3 else 1), *rest)
 
-    monkeypatch.setattr(rotary, "_rotated", wrong_in_a_model)
+    monkeypatch.setattr(rotary, "rotated", wrong_in_a_model)
     model = tiny.model(lora={})
     assert_as_its_own(model)
     assert planner.plan_for(model, CPU).fusion.kinds == EVERYTHING - {"rotary embedding"}

@@ -11,6 +11,7 @@ from torch import Tensor
 from regraft.engine import devices
 from regraft.engine.attention import batched, looped
 from regraft.engine.attention.routing import Backend
+from regraft.engine.attention.sharing import KeyNumbers
 from regraft.engine.attention.two_way import TwoWay
 from regraft.engine.packing.layout import Layout, Loan, Row
 
@@ -46,7 +47,7 @@ class PackedAttention:
         self.keep_in: KeyStore | None = None
         self.only_reads = False  # set around the last layer, whose other outputs nothing uses
         self.two_way: TwoWay | None = None
-        self._window_of = window_of
+        self._window_of, self._keys = window_of, KeyNumbers()
         self._lender = lender if len(layout.borrowed) else None
         self._borrowed: Tensor | None = None
         self._on_cpu = looped.Looped(layout)
@@ -55,13 +56,14 @@ class PackedAttention:
     def __call__(self, backend: Backend, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if not query.shape[2] == key.shape[2] == len(self.layout.tokens):
             raise ValueError("its attention does not have one query and one key per token")
-        if self.keep_in is not None:
+        number, is_new = self._keys.of(key) if self.keep_in or self._lender else (0, False)
+        if self.keep_in is not None and is_new:
             kept = self.keep_in.kept.to(key.device)
             self.keep_in.layers.append((key.detach()[:, :, kept], value.detach()[:, :, kept]))
         if self._lender is not None:
             if self._borrowed is None or self._borrowed.device != key.device:
                 self._borrowed = devices.upload(self.layout.borrowed, key.device)
-            lent_key, lent_value = self._lender.layers[self.calls]
+            lent_key, lent_value = self._lender.layers[number]
             key = torch.cat([key, lent_key[:, :, self._borrowed]], dim=2)
             value = torch.cat([value, lent_value[:, :, self._borrowed]], dim=2)
         self.calls += 1

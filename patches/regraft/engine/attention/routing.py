@@ -6,6 +6,7 @@ during the backward pass. The handler travels on the mask, the one argument that
 """
 
 import functools
+import re
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ from regraft.core import changes, state
 from regraft.engine.unsupported import Unsupported
 
 _EAGER = "eager_attention_forward"
+_INDEXING = re.compile(r"index|gather|scatter|take|put|embedding|etitem__")
 _NO_MODULE = nn.Module()
 _watchers: list[set[nn.Module]] = []
 
@@ -66,7 +68,11 @@ class Carrier(Tensor):
         if func is nn.functional.scaled_dot_product_attention:
             return _route_sdpa(*args, **kwargs or {})
         operands = [a for a in tree_leaves((args, kwargs)) if isinstance(a, Tensor)]
-        if any(not isinstance(a, Carrier) and a.is_floating_point() and a.numel() > 1 for a in operands):
+        computes = any(
+            not isinstance(a, Carrier) and a.is_floating_point() and a.numel() > 1 for a in operands
+        )
+        # Its shape and its values are made up, and on CUDA an index out of range ends the process.
+        if computes or (len(operands) > 1 and _INDEXING.search(func.__name__)):
             raise Unsupported("it computes with its attention mask, outside transformers' interface and SDPA")
         result = super().__torch_function__(func, types, args, kwargs)
         for made in result if isinstance(result, tuple | list) else (result,):

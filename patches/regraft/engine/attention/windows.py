@@ -17,5 +17,14 @@ def window_by_config(backend: Backend) -> int | None:
     return config.sliding_window
 
 
+def window_by_both(backend: Backend) -> int | None:
+    """The layer says whether it has a window, and the mask is made from the config."""
+    config: Any = backend.module.config
+    return window_by_keyword(backend) and config.sliding_window
+
+
 def no_window(backend: Backend) -> None:
     return None
+
+
+RULES = window_by_keyword, window_by_config, window_by_both, no_window

@@ -10,6 +10,7 @@ from regraft.engine.devices.abilities import (
     is_host,
     rounds_float32,
     stands_in,
+    synchronize,
     without_cudnn_attention,
 )
 from regraft.engine.devices.draws import PrivateDraws, TrialDraws, random_rewinder

@@ -62,6 +62,11 @@ def _is_built_for_flash(device: torch.device) -> bool:
     return _is_ampere_or_newer(device) and torch.backends.cuda.is_flash_attention_available()
 
 
+def synchronize(device: torch.device) -> None:
+    if not is_host(device):
+        torch.get_device_module(device).synchronize(device)
+
+
 def has_pluggable_allocator(device: torch.device) -> bool:
     """Such as RMM's. It would hand a graph's memory to other tensors, and it keeps no statistics."""
     return is_cuda(device) and torch.cuda.get_allocator_backend() == "pluggable"

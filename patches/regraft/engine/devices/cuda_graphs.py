@@ -7,14 +7,18 @@ give the stream back when a capture ends in an error.
 import contextlib
 import functools
 import itertools
+import threading
 import warnings
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from regraft.core.changes import overriding
 from regraft.engine.devices.vetting import Unrecordable, vetted
 
+_SYNC_WARNING = "synchronizing CUDA operation"
 _LEAST_FREE_BYTES = 2**31
 _CAPTURES_PER_SWEEP = 32
 _captures = itertools.count(1)
@@ -57,7 +61,7 @@ def record(step: Callable[[], Tensor], device: torch.device) -> tuple[Graph, Ten
     try:
         with torch.cuda.device(device), torch.cuda.stream(side):
             # This pass also gives the stream its cuBLAS workspace, which would pin the graph's pool for good.
-            with _refusing_waits(), vetted(device):
+            with as_if_capturing(), _refusing_waits(), vetted(device):
                 result = step()
             return Graph(step, device), result
     finally:
@@ -70,19 +74,40 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 @contextlib.contextmanager
-def _refusing_waits() -> Iterator[None]:
-    """For those inside an operator, such as a grouped product's on a card that has no kernel for it."""
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
-        torch.cuda.set_sync_debug_mode("error")
-    try:
+def as_if_capturing() -> Iterator[None]:
+    """Let this thread take the branches of a capture: transformers then runs experts without a host sync."""
+    is_capturing, thread = torch.cuda.is_current_stream_capturing, threading.current_thread()
+    with overriding(
+        torch.cuda,
+        "is_current_stream_capturing",
+        lambda: threading.current_thread() is thread or is_capturing(),
+    ):
         yield
-    except RuntimeError as error:
-        if "synchronizing CUDA operation" in str(error):
-            raise Unrecordable("one of its operators waits for the device") from error
-        raise
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
+
+
+@contextlib.contextmanager
+def _refusing_waits() -> Iterator[None]:
+    """For host syncs inside an operator. The debug mode is the whole process's, so it must only warn."""
+    mode, thread, syncs = torch.cuda.get_sync_debug_mode(), threading.current_thread(), []
+    show = warnings.showwarning
+
+    def hear(message: Warning | str, *details: Any, **more: Any) -> None:
+        if _SYNC_WARNING not in str(message):
+            show(message, *details, **more)
+        elif threading.current_thread() is thread:
+            syncs.append(message)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        warnings.filterwarnings("always", f".*{_SYNC_WARNING}")
+        warnings.showwarning = hear
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    if syncs:
+        raise Unrecordable("one of its operators waits for the device")
 
 
 def _leave_capture(device: torch.device, pool: tuple[int, int]) -> None:

@@ -7,6 +7,7 @@ upload to it.
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -58,6 +59,12 @@ def record(step: Step, device: torch.device) -> tuple[Recording, Tensor]:
         return cuda_graphs.record(with_its_own_casts, device)
     recording = OperatorList(with_its_own_casts, device)
     return recording, recording.output
+
+
+def as_recorded(step: Step, device: torch.device) -> Tensor:
+    """Run the step from Python, with the kernels that a recording of it has."""
+    with cuda_graphs.as_if_capturing() if is_cuda(device) else nullcontext():
+        return step()
 
 
 class OperatorList:

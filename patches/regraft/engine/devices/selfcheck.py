@@ -56,8 +56,6 @@ def _fault(trial: Callable[[], None]) -> str | None:
     try:
         with torch.inference_mode(False), torch.enable_grad(), unhooked:
             trial()
-    except torch.OutOfMemoryError:
-        raise
     except Mismatch as mismatch:
         return str(mismatch)
     except Exception as failure:  # a compiler or a driver can fail in any way

@@ -19,6 +19,7 @@ Operator = Any  # one overload of an operator
 Listener = Callable[[Operator, tuple[Any, ...], dict[str, Any], Any], None]
 
 _READS = {Tensor.tolist, Tensor.numpy, Tensor.cpu, Tensor.__array__}  # on a CPU these reach no operator
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _FROM_PYTHON = {torch.tensor, torch.as_tensor, torch.asarray}
 
 
@@ -67,6 +68,10 @@ class _Operators(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, operator.overloadpacket.__name__
+        # Inference mode skips the step that takes `to` or `reshape` apart into a view or a copy.
+        if torch.is_inference_mode_enabled() and _is_composite(operator):
+            with self:
+                return operator._op_dk(_COMPOSITE, *args, **kwargs)
         if _reads(operator, name, args, kwargs):
             self.refuse(f"it reads a tensor on the host ({name})")
         if name == "lift_fresh" and args[0].ndim:  # a lone number becomes a kernel's argument
@@ -87,6 +92,12 @@ def _reads(operator: Operator, name: str, args: Any, kwargs: dict[str, Any]) -> 
     if name == "repeat_interleave" and kwargs.get("output_size") is not None:
         return False
     return _depends_on_data(operator)
+
+
+@functools.cache
+def _is_composite(operator: Operator) -> bool:
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    return has_kernel(_COMPOSITE) and not has_kernel(torch._C.DispatchKey.CUDA)
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import torch
 from packaging.version import Version
 
 from regraft.core import state
-from regraft.engine import devices, models
+from regraft.engine import adapters, devices, models
 from regraft.engine.generation import decoding, generating, obstacles, trials
 from regraft.engine.generation.prompts import Prompts
 from regraft.engine.media import spelling
@@ -42,6 +42,8 @@ class StockLosesContext(Unsupported):
 def plan_for(model: Any, inputs: dict[str, Any], float32: bool) -> Plan:
     """Raises Unsupported where this call needs the model's own cache."""
     device = inputs["input_ids"].device
+    if models.language_model(model) is not None and (reason := adapters.obstacle(model)):
+        raise Unsupported(reason)  # before the probe, which would draw from the adapter's own generator
     with torch.no_grad():
         plan = planner.plan_for(model, device)
     if plan.tier != "packed":
@@ -133,7 +135,7 @@ def _obstacle(model: Any, plan: Plan, inputs: dict[str, Any]) -> str | None:
         return f"cache_implementation is {config.cache_implementation!r}"
     if not (mask[:, -1].all() and (mask[:, 1:] >= mask[:, :-1]).all()):
         return "a prompt is empty or not padded on the left"
-    longest = generating.longest(inputs)
+    longest = generating.longest(model, inputs)
     traits = plan.traits
     limit = min(
         traits.packs_up_to,

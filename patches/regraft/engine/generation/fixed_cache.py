@@ -14,6 +14,7 @@ from torch import Tensor
 from regraft.engine.attention import masks
 from regraft.engine.attention.packed import WindowRule
 from regraft.engine.attention.routing import Backend
+from regraft.engine.attention.sharing import KeyNumbers
 from regraft.engine.generation import step_attention
 from regraft.engine.generation.attention import attend
 
@@ -40,7 +41,7 @@ class FixedCache:
         self._layers: list[_Layer] = []
         self._views: dict[tuple[int | None, torch.dtype], tuple[Tensor, Tensor]] = {}
         self._firsts: dict[int | None, Tensor] = {}  # like the views, of this step
-        self._calls = 0
+        self._keys = KeyNumbers()
 
     def resize(self, room: int, kept: Tensor | None) -> None:
         """Make room for so many columns, and keep only these rows. One layer is copied at a time."""
@@ -73,13 +74,13 @@ class FixedCache:
         finally:
             self._views.clear()
             self._firsts.clear()
-            self._calls = 0
+            self._keys = KeyNumbers()
 
     def __call__(self, backend: Backend, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if self._calls == len(self._layers):
+        number, _ = self._keys.of(key)  # a layer that shares keys writes the same ones again
+        if number == len(self._layers):
             self._layers.append(self._from_prompts(self._window_of(backend), masks.compute_dtype(value)))
-        layer = self._layers[self._calls]
-        self._calls += 1
+        layer = self._layers[number]
         keys, values = layer.states
         if step_attention.serves(backend, query, keys, values):
             if layer.window not in self._firsts:

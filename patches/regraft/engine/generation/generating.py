@@ -12,6 +12,8 @@ from regraft.engine.generation.prompts import Prompts
 from regraft.engine.media import spelling
 from regraft.engine.scoring.plan import Plan
 
+_DEFAULT_LENGTH = 20  # of transformers, which counts it from the prompt's end
+
 
 @torch.no_grad()
 def generate(model: Any, plan: Plan, inputs: dict[str, Any]) -> tuple[Any, Counter[str]]:
@@ -20,7 +22,7 @@ def generate(model: Any, plan: Plan, inputs: dict[str, Any]) -> tuple[Any, Count
     config.use_cache, config.cache_implementation = False, None
     ends = torch.as_tensor([] if config.eos_token_id is None else config.eos_token_id).flatten().tolist()
     language_model = models.language_model(model)
-    decoder = Decoder(language_model, plan, Prompts(language_model, inputs), ends, longest(inputs))
+    decoder = Decoder(language_model, plan, Prompts(language_model, inputs), ends, longest(model, inputs))
     # The decoder has the pictures and token types. Given them, the loop would encode every row's.
     text = {name: value for name, value in inputs.items() if name not in spelling.NAMES}
     has_callbacks = bool(inputs.get("logits_processor") or inputs.get("stopping_criteria"))
@@ -29,7 +31,11 @@ def generate(model: Any, plan: Plan, inputs: dict[str, Any]) -> tuple[Any, Count
     return result, decoder.counts
 
 
-def longest(inputs: dict[str, Any]) -> int:
+def longest(model: Any, inputs: dict[str, Any]) -> int:
     """The most columns that the result can have."""
     config, width = inputs["generation_config"], inputs["attention_mask"].shape[1]
-    return width + config.max_new_tokens if config.max_new_tokens else config.max_length
+    if config.max_new_tokens is None:  # the model's own limits then count, and after them transformers'
+        config, _ = models.language_model(model)._prepare_generation_config(config)
+    if config.max_new_tokens is not None:
+        return width + config.max_new_tokens
+    return config.max_length + width * (config.max_length == _DEFAULT_LENGTH)

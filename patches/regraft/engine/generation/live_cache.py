@@ -8,6 +8,7 @@ from regraft.engine import devices
 from regraft.engine.attention import masks
 from regraft.engine.attention.packed import WindowRule
 from regraft.engine.attention.routing import Backend
+from regraft.engine.attention.sharing import KeyNumbers
 from regraft.engine.generation.attention import attend
 
 _GROWTH = 128  # tokens; the cache is copied this rarely, and is never much larger than it has to be
@@ -29,7 +30,7 @@ class DecodingCache:
             self._layers.append([x[0][:, places.to(x.device)].transpose(0, 1) for x in prompts.pop(0)])
         self._masks: dict[tuple[int, torch.dtype, torch.device], Tensor] = {}  # of this step
         self._first = 0
-        self._calls = 0
+        self._keys = KeyNumbers()
 
     def begin_step(self, first_column: int) -> None:
         """Make room for one more token. No live row has a token before `first_column`."""
@@ -39,7 +40,7 @@ class DecodingCache:
                 layer[:] = [torch.nn.functional.pad(x, (0, 0, 0, _GROWTH)) for x in layer]
         self._masks.clear()
         self.length += 1
-        self._first, self._calls = first_column, 0
+        self._first, self._keys = first_column, KeyNumbers()
 
     def shrink(self, rows: int, sources: list[int], holes: list[int]) -> None:
         """Keep the first `rows` rows, after moving those at `sources` into the `holes` among them."""
@@ -53,8 +54,7 @@ class DecodingCache:
         self._layers = [[states[:rows] for states in layer] for layer in self._layers]
 
     def __call__(self, backend: Backend, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        layer, dtype = self._layers[self._calls], masks.compute_dtype(value)
-        self._calls += 1
+        layer, dtype = self._layers[self._keys.of(key)[0]], masks.compute_dtype(value)
         if layer[0].dtype != dtype or layer[1].dtype != dtype:  # or autocast copies them at every token
             layer[:] = [states.to(dtype) for states in layer]
         (keys, values), end = layer, self.length

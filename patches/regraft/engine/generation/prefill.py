@@ -16,6 +16,7 @@ from regraft.engine.layers import fusion
 from regraft.engine.packing.layout import Row, pack
 from regraft.engine.scoring import passes
 from regraft.engine.scoring.plan import Plan
+from regraft.engine.unsupported import require_shape
 
 
 @dataclasses.dataclass
@@ -40,6 +41,7 @@ def packed(model: Any, forward: Callable[..., Any], plan: Plan, prompts: Prompts
     reads, of_row, places = devices.upload_all(device, *np.unique(layout.reads, return_inverse=True), paths)
 
     def only_reads(_: Any, args: tuple[Tensor, ...]) -> Tensor:
+        require_shape(args[0].shape[:2], (1, len(layout.tokens)))
         return args[0].index_select(1, reads.to(args[0].device))
 
     plan = dataclasses.replace(plan, fusion=fusion.Recipe())  # the layers are in place already

@@ -144,7 +144,7 @@ class ReplayedSteps:
         """A token after the recorded one, so that a frozen value shows. Dropout draws the same twice."""
         replayed = self._going(recorded.replay())
         undo()
-        logits = self._step()
+        logits = recording.as_recorded(self._step, self._device)
         finite = self._going(logits)
         spread = (finite - finite.mean(-1, keepdim=True)).abs().mean()
         error = float((replayed - finite).abs().mean() / spread.clamp(min=1e-12))
@@ -165,6 +165,7 @@ class ReplayedSteps:
         length, kept = input_ids.shape[1], None
         expected = max(self._history.steps * 9 // 8 - self.steps, self.steps // 2)
         affordable = _MOST_SPARE_BYTES // max(1, len(self._live) * self._cache.token_bytes)
+        affordable = max(affordable, self._history.steps - self.steps)  # stock's cache has been that long
         growth = max(_LEAST_GROWTH, min(expected, affordable, max(USUAL_GROWTH, length // 4)))
         is_last = length + growth + growth // 4 >= self._longest
         room = max(self._longest, length) if is_last else length + growth

@@ -73,8 +73,6 @@ def _failure(model: Any, plan: Plan, prompts: dict[str, Tensor]) -> str | None:
         # The model's own defaults, such as penalties, would only blur the comparison.
         with watching, overriding(language_model, "generation_config", GenerationConfig()):
             ours, own = _logits(model, plan, prompts), _logits(model, None, prompts)
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:  # an unknown model can fail in any way; stock code then serves
         return readings.describe(error)
     if readings.relative_error(ours, own, 0.1) < readings.tolerance(language_model, device, any(autocasts)):

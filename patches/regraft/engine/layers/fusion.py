@@ -1,6 +1,7 @@
 """Put a model's fused layers in place for the length of a pass."""
 
 import functools
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from regraft.core.changes import Override, overriding_all
 from regraft.engine import devices, models, recomputing, structure
 from regraft.engine.attention import masks
-from regraft.engine.layers import gates, lora, norms, rotary
+from regraft.engine.layers import gates, hub, lora, norms, rotary
 
 TOPIC = "layers"
 KINDS = NORMS, ROTARY, GATES, ADAPTERS = "norms", "rotary embedding", "gated MLPs", "LoRA"
@@ -39,6 +40,33 @@ def candidates(model: nn.Module, device: torch.device, run: Callable[[], Any]) -
     return Recipe(frozenset(found), tuple(groups))
 
 
+def hub_rivals(model: nn.Module, recipe: Recipe) -> dict[str, Callable[[], bool]]:
+    """For each of these kinds that has a kernel from the Hub, a function that says if that one is faster."""
+    modules, rivals = structure.of(model).modules.values(), {}
+    with_kernel = [m for m in modules if any(map(structure.runs_hub_kernel, (m, *m.children())))]
+    for kind, fused_forward in ((NORMS, norms.fused_forward), (GATES, gates.fused_forward)):
+        pairs = ((module, fused_forward(module)) for module in with_kernel)
+        if pair := next(((module, ours) for module, ours in pairs if ours), None):
+            rivals[kind] = functools.partial(_module_is_faster, *pair, model.dtype)
+    if rotation := rotary.hub_kernel(modules):
+        rivals[ROTARY] = functools.partial(_rotation_is_faster, rotation, model.device, model.dtype)
+    return {kind: race for kind, race in rivals.items() if kind in recipe.kinds}
+
+
+def _module_is_faster(module: Any, ours: Callable[..., Tensor], dtype: torch.dtype) -> bool:
+    weight = next(module.parameters())
+    widths = [part.in_features for part in module.children() if hasattr(part, "in_features")]
+    width = statistics.mode(widths or [len(weight)])  # two of an MLP's three projections take its input
+    hidden = torch.ones(1, hub.TOKENS, width, dtype=dtype, device=weight.device)
+    return hub.is_faster(module.forward, ours, [hidden.requires_grad_()])
+
+
+def _rotation_is_faster(rotation: nn.Module, device: Any, dtype: Any) -> bool:
+    states = torch.ones(2, 1, hub.TOKENS, 8, 128, dtype=dtype, device=device).transpose(2, 3)
+    tables = torch.ones(2, 1, hub.TOKENS, 128, dtype=dtype, device=device)
+    return hub.is_faster(rotation, rotary.rotated, [*(x.detach().requires_grad_() for x in states), *tables])
+
+
 @contextmanager
 def fused(model: nn.Module, recipe: Recipe, weights_rest: bool = False) -> Iterator[None]:
     """For the passes in the block, and again wherever transformers' checkpointing repeats a part of one.
@@ -47,7 +75,9 @@ def fused(model: nn.Module, recipe: Recipe, weights_rest: bool = False) -> Itera
     """
     known = structure.of(model)
     fusion = known.derived(recipe, lambda: _Fusion(known.modules, recipe))
-    with overriding_all(fusion.changes + (fusion.holding() if weights_rest else fusion.repeats())):
+    rotation = rotary.overrides(fusion.rotary_homes)
+    more = fusion.holding() if weights_rest else fusion.repeats(rotation)
+    with overriding_all(rotation + fusion.changes + more):
         yield
 
 
@@ -71,13 +101,12 @@ class _Fusion:
             for name, layer, forward in zip(names, group.layers, group.forwards, strict=True):
                 by_name[name].append((layer, models.forward_name(layer), forward))
             self.found.add(ADAPTERS)
-        everywhere: list[Override] = []
-        if ROTARY in recipe.kinds and rotary.install(modules.values()):
-            everywhere.append((rotary.switch, "on", True))
+        self.rotary_homes = rotary.homes(modules.values()) if ROTARY in recipe.kinds else []
+        if rotary.overrides(self.rotary_homes):
             self.found.add(ROTARY)
 
         def within(owner: str) -> list[Override]:
-            return everywhere + [c for name in by_name if name.startswith(owner) for c in by_name[name]]
+            return [c for name in by_name if name.startswith(owner) for c in by_name[name]]
 
         self.changes = within("")
         self._owners = [
@@ -87,9 +116,9 @@ class _Fusion:
         ]
         self._matrices = [module for module in modules.values() if lora.is_matrix(module)]
 
-    def repeats(self) -> list[Override]:
+    def repeats(self, everywhere: list[Override]) -> list[Override]:
         return [
-            (owner, _CHECKPOINT, recomputing.repeating(vars(owner)[_CHECKPOINT], changes))
+            (owner, _CHECKPOINT, recomputing.repeating(vars(owner)[_CHECKPOINT], everywhere + changes))
             for owner, changes in self._owners
             if _CHECKPOINT in vars(owner)
         ]

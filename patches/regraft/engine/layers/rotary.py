@@ -1,20 +1,23 @@
 """Rotary embedding in two kernels a tensor, where transformers' takes five.
 
-Attention calls a function of its Python module, which all models of the family share. So that function
-stays wrapped, and the wrapper acts only in a thread that has turned `switch.on`.
+Attention calls a function of its Python module, which all models of the family share. So the wrapper acts
+only in a thread that has turned `switch.on`. It goes after each pass: pickle finds the function by its name.
 """
 
 import functools
 import sys
 import threading
 from collections.abc import Callable, Iterable
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb  # noqa: F401 (pins `_NAME`)
 
-from regraft.core import changes
+from regraft.core.changes import Override
+from regraft.core.threads import thread
+from regraft.engine import structure
 from regraft.engine.devices.kernels import Function
 from regraft.engine.layers.recognising import agrees, attempt
 
@@ -23,26 +26,38 @@ _NAME = "apply_rotary_pos_emb"
 switch = threading.local()
 
 
-def install(modules: Iterable[nn.Module]) -> bool:
-    """Wrap each rotation that these modules can call and that turns halves. Whether there is one."""
-    homes = {sys.modules.get(cls.__module__) for cls in {type(module) for module in modules}}
-    found = [home for home in homes if home and _NAME in vars(home) and _can_wrap(vars(home)[_NAME])]
-    for home in found:
-        changes.wrap(vars(home), _NAME, f"{home.__name__}.{_NAME} is wrapped", _switched)
-    return bool(found)
+def homes(modules: Iterable[nn.Module]) -> list[ModuleType]:
+    """The Python modules in which these layers look their rotation up."""
+    found = {sys.modules.get(cls.__module__) for cls in {type(module) for module in modules}}
+    return [home for home in found if home and _NAME in vars(home)]
 
 
-def _can_wrap(function: Callable[..., Any]) -> bool:
-    return changes.is_wrapper(function) or bool(attempt(_turns_halves, function))
+def overrides(places: Iterable[ModuleType]) -> list[Override]:
+    """For each rotation there that turns halves. Only the trainer's thread may replace a shared function."""
+    if thread.is_background:
+        return []
+    found = [(home, _NAME, fused) for home in places if (fused := _switched(vars(home)[_NAME]))]
+    return [*found, (switch, "on", True)] if found else []
 
 
-def _switched(stock: Callable[..., Any]) -> Callable[..., Any]:
+def hub_kernel(modules: Iterable[nn.Module]) -> nn.Module | None:
+    """The rotation of one attention layer, if it has been given a kernel from the Hub."""
+    functions = (vars(module).get("_kernel_funcs", {}).get(_NAME) for module in modules)
+    return next((one for one in functions if one is not None and structure.runs_hub_kernel(one)), None)
+
+
+@functools.lru_cache(maxsize=64)
+def _switched(stock: Callable[..., Any]) -> Callable[..., Any] | None:
+    if getattr(stock, "__globals__", None) is globals():  # a pass within a pass
+        return stock
+    if not attempt(_turns_halves, stock):
+        return None
     widens = bool(attempt(_widens, stock))
 
     @functools.wraps(stock, updated=())
     def rotate(*arguments: Any, **options: Any) -> Any:
         if getattr(switch, "on", False) and len(arguments) == 4 and not options and _fits(*arguments):
-            return _rotated(*arguments, widens)
+            return rotated(*arguments, widens)
         return stock(*arguments, **options)
 
     return rotate
@@ -50,7 +65,7 @@ def _switched(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 def _turns_halves(stock: Callable[..., Any]) -> bool:
     arguments = torch.randn(2, 4, 3, 8), torch.randn(2, 2, 3, 8), torch.randn(2, 3, 8), torch.randn(2, 3, 8)
-    return all(agrees(own, ours) for own, ours in zip(stock(*arguments), _rotated(*arguments), strict=True))
+    return all(agrees(own, ours) for own, ours in zip(stock(*arguments), rotated(*arguments), strict=True))
 
 
 def _widens(stock: Callable[..., Any]) -> bool:
@@ -65,7 +80,7 @@ def _fits(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> bool:
     return is_whole and query.dtype == key.dtype and not (cos.requires_grad or sin.requires_grad)
 
 
-def _rotated(
+def rotated(
     query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, widens: bool = True
 ) -> tuple[Tensor, Tensor]:
     # All layers get the same two tensors, so the first leaves its work on one of them.

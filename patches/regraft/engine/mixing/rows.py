@@ -7,6 +7,7 @@ from torch import Tensor
 from regraft.engine import devices
 from regraft.engine.attention.gathering import Copies
 from regraft.engine.packing.layout import Layout
+from regraft.engine.unsupported import require_shape
 
 
 class Rows:
@@ -34,9 +35,11 @@ class Rows:
 
     def spread(self, packed: Tensor) -> Tensor:
         """[1, tokens, ...] as [rows, width, ...]."""
+        require_shape(packed.shape[:2], (1, self.tokens))
         (rows,) = self._copies(packed.reshape(1, 1, self.tokens, -1))
         return rows.reshape(*self.shape, *packed.shape[2:])
 
     def collect(self, rows: Tensor) -> Tensor:
         """[rows, width, ...] as [1, tokens, ...]. A token's copies are equal, so one stands for all."""
+        require_shape(rows.shape[:2], self.shape)
         return rows.flatten(0, 1).index_select(0, self._back)[None]

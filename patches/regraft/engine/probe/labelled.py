@@ -55,8 +55,6 @@ def _once(
         try:
             with readings.undisturbed(model, device), torch.no_grad():
                 findings[key] = trial(model)
-        except torch.OutOfMemoryError:
-            raise
         except Exception as failure:  # an unknown model can fail in any way; stock code then serves
             findings[key] = Unsupported(readings.describe(failure))
     if isinstance(findings[key], Unsupported):

@@ -73,8 +73,6 @@ def _searched(model: nn.Module, plan: Plan, spelt: Spelling, device: torch.devic
         nonlocal reason
         try:
             error = experiment(*arguments)
-        except torch.OutOfMemoryError:
-            raise
         except Exception as failure:  # an unknown model can fail in any way; padded rows then serve
             reason, error = readings.describe(failure), math.inf
         return ranks.largest(error) if plan.sharded else error

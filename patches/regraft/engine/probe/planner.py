@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from regraft.core import state
-from regraft.engine import devices, models, user_code
+from regraft.core import notices, state
+from regraft.engine import devices, models, traits, user_code
 from regraft.engine.attention import routing
 from regraft.engine.probe import readings, rebuilding
 from regraft.engine.probe.search import CallersHead as CallersHead
@@ -35,17 +35,23 @@ def plan_for(
     model = models.without_ddp(model)
     place = device, devices.acts_as_gpu(device), language_model.dtype
     code = routing.backends(language_model), frozenset(models.wrappers(model)), _adapters(model)
-    setting = place, code, user_code.forwards(language_model), aux_loss, callers_head, search
+    described = traits.settings(language_model), user_code.forwards(language_model)
+    setting = place, code, described, aux_loss, callers_head, search
     key = setting, torch.is_grad_enabled()
     plans = state.part(language_model, _Plans)
     plan = plans.get(key)
     if plan is None:
         original = rebuilding.Original(model)
-        with readings.undisturbed(model, device):
-            trial = search(model, device, aux_loss, callers_head)
-            if (setting, True) in plans and plans[setting, True].tier != "stock":
-                trial.head = None  # it has agreed, and would now come on top of the policy's activations
-            plan = trial.run()
+        try:
+            with readings.undisturbed(model, device):
+                trial = search(model, device, aux_loss, callers_head)
+                if (setting, True) in plans and plans[setting, True].tier != "stock":
+                    trial.head = None  # it has agreed, and would now come on top of the policy's activations
+                plan = trial.run()
+        except notices.RegraftError:
+            raise
+        except Exception as failure:  # no probe may end a run that stock completes
+            plan = Plan("stock", traits.Traits(), readings.describe(failure))
         if original.restore():
             plan = replace(plan, tier="stock", reason="the model replaces its own layers as it runs")
         plans[key] = plan

@@ -98,10 +98,21 @@ def _is_constant(weight: Tensor) -> bool:
 
 
 def small_windows(language_model: Any) -> Any:
-    """Shrink the sliding window until the tiny batch shows it."""
+    """Shrink the sliding window until the tiny batch shows it.
+
+    A layer's own copy gets another size than the config's, so that it shows which of the two counts. A user
+    can change one of them at any time. The larger of the two stays the larger.
+    """
     owners = {id(c): c for m in language_model.modules() for c in (m, vars(m).get("config")) if c is not None}
     windowed = [owner for owner in owners.values() if type(vars(owner).get("sliding_window")) is int]
-    return overriding_all([(owner, "sliding_window", SMALL_WINDOW) for owner in windowed])
+    in_config = vars(language_model.config.get_text_config()).get("sliding_window") or math.inf
+
+    def size(owner: Any) -> int:
+        if not isinstance(owner, nn.Module):
+            return SMALL_WINDOW
+        return SMALL_WINDOW + (2 if vars(owner)["sliding_window"] > in_config else -2)
+
+    return overriding_all([(owner, "sliding_window", size(owner)) for owner in windowed])
 
 
 def tiny_batch(
@@ -212,11 +223,12 @@ class Reader:
         """Put known numbers in place of the head's output, and see what the model makes of them."""
         if self.language_model.get_output_embeddings() is None:
             raise Unsupported("the model has no output layer")
-        seen = []
+        seen, widths = [], []
         whole, tiny, huge = self.language_model.forward, 2.0**-14, 2.0**30
 
         def plant(_: nn.Module, __: Any, raw: Tensor) -> Tensor:
             planted = torch.zeros_like(raw, dtype=torch.float32)
+            widths.append(raw.shape[-1])
             planted[..., raw.shape[-1] // 3] = tiny
             planted[..., raw.shape[-1] // 3 + 1] = huge
             return planted
@@ -238,8 +250,9 @@ class Reader:
             )
         if not seen:
             raise Unsupported("its adapter calls the model by a path of its own")
-        size = len(seen[0])
-        low, high = seen[0][size // 3 : size // 3 + 2].tolist()
+        size = len(seen[0])  # less than the head's width, if the model drops the rows that pad its head
+        first = min(widths, default=size) // 3
+        low, high = seen[0][first : first + 2].tolist()
         return LogitTransform(low / tiny, high if high < huge * low / tiny / 2 else None), size
 
     def _measure(self, compute: Callable[[], tuple[Tensor, Tensor | None]]) -> Reading:

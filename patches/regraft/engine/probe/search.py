@@ -18,6 +18,7 @@ from regraft.engine.layers import fusion
 from regraft.engine.probe import agreement, leaks, readings
 from regraft.engine.probe.agreement import BALANCE, GRADIENTS, LOG_PROBS
 from regraft.engine.probe.readings import Reader, Reading
+from regraft.engine.scoring import costs
 from regraft.engine.scoring.batch import Batch
 from regraft.engine.scoring.plan import Plan
 from regraft.upstream import peft
@@ -73,6 +74,7 @@ class Search:
                 theirs(0)
             found["transform"], found["vocabulary"] = reader.transform()
             found["own"] = reader.steady()
+            costs.of(reader.model)
             self.tolerance = readings.tolerance(reader.language_model, reader.device, reader.autocasts)
             return 0.0
 
@@ -150,7 +152,7 @@ class Search:
         if plan.traits.window is not None:
             with readings.small_windows(reader.language_model):
                 narrow = _Own(reader)
-                for rule in (windows.window_by_keyword, windows.window_by_config, windows.no_window):
+                for rule in windows.RULES:
                     if packed := self._with_positions(replace(plan, window_of=rule), narrow):
                         break
             if packed is None or not self._holds(packed, own):
@@ -197,6 +199,11 @@ class Search:
                     kinds = more
                 else:
                     notices.fallback(fusion.TOPIC, f"not fused: {kind}, because {self.failure}")
+        for kind, hub_is_faster in fusion.hub_rivals(reader.language_model, fusing(kinds).fusion).items():
+            theirs = 0 < self._worst(hub_is_faster) < math.inf
+            kinds -= {kind} if theirs else set()
+            way = "runs, because it is faster than" if theirs else "is replaced, as it is no faster than"
+            notices.note(fusion.TOPIC, f"{kind}: the kernel from the Hub {way} regraft's")
         if kinds:
             notices.note(fusion.TOPIC, "fused: " + ", ".join(kind for kind in fusion.KINDS if kind in kinds))
         return fusing(kinds)
@@ -260,8 +267,6 @@ class Search:
     def _worst(self, experiment: Callable[[], float]) -> float:
         try:
             error = experiment()
-        except torch.OutOfMemoryError:
-            raise
         except Exception as failure:  # an unknown model can fail in any way; a lower tier then serves
             self.failure, error = readings.describe(failure), math.inf
         return self._worst_of_ranks(error)
@@ -280,7 +285,10 @@ def _ruled_out(model: nn.Module, language_model: Any) -> str | None:
         return "the model is an encoder-decoder"
     wrappers = models.wrappers(model)
     if "OptimizedModule" in wrappers or any(getattr(m, "_compiled_call_impl", None) for m in model.modules()):
-        return "the model is compiled, and packed shapes change at every step"
+        return (
+            "the model is compiled, and packed shapes change at every step. "
+            "Unset torch_compile, or leave out torch.compile"
+        )
     if "DataParallel" in wrappers:
         return "DataParallel splits a batch by rows; launch one process per device"
     return None

@@ -147,8 +147,14 @@ def _widths_and_first_layer(language_model: Any) -> tuple[dict[str, int], nn.Mod
 
 
 def widths(config: Any) -> dict[str, int]:
+    """Where layers differ, their means."""
+    by_layer = [_widths(one) for one in traits.layer_configs(config)]
+    return {name: sum(one[name] for one in by_layer) // len(by_layer) for name in by_layer[0]}
+
+
+def _widths(config: Any) -> dict[str, int]:
     def setting(*names: str, default: int = 1) -> int:
-        values = (getattr(config.get_text_config(), name, None) for name in names)
+        values = (getattr(config, name, None) for name in names)
         return next((value for value in values if type(value) is int and value > 0), default)
 
     hidden, heads = setting("hidden_size"), setting("num_attention_heads")
@@ -160,5 +166,5 @@ def widths(config: Any) -> dict[str, int]:
         "hidden": hidden,
         "queries": heads * size,
         "keys": setting("num_key_value_heads", default=heads) * size,
-        "inner": inner * setting("num_experts_per_tok"),
+        "inner": inner * setting("num_experts_per_tok", "top_k_experts"),
     }

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from regraft.core.changes import overriding
 from regraft.engine import devices, models, traits
 from regraft.engine.attention.packed import PackedAttention
+from regraft.engine.unsupported import require_shape
 
 _TOKENWISE = ("mlp", "feed_forward", "self_attn.q_proj", "self_attn.o_proj")
 _WORTHWHILE_SHARE = 0.9  # when more of the tokens are read, copying costs more than it saves
@@ -39,7 +40,7 @@ def trimmed(
         stack.enter_context(overriding(layer, "forward", forward))
         for name, module in layer.named_modules():
             if name in _TOKENWISE and (always or len(wanted) < _WORTHWHILE_SHARE * length):
-                stack.enter_context(overriding(module, "forward", _only(wanted, module.forward)))
+                stack.enter_context(overriding(module, "forward", _only(wanted, length, module.forward)))
         yield
 
 
@@ -50,11 +51,13 @@ def _controls_checkpointing(language_model: Any, layer: nn.Module) -> bool:
     return hasattr(layer, "gradient_checkpointing") or not language_model.is_gradient_checkpointing
 
 
-def _only(wanted: Tensor, forward: Callable[..., Any]) -> Callable[..., Any]:
+def _only(wanted: Tensor, length: int, forward: Callable[..., Any]) -> Callable[..., Any]:
     def on_wanted(hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        require_shape(hidden.shape[:2], (1, length))
         index = wanted.to(hidden.device)
         result = forward(hidden.index_select(1, index), *args, **kwargs)
         part = result[0] if isinstance(result, tuple) else result
+        require_shape(part.shape[:2], (1, len(index)))
         full = part.new_zeros(1, hidden.shape[1], part.shape[-1]).index_copy_(1, index, part)
         return (full, *result[1:]) if isinstance(result, tuple) else full
 

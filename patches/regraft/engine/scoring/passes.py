@@ -20,7 +20,7 @@ from regraft.engine.media.spelling import Spelling
 from regraft.engine.mixing import mixers
 from regraft.engine.scoring import last_layer
 from regraft.engine.scoring.plan import Plan
-from regraft.engine.unsupported import Unsupported
+from regraft.engine.unsupported import Unsupported, require_shape
 
 
 @dataclass(frozen=True)
@@ -99,15 +99,18 @@ def run(
 
     def tiled(hidden: Tensor) -> Tensor:
         found["extra"] = hidden.shape[1] - inputs["input_ids"].shape[1]
+        require_shape((len(hidden), min(found["extra"], 0)), (len(inputs["input_ids"]), 0))
         rows, columns = reads.to(hidden.device)
         picked = hidden.flatten(0, 1).index_select(0, rows * hidden.shape[1] + columns + found["extra"])
         rest = targets.to(hidden.device), plan.transform, request
         if matrix is not None:
-            pair, found["values"] = tiled_head.linear_head(picked, matrix.weight, matrix.bias, *rest)
+            pair, found["values"] = tiled_head.linear_head(picked, *_unpadded(matrix, plan.vocabulary), *rest)
         else:  # sharded submodules gather at each call, and ranks would differ in their number of tiles
             size = tiled_head.tile_rows(plan.vocabulary, picked.device, request.stock_scored or len(picked))
             size = len(picked) if plan.sharded else size
-            pair, found["values"] = tiled_head.opaque_head(picked, project, size, *rest)
+            pair, found["values"] = tiled_head.opaque_head(
+                picked, lambda tile: project(tile)[..., : plan.vocabulary], size, *rest
+            )
         return pair
 
     def divert(_: nn.Module, __: Any, pair: Tensor) -> Tensor:
@@ -134,6 +137,13 @@ def run(
         if request.entropy_gradient:
             values["entropy"] = values["entropy"] + link[:, 1]
     return Pass(values, output.get("aux_loss"), found["extra"])
+
+
+def _unpadded(head: nn.Linear, vocabulary: int) -> tuple[Tensor, Tensor | None]:
+    """The weight and the bias, without the last rows if the model drops their logits."""
+    if head.out_features <= vocabulary:
+        return head.weight, head.bias
+    return head.weight[:vocabulary], None if head.bias is None else head.bias[:vocabulary]
 
 
 def _trained_copy(layer: Any) -> Any:

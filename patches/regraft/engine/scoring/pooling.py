@@ -15,6 +15,7 @@ from regraft.engine.packing.layout import Row, pack
 from regraft.engine.scoring import passes
 from regraft.engine.scoring.batch import Batch
 from regraft.engine.scoring.plan import Plan
+from regraft.engine.unsupported import require_shape
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ def classify(model: nn.Module, plan: Plan, batch: PooledBatch) -> tuple[Any, int
         def packed(_: Any = None, /, **options: Any) -> Any:
             output = whole(**options | inputs)
             hidden = output.last_hidden_state
+            require_shape(hidden.shape[:2], (1, len(layout.tokens)))
             output["last_hidden_state"] = hidden[0].index_select(0, reads.to(hidden.device))[:, None]
             return output
 
