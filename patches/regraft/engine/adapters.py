@@ -40,7 +40,7 @@ def obstacle(model: nn.Module) -> str | None:
 def _samples(model: nn.Module) -> list[Any]:
     """The smallest linear layer of each kind that is not known."""
     layers = [x for x in model.modules() if "base_layer" in x._modules and vars(x).get("in_features")]
-    samples: dict[Hashable, nn.Module] = {}
+    samples: dict[object, nn.Module] = {}
     for layer in sorted(layers, key=lambda x: vars(x)["in_features"] * vars(x)["out_features"]):
         variants = tuple(type(variant).__name__ for variant in vars(layer).get("lora_variant", {}).values())
         is_known = type(layer).__module__.startswith(_KNOWN_LAYERS)

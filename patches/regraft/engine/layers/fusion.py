@@ -40,7 +40,7 @@ def candidates(model: nn.Module, device: torch.device, run: Callable[[], Any]) -
     return Recipe(frozenset(found), tuple(groups))
 
 
-def hub_rivals(model: nn.Module, recipe: Recipe) -> dict[str, Callable[[], bool]]:
+def hub_rivals(model: Any, recipe: Recipe) -> dict[str, Callable[[], bool]]:
     """For each of these kinds that has a kernel from the Hub, a function that says if that one is faster."""
     modules, rivals = structure.of(model).modules.values(), {}
     with_kernel = [m for m in modules if any(map(structure.runs_hub_kernel, (m, *m.children())))]

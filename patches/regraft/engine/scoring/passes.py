@@ -104,7 +104,8 @@ def run(
         picked = hidden.flatten(0, 1).index_select(0, rows * hidden.shape[1] + columns + found["extra"])
         rest = targets.to(hidden.device), plan.transform, request
         if matrix is not None:
-            pair, found["values"] = tiled_head.linear_head(picked, *_unpadded(matrix, plan.vocabulary), *rest)
+            weight, bias = _unpadded(matrix, plan.vocabulary)
+            pair, found["values"] = tiled_head.linear_head(picked, weight, bias, *rest)
         else:  # sharded submodules gather at each call, and ranks would differ in their number of tiles
             size = tiled_head.tile_rows(plan.vocabulary, picked.device, request.stock_scored or len(picked))
             size = len(picked) if plan.sharded else size
