@@ -25,7 +25,7 @@ def index():
 def project(tmp_path, index, monkeypatch):
     project = Project(tmp_path / "app", tmp_path / "cache", index.url)
     monkeypatch.chdir(project.folder)
-    monkeypatch.setattr(http, "_PAUSES_S", (0, 0, 0))
+    monkeypatch.setattr(http, "_FIRST_PAUSE_S", 0)
     return project
 
 

@@ -149,7 +149,7 @@ def test_what_is_not_heeded_is_said(project, files, said):
         (toml("a = " + "[" * 100_000), "nested more than 50 deep"),
         (toml("a = " + "[" * 60 + "]" * 60), "nested more than 50 deep"),
         (toml("a" + ".a" * 100_000 + " = 1"), "nested more than 50 deep"),
-        ({"requirements.txt": b"#" * (limits.SIZE_LIMIT + 1)}, "larger than 4 MiB"),
+        ({"requirements.txt": b"#" * ((limits.SIZE_LIMIT_MIB << 20) + 1)}, "limit of 4 MiB"),
         ({f"{n or 'requirements'}.txt": f"-r {n + 1}.txt" for n in range(60)}, "more than 50 deep"),
     ],
 )

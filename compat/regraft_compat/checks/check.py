@@ -10,10 +10,11 @@ from regraft_compat.checks import across, own_usage, upcoming, usage
 from regraft_compat.checks.recipes import with_recipes
 from regraft_compat.checks.suppressions.known import implied_known
 from regraft_compat.claims import moves
-from regraft_compat.claims.evaluation import FAULT, Evaluator, Verdict, Verdicts
-from regraft_compat.claims.pins import KnownBreak, Pin, Status, any_of, label
-from regraft_compat.claims.rewrites import NOT_NEEDED
+from regraft_compat.claims.evaluation import Evaluator, Verdict, Verdicts
+from regraft_compat.claims.logic import any_of
+from regraft_compat.claims.pins import KnownBreak, Pin, Status, label
 from regraft_compat.errors import BadUsage, Exit, Unavailable, nearest_hint
+from regraft_compat.kinds import Kind
 from regraft_compat.project.config import Config
 from regraft_compat.scanning.project import Usage, scan_source
 from regraft_compat.sources.catalog import Catalog
@@ -188,7 +189,7 @@ def _pinned(pins: Mapping[str, list[Pin]], answers: Mapping[Release, Verdicts]) 
     for release, verdicts in answers.items():
         for pin in pins[release.package]:
             verdict = any_of([verdicts[form] for form in pin.forms])
-            if within(release.version, pin.only) and verdict.kind != NOT_NEEDED:
+            if within(release.version, pin.only) and verdict.kind != Kind.NOT_NEEDED:
                 yield release, pin, verdict
 
 
@@ -211,7 +212,7 @@ def _derived(
         pins.setdefault(name, Pin(name, (each.claim,), "source", f"used at {where}"))
         for release, verdict in each.verdicts.items():
             earlier = worst.get((name, release))
-            if verdict.kind == usage.GUARDED and not strict:
+            if verdict.kind == Kind.GUARDED and not strict:
                 undecided.add(name)
                 catalog.warn(f"{where}: {name} fails in some releases, under a test that cannot be followed")
             elif usage.is_undecidable_by_nature(each.claim, verdict):
@@ -225,7 +226,7 @@ def _with_new_homes(evaluator: Evaluator, rows: list[Row]) -> list[Row]:
     """Where a lost name went is looked up once, in the last release that lacks it."""
 
     def is_loss(release: Release, pin: Pin, verdict: Verdict) -> bool:
-        return verdict.kind == "removed" and within(release.version, pin.window)
+        return verdict.kind == Kind.REMOVED and within(release.version, pin.window)
 
     last = {verdict.subject: release for release, pin, verdict in rows if is_loss(release, pin, verdict)}
     homes = moves.locate(evaluator, ((release, symbol) for symbol, release in last.items()))
@@ -244,7 +245,7 @@ def _result(release: Release, pin: Pin, verdict: Verdict, known: list[KnownBreak
         excuses.append(f"outside the pin's window {pin.window}")
     status: Status = "unknown" if verdict.holds is None else "ok" if verdict.holds else "broken"
     message = verdict.message
-    if excuses and (status == "broken" or verdict.kind == usage.GUARDED):
+    if excuses and (status == "broken" or verdict.kind == Kind.GUARDED):
         status, message = "expected", f"{excuses[0]} ({message})"
     elif excuses and status == "ok":
         status, message = "broken", f"it holds here, so this no longer applies and must go: {excuses[0]}"
@@ -258,7 +259,7 @@ def _result(release: Release, pin: Pin, verdict: Verdict, known: list[KnownBreak
         pin.group,
         pin.why,
         above,
-        verdict.kind == FAULT,
+        verdict.kind == Kind.FAULT,
     )
 
 

@@ -3,11 +3,13 @@
 from collections import defaultdict
 
 from regraft_compat.checks.allowed import supported
-from regraft_compat.checks.usage import Judged
+from regraft_compat.checks.judged import Judged
 from regraft_compat.claims.evaluation import HOLDS, Evaluator, Verdict
-from regraft_compat.claims.names import Call, Default, Defaults, same_value
+from regraft_compat.claims.names import Call, Default, Defaults
 from regraft_compat.errors import Unavailable
+from regraft_compat.kinds import Kind
 from regraft_compat.sources.files import Release
+from regraft_compat.symbols.defaults import same_value
 
 
 def changed_defaults(evaluator: Evaluator, judged: list[Judged], against: bool) -> list[Judged]:
@@ -38,7 +40,9 @@ def changed_defaults(evaluator: Evaluator, judged: list[Judged], against: bool) 
                     message = f"{subject} is left at its default, {default}; in {baseline} it was {was}"
                     if release in each.verdicts and release not in each.unsure:
                         verdicts[name][release] = (
-                            HOLDS if same_value(default, was) else Verdict(False, message, "default", subject)
+                            HOLDS
+                            if same_value(default, was)
+                            else Verdict(False, message, Kind.DEFAULT, subject)
                         )
         for name, by_release in verdicts.items():
             if not all(verdict.holds for verdict in by_release.values()):

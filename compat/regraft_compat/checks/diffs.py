@@ -3,12 +3,13 @@
 import difflib
 from collections.abc import Sequence
 
-from regraft_compat.checks.usage import Judged
-from regraft_compat.claims.evaluation import FAULT, Evaluator
+from regraft_compat.checks.judged import Judged
+from regraft_compat.claims.evaluation import Evaluator
 from regraft_compat.claims.names import Anchor, Source
 from regraft_compat.claims.overrides import Override
 from regraft_compat.claims.rewrites import Fits
 from regraft_compat.errors import Unavailable
+from regraft_compat.kinds import Kind
 from regraft_compat.project.config import Config
 from regraft_compat.sources.files import Release
 
@@ -20,7 +21,7 @@ def between(
     answers, diffs = evaluator.ask_all({old: claims, new: claims}), {}
     for claim in claims:
         verdicts = [answers[release][claim] for release in (old, new)]
-        if faults := [verdict.message for verdict in verdicts if verdict.kind == FAULT]:
+        if faults := [verdict.message for verdict in verdicts if verdict.kind == Kind.FAULT]:
             raise Unavailable(faults[0])
         before, after = ((verdict.value or "").splitlines(keepends=True) for verdict in verdicts)
         if diff := "".join(

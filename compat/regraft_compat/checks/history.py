@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from regraft_compat.claims import moves
-from regraft_compat.claims.evaluation import FAULT, Claim, Context, Evaluator, Verdict
+from regraft_compat.claims.evaluation import Claim, Context, Evaluator, Verdict
 from regraft_compat.claims.names import not_found
 from regraft_compat.errors import Exit
+from regraft_compat.kinds import Kind
 from regraft_compat.symbols.answers import Found, explain, presence
 from regraft_compat.symbols.signatures import Signature, return_lengths, signature_of
 
@@ -79,7 +80,7 @@ def history(evaluator: Evaluator, symbol: str, since: str | None = None) -> Hist
             )
         )
     outcomes = {verdict.holds for verdict in verdicts.values()}
-    if any(verdict.kind == FAULT for verdict in verdicts.values()) or (
+    if any(verdict.kind == Kind.FAULT for verdict in verdicts.values()) or (
         None in outcomes and True not in outcomes
     ):
         status = Exit.UNDETERMINED

@@ -1,16 +1,10 @@
-"""A use of upstream with its verdicts, and the kinds of verdict that only a use can have."""
+"""A use of upstream with its verdicts."""
 
 from dataclasses import dataclass, field
 
 from regraft_compat.claims.evaluation import Claim, Verdict
 from regraft_compat.scanning.values import Location, Role
 from regraft_compat.sources.files import Release
-
-# Kinds of verdict on a use that would fail, but may never run.
-GUARDED, NEWER_MODEL, NEWER = "guarded", "model", "newer"
-SKIPPED = "skipped"  # an edit no longer finds its anchor, and the code carries on without it
-IGNORED = "ignored"  # a method no longer reads a keyword, and its **kwargs swallow it
-WARNINGS = (NEWER_MODEL, NEWER, SKIPPED, IGNORED)
 
 
 @dataclass

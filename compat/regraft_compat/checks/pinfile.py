@@ -6,11 +6,12 @@ from pathlib import Path
 
 import tomlkit
 
-from regraft_compat.checks.judged import GUARDED, WARNINGS, Judged
+from regraft_compat.checks.judged import Judged
 from regraft_compat.checks.scan import ScanReport
 from regraft_compat.claims.evaluation import Claim, Verdict
 from regraft_compat.claims.names import NotDeprecated
 from regraft_compat.claims.pins import Pin, label
+from regraft_compat.kinds import EXCUSED, Kind
 from regraft_compat.project.config import MATRIX_FILE, Config
 from regraft_compat.project.editing import edit_toml
 from regraft_compat.project.tables import pin_table
@@ -30,7 +31,7 @@ def write_pins(config: Config, report: ScanReport) -> tuple[Path, int]:
             release: verdict
             for each in uses
             for release, verdict in each.verdicts.items()
-            if verdict.kind not in (GUARDED, *WARNINGS)
+            if verdict.kind not in (Kind.GUARDED, Kind.UNLISTED, *EXCUSED)
         }
         if claim in pinned or not verdicts or not _worth_pinning(claim, verdicts):
             continue
@@ -53,5 +54,5 @@ def write_pins(config: Config, report: ScanReport) -> tuple[Path, int]:
 def _worth_pinning(claim: Claim, verdicts: dict[Release, Verdict]) -> bool:
     """Not what cannot be decided; and of what merely warns, only what the scan reported."""
     if isinstance(claim, NotDeprecated):
-        return any(verdict.kind == "deprecated" for verdict in verdicts.values())
+        return any(verdict.kind == Kind.DEPRECATED for verdict in verdicts.values())
     return all(verdict.holds is not None for verdict in verdicts.values())

@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from regraft_compat.claims.evaluation import FAULT, Claim, Evaluator
+from regraft_compat.claims.evaluation import Claim, Evaluator
 from regraft_compat.claims.options import Fields
 from regraft_compat.errors import Unavailable
+from regraft_compat.kinds import Kind
 from regraft_compat.scanning.inventory import Recipe, Usage
 from regraft_compat.scanning.recipes.parsers import Parser, any_of
 
@@ -47,7 +48,7 @@ def _fields(evaluator: Evaluator, classes: Iterable[str]) -> dict[str, set[str]]
     fields: dict[str, set[str]] = defaultdict(set)
     for verdicts in evaluator.ask_all(questions).values():
         for asked, verdict in verdicts.items():
-            if verdict.kind == FAULT:
+            if verdict.kind == Kind.FAULT:
                 raise Unavailable(verdict.message)
             fields[asked.symbol].update(verdict.value or ())
     return fields

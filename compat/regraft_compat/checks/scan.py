@@ -16,6 +16,7 @@ from regraft_compat.claims.companions import Companion
 from regraft_compat.claims.evaluation import Evaluator
 from regraft_compat.claims.names import Exists, NotDeprecated
 from regraft_compat.errors import Unavailable
+from regraft_compat.kinds import Kind
 from regraft_compat.project.config import Config
 from regraft_compat.scanning.project import scan_source
 from regraft_compat.scanning.values import Use
@@ -58,8 +59,8 @@ def scan(
 def _suppress(report: ScanReport, config: Config, coverage: Coverage, baseline: Baseline | None) -> None:
     suppressor = Suppressor(coverage)
     left = suppressor.by_comments(report.findings + report.undecided)
-    report.undecided = [finding for finding in left if finding.kind == "unknown"]
-    left = suppressor.by_known([f for f in left if f.kind != "unknown"], config, report.judged)
+    report.undecided = [finding for finding in left if finding.kind == Kind.UNKNOWN]
+    left = suppressor.by_known([f for f in left if f.kind != Kind.UNKNOWN], config, report.judged)
     if baseline:
         unjudged = [entry for entry in baseline.entries if not coverage.judges(baseline, entry)]
         entries = [*unjudged, *baseline.entries_for(left, report.versions)]

@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 
 from regraft_compat.checks import usage
 from regraft_compat.checks.findings import Finding
+from regraft_compat.checks.judged import Judged
 from regraft_compat.checks.suppressions.baseline import Entry
 from regraft_compat.checks.suppressions.known import pin_namer
-from regraft_compat.checks.usage import Judged
 from regraft_compat.claims import moves
 from regraft_compat.claims.companions import Companion
-from regraft_compat.claims.evaluation import FAULT, Claim, Evaluator, Verdict
+from regraft_compat.claims.evaluation import Claim, Evaluator, Verdict
 from regraft_compat.claims.names import Call, NotDeprecated
 from regraft_compat.errors import Exit
+from regraft_compat.kinds import Kind
 from regraft_compat.project.config import Config
 from regraft_compat.scanning.values import Location
 from regraft_compat.sources.files import Release
@@ -60,12 +61,12 @@ class ScanReport:
 
 
 def collect_findings(report: ScanReport, config: Config, evaluator: Evaluator) -> None:
-    claims: dict[tuple[Location, str, str], Claim] = {}
+    claims: dict[tuple[Location, str, Kind], Claim] = {}
     opaque: set[Location] = set()
-    drifts: dict[tuple[Location, str, str], dict[Release, str]] = defaultdict(dict)
+    drifts: dict[tuple[Location, str, Kind], dict[Release, str]] = defaultdict(dict)
     for each in report.judged:
         for release, verdict in each.verdicts.items():
-            if verdict.kind == FAULT:
+            if verdict.kind == Kind.FAULT:
                 report.faults.append(verdict.message)
             elif kind := _kind_of_finding(each, verdict):
                 for place in each.places:
@@ -80,32 +81,32 @@ def collect_findings(report: ScanReport, config: Config, evaluator: Evaluator) -
     lost = {
         (max(broken, key=order.__getitem__), symbol)
         for (_, symbol, kind), broken in drifts.items()
-        if kind == "removed"
+        if kind == Kind.REMOVED
     }
     homes, pin_names = moves.locate(evaluator, lost), pin_namer(config)
     for (place, symbol, kind), broken in sorted(drifts.items()):
         releases = sorted(broken, key=order.__getitem__)
         pins = tuple(pin_names(claims[place, symbol, kind]))
         message, last = broken[releases[0]], releases[-1]
-        if kind == "removed" and homes[last, symbol]:
-            kind, message = "moved", message + moves.moved_to(homes[last, symbol], last)
-        elif kind == "monkeypatch":
+        if kind == Kind.REMOVED and homes[last, symbol]:
+            kind, message = Kind.MOVED, message + moves.moved_to(homes[last, symbol], last)
+        elif kind == Kind.MONKEYPATCH:
             message = f"setting it has no effect, because {message}"
         finding = Finding(
             place, symbol, kind, last.package, [release.version for release in releases], message, pins
         )
-        (report.undecided if kind == "unknown" else report.findings).append(finding)
+        (report.undecided if kind == Kind.UNKNOWN else report.findings).append(finding)
     report.faults = list(dict.fromkeys(report.faults))
 
 
-def _kind_of_finding(each: Judged, verdict: Verdict) -> str | None:
-    if verdict.kind == usage.GUARDED and isinstance(each.claim, NotDeprecated | Companion):
+def _kind_of_finding(each: Judged, verdict: Verdict) -> Kind | None:
+    if verdict.kind == Kind.GUARDED and isinstance(each.claim, NotDeprecated | Companion):
         return None
     if verdict.holds is None:
-        return None if usage.is_undecidable_by_nature(each.claim, verdict) else "unknown"
+        return None if usage.is_undecidable_by_nature(each.claim, verdict) else Kind.UNKNOWN
     # A lost name and a lost keyword each have a use of their own, which reports them.
-    if verdict.kind == "removed" and isinstance(each.claim, NotDeprecated | Companion):
+    if verdict.kind == Kind.REMOVED and isinstance(each.claim, NotDeprecated | Companion):
         return None
-    if verdict.kind == "keyword" and isinstance(each.claim, Call):
+    if verdict.kind == Kind.KEYWORD and isinstance(each.claim, Call):
         return None
-    return "monkeypatch" if each.role == "monkeypatch" and not verdict.holds else verdict.kind or None
+    return Kind.MONKEYPATCH if each.role == "monkeypatch" and not verdict.holds else verdict.kind or None

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
@@ -10,10 +11,11 @@ from typing import Any
 
 from packaging.version import Version
 
+from regraft_compat.disk import Refused
 from regraft_compat.errors import BadUsage
 from regraft_compat.project.config import Config, shipped_matrix
 from regraft_compat.project.files import read_text, replace_file
-from regraft_compat.scanning.files import find_documents
+from regraft_compat.scanning.files import find_documents, read_source
 from regraft_compat.sources.cache import digest
 from regraft_compat.sources.files import Release
 
@@ -83,5 +85,8 @@ def source_digest(config: Config) -> str:
         Path(os.path.relpath(path, config.root)).as_posix(): path for path in paths if path.suffix == ".py"
     }
     named.pop("setup.py", None)  # --write edits it
-    contents = ((name, path.read_bytes()) for name, path in sorted(named.items()) if os.access(path, os.R_OK))
-    return digest(*(digest(name, content.replace(b"\r\n", b"\n")) for name, content in contents))
+    parts = []
+    for name, path in sorted(named.items()):
+        with suppress(Refused):
+            parts.append(digest(name, read_source(path).replace(b"\r\n", b"\n")))
+    return digest(*parts)

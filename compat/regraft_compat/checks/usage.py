@@ -5,14 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from regraft_compat.checks import witnesses
-from regraft_compat.checks.judged import GUARDED as GUARDED
-from regraft_compat.checks.judged import NEWER_MODEL as NEWER_MODEL
-from regraft_compat.checks.judged import WARNINGS as WARNINGS
-from regraft_compat.checks.judged import Judged as Judged
-from regraft_compat.claims.evaluation import FAULT, Claim, Evaluator, Verdict, Verdicts
+from regraft_compat.checks.judged import Judged
+from regraft_compat.claims.evaluation import Claim, Evaluator, Verdict, Verdicts
 from regraft_compat.claims.loose_anchors import HasPlace, LooseAnchor
 from regraft_compat.claims.names import Exists, Keyword
 from regraft_compat.claims.overrides import ABSENT, IDLE, Members, Override
+from regraft_compat.kinds import Kind
 from regraft_compat.scanning.guards import Guard, Reachability, atoms, conjuncts, negate
 from regraft_compat.scanning.values import Location, Role, Use
 from regraft_compat.sources.files import Release
@@ -33,7 +31,7 @@ def without_own_methods(evaluator: Evaluator, uses: Sequence[Use], releases: Ite
         questions = {r: [base for base in bases if evaluator.package_of(base) == r.package] for r in releases}
         for verdicts in evaluator.ask_all({r: bases for r, bases in questions.items() if bases}).values():
             for base, verdict in verdicts.items():
-                known[base].update(wanted[base] if verdict.kind == FAULT else verdict.value or ())
+                known[base].update(wanted[base] if verdict.kind == Kind.FAULT else verdict.value or ())
 
     learn(wanted, releases)
     open_bases = [base for base in known if wanted[base] - known[base]]
@@ -127,20 +125,25 @@ def judge(evaluator: Evaluator, uses: Sequence[Use], answers: Mapping[Release, V
         for release in each.unsure & each.verdicts.keys():
             if (verdict := each.verdicts[release]).holds is False:
                 message = f"{verdict.message}; whether this line runs there cannot be told"
-                each.verdicts[release] = Verdict(None, message, GUARDED, verdict.subject)
+                each.verdicts[release] = Verdict(None, message, Kind.GUARDED, verdict.subject)
     return [each for each in judged if each.verdicts]
 
 
 def _as_result(verdict: Verdict) -> Verdict:
-    if verdict.kind != "default":
-        return verdict if verdict.kind == FAULT or verdict.holds else Verdict(None, verdict.message, "opaque")
+    if verdict.kind != Kind.DEFAULT:
+        return (
+            verdict
+            if verdict.kind == Kind.FAULT or verdict.holds
+            else Verdict(None, verdict.message, Kind.OPAQUE)
+        )
     return verdict._replace(
-        kind="result", message=f"{verdict.message}, so the result cannot be used like this"
+        kind=Kind.RESULT, message=f"{verdict.message}, so the result cannot be used like this"
     )
 
 
 def is_undecidable_by_nature(claim: Claim, verdict: Verdict) -> bool:
     """Attributes of a run-time object and signatures of compiled code are beyond any reading of source."""
     return verdict.holds is None and (
-        verdict.kind == "opaque" or (verdict.kind not in (FAULT, GUARDED) and not isinstance(claim, Exists))
+        verdict.kind == Kind.OPAQUE
+        or (verdict.kind not in (Kind.FAULT, Kind.GUARDED) and not isinstance(claim, Exists))
     )

@@ -8,11 +8,12 @@ from itertools import groupby
 from packaging.version import Version
 
 from regraft.core.caps import within
-from regraft_compat.checks.judged import IGNORED, NEWER, NEWER_MODEL, SKIPPED, Judged
-from regraft_compat.claims.evaluation import FAULT, HOLDS, Claim, Evaluator, Verdict
+from regraft_compat.checks.judged import Judged
+from regraft_compat.claims.evaluation import HOLDS, Claim, Evaluator, Verdict
 from regraft_compat.claims.names import UNREAD, Call, Keyword, NotDeprecated
 from regraft_compat.claims.overrides import IDLE, MENTIONED
 from regraft_compat.errors import Unavailable
+from regraft_compat.kinds import Kind
 from regraft_compat.sources.files import Release
 from regraft_compat.versions import ceiling
 
@@ -23,7 +24,8 @@ _MAY_BE_ITS_OWN = ("member", "monkeypatch", "override", "edited-anchor", "result
 _MAY_MISS = ("tested-anchor", "loose-anchor")
 _IDLE_WITHOUT_IT = ("monkeypatch", "override")
 _REJECT_WHAT_IS_LEFT = ("from_pretrained", "from_config", "generate")
-_LACKS = ("removed", "keyword", "required", "arguments", "returns", "override", "anchor", "value", "key")
+_LACKS = {Kind.REMOVED, Kind.KEYWORD, Kind.REQUIRED, Kind.ARGUMENTS, Kind.RETURNS, Kind.OVERRIDE, Kind.ANCHOR}
+_LACKS |= {Kind.VALUE, Kind.UNLISTED, Kind.KEY, Kind.CONTAINER}
 
 
 def weigh(evaluator: Evaluator, judged: list[Judged]) -> None:
@@ -36,7 +38,7 @@ def weigh(evaluator: Evaluator, judged: list[Judged]) -> None:
         past = {r: verdicts[each.claim] for r, verdicts in answers.items() if each.claim in verdicts}
         supported = evaluator.catalog.packages[evaluator.package_of(each.claim)].supported
         if each.role == "model":
-            _excuse_older(each, past, NEWER_MODEL, "so this function cannot run for that model")
+            _excuse_older(each, past, Kind.NEWER_MODEL, "so this function cannot run for that model")
         elif each.role in _MAY_MISS:
             _keep_losses(each, past, supported)
         else:
@@ -45,7 +47,7 @@ def weigh(evaluator: Evaluator, judged: list[Judged]) -> None:
             if _may_wait(each) and any(
                 v.holds and within(r.version, supported) for r, v in (past | each.verdicts).items()
             ):
-                _excuse_older(each, past, NEWER, _consequence(each))
+                _excuse_older(each, past, Kind.NEWER, _consequence(each))
             _fail_unread(each, past)
     _drop_other_spellings([each for each in doubtful if each.role == "monkeypatch"])
 
@@ -71,21 +73,21 @@ def _consequence(each: Judged) -> str:
     return "and this line runs only under a condition"
 
 
-def _excuse_older(each: Judged, past: Evidence, kind: str, consequence: str) -> None:
+def _excuse_older(each: Judged, past: Evidence, kind: Kind, consequence: str) -> None:
     first = _earliest(past | each.verdicts, lambda verdict: bool(verdict.holds))
     for release, verdict in each.verdicts.items():
         if verdict.holds is False and verdict.kind in _LACKS and first and release.order < first:
             message = (
                 f"{verdict.subject or each.claim.symbol} works like this only from {first} on, {consequence}"
             )
-            is_told_elsewhere = isinstance(each.claim, Call) and verdict.kind == "keyword"
+            is_told_elsewhere = isinstance(each.claim, Call) and verdict.kind == Kind.KEYWORD
             each.verdicts[release] = (
                 HOLDS if is_told_elsewhere else Verdict(True, message, kind, verdict.subject)
             )
 
 
 def _drop_unwitnessed(each: Judged, past: Evidence) -> None:
-    fault = next((verdict for verdict in past.values() if verdict.kind == FAULT), None)
+    fault = next((verdict for verdict in past.values() if verdict.kind == Kind.FAULT), None)
     for release in _unwitnessed(each.verdicts, past):
         del each.verdicts[release]
         each.verdicts |= {release: fault} if fault else {}
@@ -98,14 +100,14 @@ def _keep_losses(each: Judged, past: Evidence, supported: str) -> None:
     cap = ceiling(supported)
     allowed = sorted((r for r in evidence if within(r.version, cap)), key=lambda release: release.order)
     for release, verdict in [*each.verdicts.items()]:
-        if verdict.holds or verdict.kind == FAULT:
+        if verdict.holds or verdict.kind == Kind.FAULT:
             continue
         if verdict.holds is None or first is None or release.order < first:
             del each.verdicts[release]
         elif cap and allowed and evidence[allowed[-1]].holds and not within(release.version, cap):
             continue
         elif cap or each.role == "tested-anchor":
-            each.verdicts[release] = Verdict(True, verdict.message, SKIPPED, verdict.subject)
+            each.verdicts[release] = Verdict(True, verdict.message, Kind.SKIPPED, verdict.subject)
 
 
 def _fail_unread(each: Judged, past: Evidence) -> None:
@@ -121,7 +123,7 @@ def _fail_unread(each: Judged, past: Evidence) -> None:
         each.verdicts = {r: verdict for r, verdict in each.verdicts.items() if r not in unread}
         each.verdicts |= dict.fromkeys(lost, claim.unread())
     else:
-        each.verdicts |= dict.fromkeys(lost, claim.unread()._replace(holds=True, kind=IGNORED))
+        each.verdicts |= dict.fromkeys(lost, claim.unread()._replace(holds=True, kind=Kind.IGNORED))
 
 
 def _drop_other_spellings(patches: list[Judged]) -> None:
@@ -142,7 +144,7 @@ def _unwitnessed(verdicts: dict[Release, Verdict], others: dict[Release, Verdict
     """The releases in which a use fails, but nothing shows that it ever depended on upstream."""
 
     def depends(verdict: Verdict) -> bool:
-        return bool(verdict.holds) or (verdict.kind == "override" and verdict.value is None)
+        return bool(verdict.holds) or (verdict.kind == Kind.OVERRIDE and verdict.value is None)
 
     evidence = others | verdicts
     ever = any(map(depends, evidence.values()))
@@ -155,7 +157,9 @@ def _unwitnessed(verdicts: dict[Release, Verdict], others: dict[Release, Verdict
         since = called if verdict.value == IDLE else present
         return (ever and verdict.value != IDLE) or (since is not None and since <= release.order)
 
-    failing = ((r, verdict) for r, verdict in verdicts.items() if not verdict.holds and verdict.kind != FAULT)
+    failing = (
+        (r, verdict) for r, verdict in verdicts.items() if not verdict.holds and verdict.kind != Kind.FAULT
+    )
     return [release for release, verdict in failing if not is_witnessed(release, verdict)]
 
 

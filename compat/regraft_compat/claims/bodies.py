@@ -15,13 +15,11 @@ from regraft.upstream.bodies import trained
 from regraft.upstream.bodies.closure import Class, Package
 from regraft.upstream.bodies.outlines import Statement
 from regraft_compat.claims.evaluation import Claim, Context, Verdict
-from regraft_compat.claims.rewrites import NOT_NEEDED
 from regraft_compat.errors import BadUsage, Unavailable
+from regraft_compat.kinds import Kind
 from regraft_compat.sources.cache import Cache, code_digest, digest
 from regraft_compat.sources.files import Release
 from regraft_compat.symbols import syntax
-
-UNTRAINED = "untrained"  # the kind of the verdict
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,10 +30,10 @@ class Trained(Claim):
     def evaluate(self, context: Context) -> Verdict:
         spec, release = TRAINERS[self.trainer], context.release
         if not savings_in(spec, release):
-            return Verdict(True, kind=NOT_NEEDED)
+            return Verdict(True, kind=Kind.NOT_NEEDED)
         releases = trained.trained_releases(spec.target)
         if not releases:
-            return Verdict(None, f"{spec.title} was trained on no release", UNTRAINED, spec.target)
+            return Verdict(None, f"{spec.title} was trained on no release", Kind.UNVALIDATED, spec.target)
         found = digests_by_saving(spec, release, context.catalog.cache)
         doubted = [saving for saving in found if trained.compare(found[saving], releases).differing]
         if not doubted:
@@ -51,7 +49,7 @@ class Trained(Claim):
             diff = _diff(spec.target, doubted, comparison.differing, nearest, release)
         except Unavailable as error:
             raise Unavailable(f"{message}\nthe diff cannot be shown: {error}") from None
-        return Verdict(None, f"{message}\n{diff}", UNTRAINED, spec.target)
+        return Verdict(None, f"{message}\n{diff}", Kind.UNVALIDATED, spec.target)
 
 
 @cache

@@ -8,9 +8,10 @@ from itertools import groupby
 from packaging.version import Version
 
 from regraft.core.caps import within
-from regraft_compat.claims.evaluation import FAULT, Claim, Context, Verdict
+from regraft_compat.claims.evaluation import Claim, Context, Verdict
 from regraft_compat.claims.names import Exists, Importable, not_found
 from regraft_compat.errors import Unavailable
+from regraft_compat.kinds import Kind
 from regraft_compat.sources.catalog import requirement_on
 from regraft_compat.sources.files import Release
 from regraft_compat.symbols.answers import Found, Module
@@ -39,7 +40,7 @@ class Companion(Claim):
         def lacks(release: Release) -> list[Claim]:
             verdicts = context.evaluator.ask(release, needs)
             for verdict in verdicts.values():
-                if verdict.kind == FAULT:
+                if verdict.kind == Kind.FAULT:
                     raise Unavailable(verdict.message)
             return [claim for claim, verdict in verdicts.items() if verdict.holds is False]
 
@@ -53,7 +54,7 @@ class Companion(Claim):
                 ]
                 missing = ", ".join(f"{claim.symbol} (in {needs[claim]})" for claim in lacks(first))
                 message = f"it allows {first}, which lacks what it imports: {missing}"
-                return Verdict(False, message, "companion", self.symbol)
+                return Verdict(False, message, Kind.DEPENDENCY, self.symbol)
         return Verdict(True, f"checked with {package.name} " + ", ".join(probe.version for probe in probes))
 
 
@@ -92,17 +93,17 @@ class ImportedBy(Claim):
             return Verdict(True, f"no supported release of {package.name} allows it")
         question = Imports(self.importer, source=self.symbol)
         imports = context.evaluator.ask(importer, [question])[question]
-        if imports.kind == FAULT:
+        if imports.kind == Kind.FAULT:
             raise Unavailable(imports.message)
         needs = _as_claims(imports.value or {})
         verdicts = {claim: claim.evaluate(context) for claim in needs}
-        if fault := next((verdict for verdict in verdicts.values() if verdict.kind == FAULT), None):
+        if fault := next((verdict for verdict in verdicts.values() if verdict.kind == Kind.FAULT), None):
             return fault
         missing = [f"{c.symbol} (in {needs[c]})" for c, verdict in verdicts.items() if verdict.holds is False]
         if not missing:
             return Verdict(True, f"checked with {importer}")
         message = f"{importer} allows it, but imports what it lacks: {', '.join(missing)}"
-        return Verdict(False, message, "companion", self.importer)
+        return Verdict(False, message, Kind.DEPENDENCY, self.importer)
 
 
 def _imports_from(resolver: Resolver, start: Module, package: str) -> dict[str, str]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import regraft.core
 import regraft.rewriting
 from regraft_compat.errors import Unavailable
+from regraft_compat.kinds import Kind
 from regraft_compat.parallel import MAX_REQUESTS, in_parallel, in_processes
 from regraft_compat.sources.cache import code_digest, digest
 from regraft_compat.sources.catalog import Access, Catalog, Package
@@ -20,7 +21,6 @@ from regraft_compat.sources.files import Files, Release
 from regraft_compat.symbols.fact_store import FactStore
 from regraft_compat.symbols.resolver import Resolver
 
-FAULT = "fault"  # the kind of a verdict that a failed download or an unparsable file left open
 _WORTH_PROCESSES = 12  # releases
 _BATCH = 8  # neighbouring releases, which have most files in common, go to one process
 
@@ -28,8 +28,8 @@ _BATCH = 8  # neighbouring releases, which have most files in common, go to one 
 class Verdict(NamedTuple):
     holds: bool | None
     message: str = ""
-    kind: str = ""  # of drift
-    subject: str = ""  # the name that drifted
+    kind: Kind = Kind.NONE
+    subject: str = ""  # the name that it is about
     value: Any = None  # JSON
 
 
@@ -100,10 +100,9 @@ class Evaluator:
     ) -> None:
         self.catalog, self.fact_store = catalog, FactStore(catalog.cache)
         self._progress, self._processes = progress, processes
-        code = code_digest(
-            Path(__file__).parents[1], *map(Path, [*regraft.core.__path__, *regraft.rewriting.__path__])
-        )
-        self._setting = digest(code, str(sys.version_info[:2]), repr(catalog.packages))
+        folders = [Path(__file__).parents[1] / name for name in ("claims", "symbols", "sources")]
+        code = code_digest(*folders, *map(Path, [*regraft.core.__path__, *regraft.rewriting.__path__]))
+        self._setting = digest(code, *Kind, str(sys.version_info[:2]), repr(catalog.packages))
         self._saving = threading.Lock()
 
     def package_of(self, claim: Claim) -> str:
@@ -145,7 +144,7 @@ class Evaluator:
 
     def _recall(self, release: Release, claims: Collection[Claim]) -> Verdicts:
         known = self._load(release)["verdicts"]
-        return {c: Verdict(*known[c.key]) if known[c.key] else HOLDS for c in claims if c.key in known}
+        return {claim: _revived(known[claim.key]) for claim in claims if claim.key in known}
 
     def _evaluate_all(
         self, work: Mapping[Release, list[Claim]], threads: int
@@ -162,7 +161,7 @@ class Evaluator:
                 verdict = claim.evaluate(context)
                 fresh[claim.key] = None if verdict == HOLDS else verdict
             except Unavailable as error:
-                verdict = Verdict(None, str(error), FAULT)
+                verdict = Verdict(None, str(error), Kind.FAULT)
             except RecursionError:
                 verdict = Verdict(None, f"{claim.symbol} is defined through too many steps")
             verdicts.append(verdict)
@@ -183,6 +182,10 @@ class Evaluator:
         except Unavailable:
             pass
         return {"consulted": {}, "verdicts": {}}
+
+
+def _revived(kept: list | None) -> Verdict:
+    return Verdict(kept[0], kept[1], Kind(kept[2]), *kept[3:]) if kept else HOLDS
 
 
 @cache

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from regraft_compat.claims.evaluation import FAULT, HOLDS, Claim, Context, Verdict
+from regraft_compat.claims.evaluation import HOLDS, Claim, Context, Verdict
+from regraft_compat.kinds import Kind
 
 
 def any_of(verdicts: Sequence[Verdict]) -> Verdict:
     for wanted in (True, None):
         if matching := [verdict for verdict in verdicts if verdict.holds is wanted]:
-            return next((verdict for verdict in matching if verdict.kind == FAULT), matching[0])
+            return next((verdict for verdict in matching if verdict.kind == Kind.FAULT), matching[0])
     return verdicts[0]._replace(message="; ".join(verdict.message for verdict in verdicts))
 
 

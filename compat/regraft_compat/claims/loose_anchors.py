@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from regraft_compat.claims.evaluation import HOLDS, Claim, Context, Verdict
 from regraft_compat.claims.names import source_of
+from regraft_compat.kinds import Kind
 from regraft_compat.symbols.answers import Found
 from regraft_compat.symbols.resolver import Resolver
 
@@ -29,7 +30,7 @@ class LooseAnchor(Claim):
         subject = f"{self.symbol}.{self.place}" + "".join(f".{name}" for name in self.functions[:1])
         where = f"{' or '.join(self.functions)} in {self.place}" if self.functions else self.place
         problem = f"{where} has no match for" if targets else f"there is no {where} to search for"
-        return Verdict(False, f"{problem} {self.regex or self.text!r}", "anchor", subject)
+        return Verdict(False, f"{problem} {self.regex or self.text!r}", Kind.ANCHOR, subject)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,13 +6,13 @@ from abc import abstractmethod
 from dataclasses import dataclass
 
 from regraft.rewriting.matching import find
-from regraft_compat.claims.evaluation import FAULT, HOLDS, Claim, Context, Verdict
+from regraft_compat.claims.evaluation import HOLDS, Claim, Context, Verdict
 from regraft_compat.claims.open_keywords import is_looked_for
 from regraft_compat.errors import nearest_hint
+from regraft_compat.kinds import Kind
 from regraft_compat.symbols import syntax
 from regraft_compat.symbols.answers import Absent, Answer, Found, Unknown, explain, presence
-from regraft_compat.symbols.defaults import same_value as same_value
-from regraft_compat.symbols.defaults import value_of
+from regraft_compat.symbols.defaults import same_value, value_of
 from regraft_compat.symbols.resolver import Resolver
 from regraft_compat.symbols.signatures import Signature, return_lengths, signature_of
 
@@ -22,11 +22,11 @@ UNREAD = "unread"  # the value of a verdict on a keyword that only **kwargs take
 def not_found(symbol: str, answer: Answer) -> Verdict:
     if not isinstance(answer, Absent):
         opaque = isinstance(answer, Unknown) and answer.opaque
-        kind = FAULT if "cannot be parsed" in explain(answer) else "opaque" if opaque else ""
+        kind = Kind.FAULT if "cannot be parsed" in explain(answer) else Kind.OPAQUE if opaque else Kind.NONE
         return Verdict(None, f"cannot tell whether {symbol} exists: {explain(answer)}", kind)
     siblings = answer.parent.facts.get("members", {}) if answer.parent else {}
     hint = nearest_hint(answer.name.rpartition(".")[2], siblings, 0.75)
-    return Verdict(False, f"{symbol} does not exist: {answer.reason}{hint}", "removed", symbol)
+    return Verdict(False, f"{symbol} does not exist: {answer.reason}{hint}", Kind.REMOVED, symbol)
 
 
 def source_of(resolver: Resolver, found: Found) -> str | None:
@@ -88,7 +88,7 @@ class NotDeprecated(AboutName):
     def _judge(self, resolver: Resolver, found: Found) -> Verdict:
         if found.deprecated:
             return Verdict(
-                False, f"{self.symbol} is deprecated: {found.deprecated}", "deprecated", self.symbol
+                False, f"{self.symbol} is deprecated: {found.deprecated}", Kind.DEPRECATED, self.symbol
             )
         return HOLDS
 
@@ -100,7 +100,7 @@ class AboutSignature(AboutName):
     def _judge(self, resolver: Resolver, found: Found) -> Verdict:
         signature = signature_of(resolver, found, self.on_instance)
         if isinstance(signature, Unknown):
-            return Verdict(None, signature.reason, "opaque")
+            return Verdict(None, signature.reason, Kind.OPAQUE)
         return self._judge_signature(resolver, found, signature)
 
     @abstractmethod
@@ -114,17 +114,17 @@ class Keyword(AboutSignature):
 
     def _judge_signature(self, resolver: Resolver, found: Found, signature: Signature) -> Verdict:
         subject = f"{self.symbol}.{self.keyword}"
-        for kind, _, problem in signature.mismatches(0, [self.keyword], spread=True):
+        for kind, problem in signature.mismatches(0, [self.keyword], spread=True):
             return Verdict(False, f"{self.symbol} {problem}", kind, subject)
         if warning := signature.deprecated.get(self.keyword):
-            return Verdict(True, f"{subject} is deprecated: {warning}", "deprecated", subject)
+            return Verdict(True, f"{subject} is deprecated: {warning}", Kind.DEPRECATED, subject)
         if signature.names(self.keyword) or is_looked_for(resolver, found, self.keyword):
             return HOLDS
         return self.unread() if self.named else Verdict(True, value=UNREAD)
 
     def unread(self) -> Verdict:
         message = f"{self.symbol} takes {self.keyword} only as one of its **kwargs, and nothing reads it"
-        return Verdict(False, message, "keyword", f"{self.symbol}.{self.keyword}")
+        return Verdict(False, message, Kind.KEYWORD, f"{self.symbol}.{self.keyword}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,8 +137,8 @@ class Call(AboutSignature):
         problems = signature.mismatches(self.positional, self.keywords, self.spread)
         if not problems:
             return HOLDS
-        shape = [problem for problem in problems if problem[0] != "keyword"] or problems
-        return Verdict(False, f"{self.symbol} " + " and ".join(p[2] for p in shape), shape[0][0], self.symbol)
+        shape = [problem for problem in problems if problem[0] != Kind.KEYWORD] or problems
+        return Verdict(False, f"{self.symbol} " + " and ".join(p[1] for p in shape), shape[0][0], self.symbol)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,11 +159,11 @@ class Default(AboutSignature):
                 return Verdict(
                     False,
                     f"{subject} defaults to {default or 'nothing'}, not {self.value}",
-                    "default",
+                    Kind.DEFAULT,
                     subject,
                 )
         if signature.rejects_keyword(self.keyword):
-            return Verdict(False, f"{self.symbol} takes no keyword {self.keyword}", "keyword", subject)
+            return Verdict(False, f"{self.symbol} takes no keyword {self.keyword}", Kind.KEYWORD, subject)
         return Verdict(None, f"{self.symbol} takes {self.keyword} only through **, with no visible default")
 
 
@@ -174,7 +174,7 @@ class Defaults(AboutSignature):
     def _judge_signature(self, resolver: Resolver, found: Found, signature: Signature) -> Verdict:
         own = {
             p.name: [
-                place if p.kind != "keyword" else None,
+                place if p.kind != Kind.KEYWORD else None,
                 value_of(resolver, p.default, signature.homes.get(p.name)),
             ]
             for place, p in enumerate(signature.parameters)
@@ -193,11 +193,11 @@ class Returns(AboutName):
             return HOLDS
         if None in lengths:
             return Verdict(
-                None, f"what {self.symbol} returns is not a tuple written out in its source", "opaque"
+                None, f"what {self.symbol} returns is not a tuple written out in its source", Kind.OPAQUE
             )
         counts = " or ".join(sorted(map(str, lengths)))
         return Verdict(
-            False, f"{self.symbol} returns {counts} values, not {self.count}", "returns", self.symbol
+            False, f"{self.symbol} returns {counts} values, not {self.count}", Kind.RETURNS, self.symbol
         )
 
 
@@ -213,7 +213,7 @@ class Anchor(AboutName):
     def _judge(self, resolver: Resolver, found: Found) -> Verdict:
         source = source_of(resolver, found)
         if source is None:
-            return Verdict(None, f"{self.symbol} has no source to search", "opaque")
+            return Verdict(None, f"{self.symbol} has no source to search", Kind.OPAQUE)
         if self.code:
             with syntax.PARSER:
                 matches = bool(
@@ -226,7 +226,7 @@ class Anchor(AboutName):
             return HOLDS
         wanted = self.code or self.regex or self.text
         return Verdict(
-            False, f"the source of {self.symbol} has no match for {wanted!r}", "anchor", self.symbol
+            False, f"the source of {self.symbol} has no match for {wanted!r}", Kind.ANCHOR, self.symbol
         )
 
 

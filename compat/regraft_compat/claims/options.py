@@ -3,9 +3,10 @@
 import ast
 from dataclasses import dataclass
 
-from regraft_compat.claims.evaluation import FAULT, HOLDS, Claim, Context, Verdict
+from regraft_compat.claims.evaluation import HOLDS, Claim, Context, Verdict
 from regraft_compat.claims.names import Keyword, not_found, source_of
 from regraft_compat.errors import nearest_hint
+from regraft_compat.kinds import Kind
 from regraft_compat.symbols import syntax
 from regraft_compat.symbols.answers import Found, Unknown
 from regraft_compat.symbols.signatures import signature_of
@@ -21,7 +22,7 @@ class Fields(Claim):
             return not_found(self.symbol, found)
         signature = signature_of(context.resolver, found)
         if isinstance(signature, Unknown):
-            return Verdict(None, signature.reason, "opaque")
+            return Verdict(None, signature.reason, Kind.OPAQUE)
         return Verdict(True, value=[parameter.name for parameter in signature.parameters])
 
 
@@ -39,13 +40,13 @@ class Option(Keyword):
         failed = {}
         for name in classes:
             verdict = Keyword(name, keyword=self.keyword).evaluate(context)
-            if verdict.holds or verdict.kind == FAULT:
+            if verdict.holds or verdict.kind == Kind.FAULT:
                 return verdict
             failed[name] = verdict
         # A class that has moved may be listed with both its homes. Its import reports one that is lost.
-        rejecting = [name for name, verdict in failed.items() if verdict.kind == "keyword"]
+        rejecting = [name for name, verdict in failed.items() if verdict.kind == Kind.KEYWORD]
         if not classes or set(map(_last, classes)) - set(map(_last, rejecting)):
-            return Verdict(None, f"the fields behind {self.symbol} cannot all be read", "opaque")
+            return Verdict(None, f"the fields behind {self.symbol} cannot all be read", Kind.OPAQUE)
         fields = {field for name in rejecting for field in Fields(name).evaluate(context).value or ()}
         abbreviated = [field for field in fields if field.startswith(self.keyword)]
         if self.flag and (len(abbreviated) == 1 or self.keyword.removeprefix("no_") in fields):
@@ -53,7 +54,7 @@ class Option(Keyword):
         *some, last = dict.fromkeys(map(_last, rejecting))
         owners = f"{', '.join(some)} or {last}" if some else last
         message = f"{self.keyword} is not a field of {owners}{nearest_hint(self.keyword, fields, 0.75)}"
-        return Verdict(False, message, "keyword", f"{self.symbol}.{self.keyword}")
+        return Verdict(False, message, Kind.KEYWORD, f"{self.symbol}.{self.keyword}")
 
 
 def dataclass_arguments(call: ast.Call, around: ast.AST) -> list[ast.expr]:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from regraft_compat.claims.evaluation import FAULT, HOLDS, Context, Verdict
+from regraft_compat.claims.evaluation import HOLDS, Context, Verdict
 from regraft_compat.claims.names import AboutName, not_found
+from regraft_compat.kinds import Kind
 from regraft_compat.symbols import syntax
 from regraft_compat.symbols.answers import Found, Unknown
 from regraft_compat.symbols.classes import lineage, standard_object
@@ -38,7 +39,7 @@ class Members(AboutName):
         for base in lineage(resolver, found):
             if isinstance(base, Found):
                 names.update(base.facts.get("members", ()), base.facts.get("fields", ()))
-            elif (verdict := not_found(self.symbol, base)).kind == FAULT:
+            elif (verdict := not_found(self.symbol, base)).kind == Kind.FAULT:
                 return verdict
         return Verdict(True, value=sorted(names))
 
@@ -52,32 +53,32 @@ class Override(AboutName):
     def evaluate(self, context: Context) -> Verdict:
         verdict = super().evaluate(context)
         owner, _, name = self.symbol.rpartition(".")
-        if verdict.kind == "removed" and isinstance(context.resolver.resolve(owner), Found):
+        if verdict.kind == Kind.REMOVED and isinstance(context.resolver.resolve(owner), Found):
             message = f"{owner} has no {name}, so an override of it is never called"
-            return Verdict(False, message, "override", self.symbol, ABSENT)
+            return Verdict(False, message, Kind.OVERRIDE, self.symbol, ABSENT)
         return verdict
 
     def _judge(self, resolver: Resolver, found: Found) -> Verdict:
         owner, _, name = self.symbol.rpartition(".")
         if found.receiver is None or found.module is None:
-            return Verdict(None, f"{self.symbol} is not a method whose source can be read", "opaque")
+            return Verdict(None, f"{self.symbol} is not a method whose source can be read", Kind.OPAQUE)
         uses = [(cls, call) for cls, call in self._live_calls(resolver, found.receiver, name)]
         if not uses and not all(map(_is_readable, lineage(resolver, found.receiver))):
-            return Verdict(None, f"a base class of {owner} has no source, and may call {name}", "opaque")
+            return Verdict(None, f"a base class of {owner} has no source, and may call {name}", Kind.OPAQUE)
         if not uses:
             message = f"nothing in {owner} calls {name}, so an override of it has no effect there"
-            return Verdict(False, message, "override", self.symbol, IDLE)
+            return Verdict(False, message, Kind.OVERRIDE, self.symbol, IDLE)
         signature = parse_parameters(self.parameters)
         for cls, call in uses:
             if call.via != "self" or call.caller in self.replaced:
                 continue
-            problems = [p[2] for p in signature.mismatches(call.positional, call.keywords, call.spread)]
+            problems = [p[1] for p in signature.mismatches(call.positional, call.keywords, call.spread)]
             if self.count and call.unpacked and self.count != call.unpacked:
                 problems.append(f"returns {self.count} values where {call.unpacked} are unpacked")
             if problems:
                 caller = f"{cls.name.rpartition('.')[2]}.{call.caller}"
                 message = f"{caller} calls {name}, but the override " + " and ".join(problems)
-                return Verdict(False, message, "override", self.symbol)
+                return Verdict(False, message, Kind.OVERRIDE, self.symbol)
         return HOLDS if any(call.via == "self" for _, call in uses) else Verdict(True, value=MENTIONED)
 
     def _live_calls(self, resolver: Resolver, cls: Found, name: str) -> Iterator[tuple[Found, SelfCall]]:

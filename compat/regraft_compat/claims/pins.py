@@ -12,7 +12,6 @@ from regraft_compat.claims.companions import Companion, ImportedBy
 from regraft_compat.claims.evaluation import Claim
 from regraft_compat.claims.instances import Attribute
 from regraft_compat.claims.logic import AllOf, AnyOf, Implies
-from regraft_compat.claims.logic import any_of as any_of
 from regraft_compat.claims.loose_anchors import LooseAnchor
 from regraft_compat.claims.names import (
     Anchor,

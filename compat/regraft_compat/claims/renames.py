@@ -18,6 +18,7 @@ from regraft.upstream.bodies import trained
 from regraft.upstream.bodies.outlines import Outline
 from regraft_compat.claims.bodies import published, reading
 from regraft_compat.claims.evaluation import HOLDS, Claim, Context, Verdict
+from regraft_compat.kinds import Kind
 from regraft_compat.sources.files import Release
 from regraft_compat.symbols import syntax
 
@@ -46,7 +47,7 @@ class NotRenamed(Claim):
             if owner.startswith(f"{self.module}.")
             for problem in _renames(owner, _uses(owner, by_owner), base, release)
         }
-        return Verdict(False, "\n".join(renames), "renamed") if renames else HOLDS
+        return Verdict(False, "\n".join(renames), Kind.RENAMED) if renames else HOLDS
 
 
 def _uses(owner: str, by_owner: Mapping[str, set[str]]) -> re.Pattern[str]:

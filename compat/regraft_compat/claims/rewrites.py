@@ -7,12 +7,11 @@ from functools import lru_cache
 from regraft.rewriting import FunctionSource, Patch, Rule, RuleMiss, rewrite
 from regraft_compat.claims.evaluation import Claim, Context, Verdict
 from regraft_compat.claims.names import not_found
+from regraft_compat.kinds import Kind
 from regraft_compat.sources.files import Files
 from regraft_compat.symbols import syntax
 from regraft_compat.symbols.answers import Found
 from regraft_compat.symbols.fact_store import FactStore
-
-NOT_NEEDED = "not needed"
 
 Sources = dict[str, FunctionSource]  # by the dotted name of the definition
 _rewritten: dict[tuple[str, str | None, Rule], str] = {}  # most methods are the same in several releases
@@ -36,8 +35,8 @@ class Fits(Claim):
         rules = self.patch.rules_for(versions)
         if not rules:
             if self.required:
-                return Verdict(False, f"patch {self.patch.name} has no rule for {context.release}", "rule")
-            return Verdict(True, kind=NOT_NEEDED)
+                return Verdict(False, f"patch {self.patch.name} has no rule for {context.release}", Kind.RULE)
+            return Verdict(True, kind=Kind.NOT_NEEDED)
         try:
             touched = _apply(context, rules, {})
         except _Refusal as refusal:
@@ -67,7 +66,7 @@ def _apply(context: Context, rules: Sequence[Rule], sources: Sources) -> Sources
                 if key not in _rewritten:
                     _rewritten[key] = rewrite(source, [rule], str(context.release)).text
         except RuleMiss as miss:
-            raise _Refusal(Verdict(False, str(miss), "anchor", rule.target)) from None
+            raise _Refusal(Verdict(False, str(miss), Kind.ANCHOR, rule.target)) from None
         sources[found.name] = replace(source, text=_rewritten[key])
     return sources
 
@@ -79,7 +78,7 @@ def _target(context: Context, rule: Rule) -> Found:
     elif answer.others or answer.module is None:
         verdict = Verdict(None, "which definition applies is decided at run time")
     elif answer.kind != "def" or answer.module.compiled:
-        verdict = Verdict(False, "it is not a Python function", "anchor", rule.target)
+        verdict = Verdict(False, "it is not a Python function", Kind.ANCHOR, rule.target)
     else:
         return answer
     message = f"rule {rule.name} does not fit {rule.target} in {context.release}: {verdict.message}"

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from regraft_compat.claims.evaluation import HOLDS, Verdict
 from regraft_compat.claims.names import AboutName, AboutSignature
 from regraft_compat.errors import nearest_hint
-from regraft_compat.symbols.answers import Found, Module
+from regraft_compat.kinds import Kind
+from regraft_compat.symbols.answers import Answer, Found, Module
 from regraft_compat.symbols.choices import Choices
 from regraft_compat.symbols.resolver import Resolver
 from regraft_compat.symbols.signatures import Signature
@@ -22,14 +23,17 @@ class HasKey(AboutName):
         if self.entry in keys:
             return HOLDS
         if not keys or found.others or facts.get("more_keys"):
-            return Verdict(None, f"the keys of {self.symbol} are known only at run time", "opaque")
+            return Verdict(None, f"the keys of {self.symbol} are known only at run time", Kind.OPAQUE)
         message = f"{self.symbol} has no key {self.entry!r}{nearest_hint(self.entry, keys, 0.75)}"
-        return Verdict(False, message, "key", f"{self.symbol}[{self.entry!r}]")
+        return Verdict(False, message, Kind.KEY, f"{self.symbol}[{self.entry!r}]")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Accepts(AboutSignature):
-    """It holds if the value is among the option's choices, and fails if the code nowhere spells it."""
+    """It holds if the value is among the option's choices, and fails if the code nowhere spells it.
+
+    That is certain only if the choices are declared, or if the code refuses any other value.
+    """
 
     value: str
     keyword: str = ""
@@ -37,7 +41,7 @@ class Accepts(AboutSignature):
 
     def _judge(self, resolver: Resolver, found: Found) -> Verdict:
         if _is_enum(found) and not self.keyword:
-            return self._verdict(self.symbol, _enum_values(found), set())
+            return self._verdict(self.symbol, _enum_values(found), set(), True)
         return super()._judge(resolver, found)
 
     def _judge_signature(self, resolver: Resolver, found: Found, signature: Signature) -> Verdict:
@@ -46,23 +50,27 @@ class Accepts(AboutSignature):
         subject = f"{self.symbol}.{name}"
         choices: set[str] = set()
         words: set[str] = set()
+        is_closed = False
         for module in _readers(resolver, found, signature.homes.get(name)):
             read = _choices_in(resolver, module)
             if warning := read["deprecated"].get(name, {}).get(self.value):
                 return Verdict(
-                    True, f"{subject}={self.value!r} is deprecated: {warning}", "deprecated", subject
+                    True, f"{subject}={self.value!r} is deprecated: {warning}", Kind.DEPRECATED, subject
                 )
-            choices.update(_choices_of(resolver, module, name))
+            declared, tested = _choices_of(resolver, module, name)
+            choices |= declared | tested
+            is_closed |= bool(declared) or name in read["closed"]
             words.update(read["words"])
-        return self._verdict(subject, choices, words)
+        return self._verdict(subject, choices, words, is_closed)
 
-    def _verdict(self, subject: str, choices: set[str], words: set[str]) -> Verdict:
+    def _verdict(self, subject: str, choices: set[str], words: set[str], is_closed: bool) -> Verdict:
         if self.value in choices:
             return HOLDS
         if len(choices) < 2 or self.value in words:
-            return Verdict(None, f"the source does not list the values of {subject}", "opaque")
-        message = f"{self.value!r} is not a value of {subject}{nearest_hint(self.value, choices, 0.6)}"
-        return Verdict(False, message, "value", subject)
+            return Verdict(None, f"the source does not list the values of {subject}", Kind.OPAQUE)
+        problem = "a value of" if is_closed else "among the values that the code tests for in"
+        message = f"{self.value!r} is not {problem} {subject}{nearest_hint(self.value, choices, 0.6)}"
+        return Verdict(False, message, Kind.VALUE if is_closed else Kind.UNLISTED, subject)
 
 
 def _readers(resolver: Resolver, callee: Found, home: Module | None) -> Iterator[Module]:
@@ -70,9 +78,10 @@ def _readers(resolver: Resolver, callee: Found, home: Module | None) -> Iterator
     if home is None or callee.module is None:
         return
     trainer = resolver.import_module(callee.module.name.removesuffix("_config") + "_trainer")
-    for module in dict.fromkeys(
-        [home, callee.module, trainer.module if isinstance(trainer, Found) else None]
-    ):
+    near = [callee.module, trainer.module if isinstance(trainer, Found) else None]
+    # What a subclass in another package tests for is no list of its base's values.
+    is_inherited = home.name.partition(".")[0] != callee.module.name.partition(".")[0]
+    for module in dict.fromkeys([home] if is_inherited else [home, *near]):
         if module and module.path and not module.compiled:
             yield module
 
@@ -82,23 +91,28 @@ def _choices_in(resolver: Resolver, module: Module) -> Choices:
     return resolver.store.choices(module.files, module.path)
 
 
-def _choices_of(resolver: Resolver, module: Module, name: str) -> Iterator[str]:
-    read = _choices_in(resolver, module)
+def _choices_of(resolver: Resolver, module: Module, name: str) -> tuple[set[str], set[str]]:
+    """The values that an enum, an alias or a table declares, and those that the code spells or tests for."""
+    read, declared, tested = _choices_in(resolver, module), set[str](), set[str]()
     for holder, values in read["values"].items():
         # As `task` is looked up in SUPPORTED_TASKS and TASK_ALIASES.
         is_its_table = holder.isupper() and f"_{name}_" in f"_{holder.lower().removesuffix('s')}_"
         if is_its_table or holder in (name, f"{name}s"):
-            yield from values
-            yield from resolver.facts(module).get("names", {}).get(holder, {}).get("keys", ())
-    for listing in read["lists"].get(name, ()):
-        found = resolver.follow(f":{listing}", module)
-        if not isinstance(found, Found) or found.module is None or found.module.compiled:
-            continue
-        if _is_enum(found):
-            yield from _enum_values(found)
-        elif found.kind == "value" and found.module.path:
-            yield from found.facts.get("keys", ())
-            yield from _choices_in(resolver, found.module)["values"].get(found.name.rpartition(".")[2], ())
+            keys = resolver.facts(module).get("names", {}).get(holder, {}).get("keys", ())
+            (declared if is_its_table else tested).update(values, keys)
+    for listings, found in ((read["lists"], declared), (read["tested"], tested)):
+        for listing in listings.get(name, ()):
+            found.update(_listed(resolver, resolver.follow(f":{listing}", module)))
+    return declared, tested
+
+
+def _listed(resolver: Resolver, found: Answer) -> set[str]:
+    if not isinstance(found, Found) or not found.module or found.module.compiled or not found.module.path:
+        return set()
+    if found.kind != "value":
+        return _enum_values(found) if _is_enum(found) else set()
+    values = _choices_in(resolver, found.module)["values"].get(found.name.rpartition(".")[2], ())
+    return {*found.facts.get("keys", ()), *values}
 
 
 def _is_enum(found: Found) -> bool:

@@ -19,6 +19,7 @@ from regraft_compat.claims.evaluation import Evaluator
 from regraft_compat.errors import BadUsage, Exit, Unavailable
 from regraft_compat.parallel import usable_processes
 from regraft_compat.project.config import Config
+from regraft_compat.project.files import replace_file
 from regraft_compat.reports import contents, json_data
 from regraft_compat.reports.document import printable
 from regraft_compat.sources.catalog import Access, Catalog
@@ -111,7 +112,7 @@ def harness_command(
                     Invocation(Access(index_url, cache_dir, offline, timeout, hosts), config), **own
                 )
                 for wanted, file in reports:
-                    _write(file, click.unstyle(_rendered(name, wanted, report)))
+                    replace_file(file, f"{click.unstyle(_rendered(name, wanted, report))}\n".encode())
             except (BadUsage, Unavailable, KeyboardInterrupt) as error:
                 cause = str(error) or "interrupted before there was an answer"
                 click.get_current_context().close()
@@ -156,13 +157,6 @@ def _rendered(name: str, form: str, report: Any) -> str:
         return json.dumps({"schema": json_data.SCHEMA, **answer, "warnings": report.warnings})
     renderer = importlib.import_module(f"regraft_compat.reports.{'terminal' if form == 'table' else form}")
     return renderer.render(getattr(contents, f"of_{name}")(report))
-
-
-def _write(file: Path, text: str) -> None:
-    try:
-        file.write_text(f"{text}\n", "utf-8")
-    except OSError as error:
-        raise Unavailable(f"cannot write {file}: {error.strerror}") from None
 
 
 def _print(text: str, as_utf8: bool = True) -> None:

@@ -11,8 +11,9 @@ from typing import Any
 import tomlkit
 from packaging.specifiers import SpecifierSet
 
+from regraft_compat.disk import encoding_of
 from regraft_compat.project.declarations import Keys, Line
-from regraft_compat.project.files import encoding_of, read_bytes, replace_file
+from regraft_compat.project.files import read_bytes, replace_file
 from regraft_compat.project.formats import poetry
 from regraft_compat.versions import alternatives, public_window
 

@@ -1,42 +1,30 @@
 """Read and replace a project's configuration files, within limits."""
 
-import codecs
-import os
 import re
-import shutil
 import tomllib
 from pathlib import Path
 from typing import Any
 
+from regraft_compat import disk
 from regraft_compat.errors import BadUsage, Unavailable
 
-SIZE_LIMIT = 4 << 20
+SIZE_LIMIT_MIB = 4
 DEPTH_LIMIT = 50
 # tomllib needs memory by the square of a dotted key's length.
 _LONG_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+){{{DEPTH_LIMIT}}}""")
-_ENCODINGS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16", codecs.BOM_UTF8: "utf-8-sig"}
 
 
 def read_bytes(path: Path) -> bytes:
     try:
-        with path.open("rb") as stream:
-            content = stream.read(SIZE_LIMIT + 1)
-    except OSError as error:
-        raise BadUsage(f"cannot read {path}: {error.strerror}") from None
-    if len(content) > SIZE_LIMIT:
-        raise BadUsage(f"{path} is larger than {SIZE_LIMIT >> 20} MiB, the limit for a configuration file")
-    return content
-
-
-def encoding_of(content: bytes) -> str:
-    """By the byte order mark, as pip does. PowerShell writes UTF-16."""
-    return next((name for mark, name in _ENCODINGS.items() if content.startswith(mark)), "utf-8")
+        return disk.read_bytes(path, SIZE_LIMIT_MIB)
+    except disk.Refused as error:
+        raise BadUsage(f"{path} {error}") from None
 
 
 def read_text(path: Path, errors: str = "strict") -> str:
     content = read_bytes(path)
     try:
-        return content.decode(encoding_of(content), errors)
+        return content.decode(disk.encoding_of(content), errors)
     except UnicodeError as error:
         raise BadUsage(f"{path} is not UTF-8: {error}") from None
 
@@ -62,17 +50,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """All at once, through a link, and keeping the file's mode."""
-    target = path.resolve()
-    partial = target.with_name(f".{target.name}.{os.getpid()}")
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_bytes(content)
-            if target.exists():
-                shutil.copymode(target, partial)
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+        disk.write_atomically(path, content)
     except OSError as error:
         raise Unavailable(f"cannot write {path}: {error.strerror}") from None

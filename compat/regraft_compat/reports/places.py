@@ -4,6 +4,7 @@ import os
 from functools import lru_cache
 from pathlib import Path
 
+from regraft_compat.scanning.files import read_source
 from regraft_compat.scanning.values import Location
 
 
@@ -21,6 +22,6 @@ def in_repository(where: Location) -> tuple[str, int]:
 @lru_cache(1)
 def _cell_starts(notebook: Path) -> list[int]:
     """Jupyter stores each line of a cell on a line of its own. Other layouts give no starts."""
-    lines = [line.strip() for line in notebook.read_bytes().splitlines()]
+    lines = [line.strip() for line in read_source(notebook).splitlines()]
     sources = {number: line for number, line in enumerate(lines, 1) if line.startswith(b'"source":')}
     return list(sources) if all(line.startswith(b'"source": [') for line in sources.values()) else []

@@ -29,7 +29,7 @@ from regraft_compat.symbols import syntax
 _NUMBERS = {"major": 0, "minor": 1, "micro": 2}
 
 
-def read(state: State, owner: Value, name: str, node: ast.AST, role: Role | None) -> Value:
+def read(state: State, owner: Value, name: str, node: ast.AST, role: Role | None = "read") -> Value:
     """Without a role, it is not recorded as a use."""
     return union((guard, _of_one(state, thing, name, guard, node, role)) for guard, thing in owner)
 

@@ -4,7 +4,7 @@ import ast
 import re
 
 from regraft_compat.claims.names import Exists, Importable
-from regraft_compat.scanning import containers, rewriters
+from regraft_compat.scanning import attributes, containers, rewriters
 from regraft_compat.scanning.expressions import Expressions
 from regraft_compat.scanning.guards import assuming
 from regraft_compat.scanning.reach import module_unit
@@ -145,7 +145,7 @@ class Bindings:
                     if last == name and home != thing.symbol and thing.symbol.islower()
                     else "monkeypatch"
                 )
-                self._expressions.attribute(((guard, thing),), name, target, role)
+                attributes.read(self._state, ((guard, thing),), name, target, role)
 
 
 def _does_nothing(function: syntax.Function) -> bool:

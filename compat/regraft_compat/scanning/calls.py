@@ -2,10 +2,10 @@
 
 import ast
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from regraft_compat.scanning import (
     anchors,
+    attributes,
     conditions,
     containers,
     following,
@@ -14,7 +14,7 @@ from regraft_compat.scanning import (
     upstream_calls,
 )
 from regraft_compat.scanning.guards import Guard, VersionTest, both, either
-from regraft_compat.scanning.sites import CallSite
+from regraft_compat.scanning.sites import CallSite, Reader
 from regraft_compat.scanning.state import State, upstream_bases
 from regraft_compat.scanning.values import (
     Constant,
@@ -42,17 +42,12 @@ from regraft_compat.scanning.values import (
 )
 from regraft_compat.symbols import syntax
 
-if TYPE_CHECKING:
-    from regraft_compat.scanning.expressions import Expressions
 
-
-def evaluate(
-    expressions: "Expressions", node: ast.Call, unpacked: int | None, decorates: bool = False
-) -> Value:
+def evaluate(expressions: Reader, node: ast.Call, unpacked: int | None, decorates: bool = False) -> Value:
     state, name, func = expressions.state, syntax.last_name(node), node.func
     if isinstance(func, ast.Attribute):
         owner = expressions.peek(func.value)
-        callee = expressions.attribute(owner, name, func)
+        callee = attributes.read(state, owner, name, func)
     else:
         owner, callee = (), expressions.peek(func, runs=True)
     site = _read_site(expressions, node)
@@ -73,7 +68,7 @@ def evaluate(
     return _result(expressions, name, owner, callee, site) or computed_from([owner, *site.arguments])
 
 
-def _result(expressions: "Expressions", name: str, owner: Value, callee: Value, site: CallSite) -> Value:
+def _result(expressions: Reader, name: str, owner: Value, callee: Value, site: CallSite) -> Value:
     state = expressions.state
     guard = conditions.version_helper(name, site.arguments, state.modules)
     if guard is not None and not isinstance(only(callee), LocalFunction):
@@ -108,7 +103,7 @@ def _result(expressions: "Expressions", name: str, owner: Value, callee: Value, 
     return introspection.evaluate(expressions, origin.rpartition(".")[2] or name, origin, site)
 
 
-def _read_site(expressions: "Expressions", node: ast.Call) -> CallSite:
+def _read_site(expressions: Reader, node: ast.Call) -> CallSite:
     state, site = expressions.state, CallSite(node)
     for argument in node.args:
         value = expressions.value(argument.value if isinstance(argument, ast.Starred) else argument)

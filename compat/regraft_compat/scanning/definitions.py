@@ -14,7 +14,6 @@ from regraft_compat.scanning import (
 )
 from regraft_compat.scanning.expressions import Expressions
 from regraft_compat.scanning.guards import Guard, assuming, negate
-from regraft_compat.scanning.reach import Unit
 from regraft_compat.scanning.sites import CallSite
 from regraft_compat.scanning.values import (
     LocalFunction,
@@ -22,6 +21,7 @@ from regraft_compat.scanning.values import (
     Returned,
     Scope,
     SourceOf,
+    Unit,
     Upstream,
     Use,
     Value,

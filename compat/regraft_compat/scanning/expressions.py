@@ -27,7 +27,6 @@ from regraft_compat.scanning.values import (
     LocalClass,
     LocalFunction,
     NamesOf,
-    Role,
     SourceOf,
     Table,
     Upstream,
@@ -80,9 +79,6 @@ class Expressions:
         if guard is None and not isinstance(node, ast.BoolOp | ast.UnaryOp):
             return conditions.unreadable(conditions.words_in(node), self.state.modules)
         return guard
-
-    def attribute(self, owner: Value, name: str, node: ast.AST, role: Role | None = "read") -> Value:
-        return attributes.read(self.state, owner, name, node, role) if owner else ()
 
     def _children(self, node: ast.AST) -> Value:
         children = (c for c in ast.iter_child_nodes(node) if isinstance(c, ast.expr | ast.keyword))
@@ -165,7 +161,7 @@ class Expressions:
         owner = self.value(node.value)
         if not things(owner, Upstream):
             self.state.mention(node.attr)
-        return self.attribute(owner, node.attr, node)
+        return attributes.read(self.state, owner, node.attr, node)
 
     def _on_subscript(self, node: ast.Subscript) -> Value:
         state, is_read = self.state, isinstance(node.ctx, ast.Load)

@@ -10,14 +10,16 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Literal
 
+from regraft_compat import disk
 from regraft_compat.scanning import notebooks
 from regraft_compat.symbols import syntax
 
-Kind = Literal["python", "notebook", "recipe", "shell", "make", "prose"]
+FileKind = Literal["python", "notebook", "recipe", "shell", "make", "prose"]
 Tell = Callable[[str], None]
 
+_LIMITS_MIB: dict[FileKind | None, int] = {"python": 16, "notebook": 256}  # a notebook holds its images
 _NOT_SOURCE = ("__pycache__", "node_modules", "site-packages", "build", "dist")
-_SUFFIXES: dict[Kind, tuple[str, ...]] = {
+_SUFFIXES: dict[FileKind, tuple[str, ...]] = {
     "python": (".py",),
     "notebook": (".ipynb",),
     "recipe": (".yaml", ".yml"),
@@ -32,7 +34,7 @@ _NEWER_SYNTAX = {
 }
 
 
-def kind_of(path: Path, named: bool = False) -> Kind | None:
+def kind_of(path: Path, named: bool = False) -> FileKind | None:
     """A file that the user `named` may be of a form that is not looked for in folders."""
     suffix = path.suffix.lower()
     if kind := next((kind for kind, suffixes in _SUFFIXES.items() if suffix in suffixes), None):
@@ -53,7 +55,7 @@ def kind_of(path: Path, named: bool = False) -> Kind | None:
 
 def find_documents(
     paths: Sequence[Path], root: Path, exclude: Sequence[str], fail: Tell, skip: Tell
-) -> dict[Path, Kind]:
+) -> dict[Path, FileKind]:
     def wanted(path: Path) -> bool:
         relative = Path(os.path.relpath(path, root)).as_posix()
         return not any(fnmatch(relative, pattern.rstrip("/")) for pattern in exclude)
@@ -67,7 +69,7 @@ def find_documents(
             skip(f"{folder} is a link to a folder, and is scanned only if it is named")
         return True
 
-    found: dict[Path, Kind] = {}
+    found: dict[Path, FileKind] = {}
     for path in (path for path in paths if not path.is_dir()):
         if (kind := kind_of(path, named=True)) and kind != "prose":
             found[path] = kind
@@ -91,14 +93,26 @@ def module_name(path: Path) -> str:
     return ".".join(parts)
 
 
+def read_source(path: Path) -> bytes:
+    return disk.read_bytes(path, _LIMITS_MIB.get(kind_of(path, named=True), 1))
+
+
+def read_script(path: Path) -> str:
+    content = read_source(path)
+    text = content.decode(disk.encoding_of(content), "replace")  # flags and names are ASCII
+    if "\0" in text:
+        raise disk.Refused("is not UTF-8 text")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
 def cells_of(path: Path, fail: Tell, skip: Tell | None = None) -> list[tuple[int, str]]:
     """Each code cell with its number, from 1. A Python file is one cell, numbered 0."""
     try:
-        content = path.read_bytes()
         is_notebook = path.suffix.lower() == ".ipynb"
+        content = read_source(path)
         return notebooks.code_cells(content) if is_notebook else [(0, syntax.decode(content))]
-    except OSError as error:
-        fail(f"cannot read {path}: {error.strerror}")
+    except disk.Refused as error:
+        fail(f"{path} {error}")
     except notebooks.OtherLanguage as error:
         (skip or fail)(f"{path} is a notebook in {error}")
     except (*syntax.UNPARSABLE, TypeError, AttributeError) as error:

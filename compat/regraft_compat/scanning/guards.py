@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from packaging.version import Version
 
 from regraft.core.caps import within
-from regraft_compat.claims.evaluation import FAULT, Claim, Verdict
+from regraft_compat.claims.evaluation import Claim, Verdict
+from regraft_compat.kinds import Kind
 
 _RELATIONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _RELATIONS |= {"==": operator.eq, "!=": operator.ne}
@@ -155,7 +156,7 @@ def _outcome(atom: Atom, version: str, verdicts: Mapping[Claim, Verdict]) -> boo
     if not isinstance(atom, Claim):
         return None
     # After a fault the line stays in, so that its own verdict shows the cause.
-    return verdicts[atom].kind == FAULT or verdicts[atom].holds
+    return verdicts[atom].kind == Kind.FAULT or verdicts[atom].holds
 
 
 def _can_hold(guard: Guard, known: Mapping[Atom, bool | None]) -> bool | None:

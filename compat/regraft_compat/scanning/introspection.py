@@ -4,12 +4,11 @@ import ast
 import re
 import textwrap
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from regraft_compat.claims.names import Exists, Importable, Keyword
-from regraft_compat.scanning import anchors, conditions, containers, upstream_calls
+from regraft_compat.scanning import anchors, attributes, conditions, containers, upstream_calls
 from regraft_compat.scanning.guards import Guard, Unreadable, both, either, negate
-from regraft_compat.scanning.sites import CallSite
+from regraft_compat.scanning.sites import CallSite, Reader
 from regraft_compat.scanning.state import State, has_attribute
 from regraft_compat.scanning.values import (
     Constant,
@@ -28,16 +27,13 @@ from regraft_compat.scanning.values import (
 )
 from regraft_compat.symbols import syntax
 
-if TYPE_CHECKING:
-    from regraft_compat.scanning.expressions import Expressions
-
 _KEEP_THEIR_ARGUMENT = {"parse", "parse_version", "Version", "LooseVersion", "SpecifierSet", "unwrap"}
 _KEEP_THEIR_ARGUMENT |= {"str", "int", "tuple", "list", "set", "frozenset"}
 _LIST_NAMES = ("signature", "getfullargspec", "fields", "dir", "vars")
 _NONE = just(Constant(None))
 
 
-def evaluate(expressions: "Expressions", name: str, origin: str, site: CallSite) -> Value:
+def evaluate(expressions: Reader, name: str, origin: str, site: CallSite) -> Value:
     state, (first, second, *_) = expressions.state, [*site.arguments, (), ()]
     subject, text, attribute = only(first), text_of(first), text_of(second)
     is_tracked = text and re.fullmatch(r"[\w.]+", text) and text.partition(".")[0] in state.modules
@@ -54,13 +50,13 @@ def evaluate(expressions: "Expressions", name: str, origin: str, site: CallSite)
         return first if subject.instance else ()
     if name in ("hasattr", "getattr", "getattr_static") and attribute and attribute.isidentifier():
         if name != "hasattr" and len(site.arguments) == 2:
-            return expressions.attribute(first, attribute, site.node)
-        return _probe(state, expressions.attribute(first, attribute, site.node, None), name, site)
+            return attributes.read(state, first, attribute, site.node)
+        return _probe(state, attributes.read(state, first, attribute, site.node, None), name, site)
     if name in ("setattr", "object", "patch") and not {"create", "raising"} & site.keywords.keys():
         if tracked and "." in tracked:
             state.record(Exists(tracked), "monkeypatch", site.node)
         elif attribute and attribute.isidentifier():
-            expressions.attribute(first, attribute, site.node, "monkeypatch")
+            attributes.read(state, first, attribute, site.node, "monkeypatch")
     elif name == "import_module" and tracked:
         state.record(Importable(tracked), "import", site.node)
         return just(Upstream(tracked))
@@ -129,7 +125,7 @@ def _reindented(text: Value, how: str) -> Value:
     return tuple((guard, replace(each, dedented=True)) for guard, each in text if isinstance(each, SourceOf))
 
 
-def _run_text(expressions: "Expressions", text: str, site: CallSite) -> Value:
+def _run_text(expressions: Reader, text: str, site: CallSite) -> Value:
     state = expressions.state
     try:
         tree = syntax.parse(text)

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from regraft_compat.scanning.expressions import Expressions
-from regraft_compat.scanning.files import Kind, Tell, find_documents, module_name, parse_document
+from regraft_compat.scanning.files import FileKind, Tell, find_documents, module_name, parse_document
 from regraft_compat.scanning.guards import Unreadable, VersionTest, both
 from regraft_compat.scanning.inventory import Usage as Usage
 from regraft_compat.scanning.program import Program
@@ -36,7 +36,7 @@ def scan_source(
     _read_code(usage, code, modules, named=set(paths))
 
     @cache
-    def everything() -> dict[Path, Kind]:
+    def everything() -> dict[Path, FileKind]:
         return find_documents([root], root, exclude, _unheard, _unheard) | kinds
 
     @cache

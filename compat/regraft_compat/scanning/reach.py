@@ -4,22 +4,16 @@ Mentions are matched by name alone. That merges namesakes, and so errs towards "
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from regraft_compat.scanning.guards import Guard, Unreadable, both, either, size_of
-from regraft_compat.scanning.values import Use
+from regraft_compat.scanning.values import Unit, Use
 
 ANY_ERROR = frozenset({"Exception", "BaseException"})
 IMPORT_ERRORS = frozenset({"ImportError", "ModuleNotFoundError"})
 _MOST_ATOMS = 24
 _LONGEST_CHAIN = 40
-
-
-@dataclass(frozen=True)
-class Unit:
-    name: str  # empty if it can be reached without being mentioned, as a public method can
-    parent: "Unit | None" = None
 
 
 def module_unit(dotted: str) -> Unit:

@@ -1,9 +1,22 @@
 """One call in a project, with what is known of its arguments."""
 
 import ast
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
+from regraft_compat.scanning.state import State
 from regraft_compat.scanning.values import Location, Value
+
+
+class Reader(Protocol):
+    """What the code for calls asks of `Expressions`."""
+
+    state: State
+    run: Callable[[list[ast.stmt]], bool] | None
+
+    def value(self, node: ast.AST | None, unpacked: int | None = None) -> Value: ...
+    def peek(self, node: ast.expr, runs: bool = False) -> Value: ...
 
 
 @dataclass

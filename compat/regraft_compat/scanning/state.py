@@ -11,7 +11,7 @@ from regraft_compat.claims.instances import Attribute
 from regraft_compat.claims.names import Exists
 from regraft_compat.scanning.guards import Guard, Unreadable, both, conjuncts, either, negate, size_of
 from regraft_compat.scanning.program import Program
-from regraft_compat.scanning.reach import ANY_ERROR, IMPORT_ERRORS, Mention, Unit
+from regraft_compat.scanning.reach import ANY_ERROR, IMPORT_ERRORS, Mention
 from regraft_compat.scanning.values import (
     Imported,
     LocalClass,
@@ -20,6 +20,7 @@ from regraft_compat.scanning.values import (
     Role,
     Scope,
     Thing,
+    Unit,
     Upstream,
     Use,
     Value,

@@ -3,14 +3,11 @@
 from collections import ChainMap
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from regraft_compat.claims.evaluation import Claim
 from regraft_compat.scanning.guards import Guard, both
 from regraft_compat.symbols.syntax import Function
-
-if TYPE_CHECKING:
-    from regraft_compat.scanning.reach import Unit
 
 
 @dataclass(frozen=True)
@@ -155,7 +152,7 @@ Thing = (
 # What an expression may be, each under a guard. Empty if nothing is known.
 Value = tuple[tuple[Guard, Thing], ...]
 Scope = ChainMap[str, Value]
-Kind = TypeVar("Kind")
+Wanted = TypeVar("Wanted")
 _MOST_ALTERNATIVES = 4
 
 
@@ -170,7 +167,7 @@ def only(value: Value) -> Thing | None:
     return value[0][1] if len(value) == 1 else None
 
 
-def things(value: Value, kind: type[Kind]) -> list[Kind]:
+def things(value: Value, kind: type[Wanted]) -> list[Wanted]:
     return [thing for _, thing in value if isinstance(thing, kind)]
 
 
@@ -234,6 +231,14 @@ Role = Literal[
 
 
 @dataclass(frozen=True)
+class Unit:
+    """A function, a class or a module of the project."""
+
+    name: str  # empty if it can be reached without being mentioned, as a public method can
+    parent: "Unit | None" = None
+
+
+@dataclass(frozen=True)
 class Use:
     claim: Claim
     role: Role
@@ -241,4 +246,4 @@ class Use:
     where: Location
     optional: bool = False  # it runs only under a condition that is not about the release
     raises: frozenset[str] = field(default=frozenset(), compare=False)  # if it breaks
-    inside: "Unit | None" = field(default=None, compare=False)
+    inside: Unit | None = field(default=None, compare=False)

@@ -7,8 +7,6 @@ written is simply not kept.
 import contextlib
 import hashlib
 import json
-import os
-import tempfile
 import time
 import zlib
 from collections.abc import Callable
@@ -16,6 +14,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import platformdirs
+
+from regraft_compat.disk import write_atomically
 
 _FORMAT = "v1"
 _ABANDONED_AFTER_S = 3600
@@ -71,18 +71,9 @@ class Cache:
         return value
 
     def write_file(self, path: Path, content: bytes) -> bool:
-        partial = None
         try:
-            for folder in (path.parent, self.folder / "partial"):
-                folder.mkdir(parents=True, exist_ok=True)
-            descriptor, partial = tempfile.mkstemp(dir=self.folder / "partial")
-            with open(descriptor, "wb") as stream:
-                stream.write(content)
-            os.replace(partial, path)
+            write_atomically(path, content, self.folder / "partial")
         except OSError as error:
             self._warn(f"cannot write to the cache at {self.folder.parent}: {error.strerror}")
-            if partial:
-                with contextlib.suppress(OSError):
-                    os.unlink(partial)
             return False
         return True

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 from urllib.parse import quote, urlsplit
 
+import tenacity
+
 from regraft_compat.errors import Unavailable
 from regraft_compat.parallel import MAX_REQUESTS
 from regraft_compat.sources.credentials import OPT_IN, Consent
@@ -19,7 +21,7 @@ from regraft_compat.sources.urls import local_path, printable, without_credentia
 if TYPE_CHECKING:
     import requests
 
-_PAUSES_S = (0.2, 0.6, 1.8)
+_FIRST_PAUSE_S = 0.2  # each further one is three times as long
 _LONGEST_PAUSE_S = 60
 _FAILURES_BEFORE_GIVING_UP = 8  # in a row; a dead index then costs one round of time-outs, not hundreds
 
@@ -43,7 +45,7 @@ class Refused(Unavailable):
 class Transient(Exception):
     """A failed attempt that is worth repeating."""
 
-    def __init__(self, cause: str, pause_s: float = 0, attempts: int = len(_PAUSES_S) + 1) -> None:
+    def __init__(self, cause: str, pause_s: float = 0, attempts: int = 4) -> None:
         super().__init__(cause)
         self.pause_s, self.attempts = pause_s, attempts
 
@@ -68,24 +70,38 @@ class Http:
         if self.offline and not url.startswith("file:"):
             raise Unavailable(f"{printable(url)} is not in the cache, and --offline forbids fetching it")
         failures = self._failures[urlsplit(url).netloc]
-        attempt = 0  # an adapter's Retry ends at the headers: it would miss a cut or damaged body
-        while len(failures) < _FAILURES_BEFORE_GIVING_UP:
+
+        # urllib3's Retry ends at the headers, so it would miss a cut or damaged body.
+        @tenacity.retry(
+            retry=tenacity.retry_if_exception_type(Transient),
+            stop=self._is_last,
+            wait=tenacity.wait_exponential(_FIRST_PAUSE_S, exp_base=3),
+            reraise=True,
+        )
+        def fetch() -> Reply:
+            if len(failures) >= _FAILURES_BEFORE_GIVING_UP:
+                raise Unavailable(f"gave up on the index after repeated failures: {failures[-1]}")
             time.sleep(max(0.0, self._quiet_until - time.monotonic()))
-            try:
-                with self._slots:
-                    reply = self._attempt(url, limit, headers or {})
-                verify(reply)
-            except Transient as failure:
-                attempt += 1
-                if attempt >= failure.attempts or failure.pause_s > _LONGEST_PAUSE_S:
-                    failures.append(f"cannot fetch {printable(url)}: {failure}")
-                    raise Unavailable(f"cannot fetch {printable(url)}: {failure}") from None
-                self._quiet_until = max(self._quiet_until, time.monotonic() + failure.pause_s)
-                time.sleep(_PAUSES_S[attempt - 1])
-            else:
-                failures.clear()
-                return reply
-        raise Unavailable("gave up on the index after repeated failures: " + "".join(failures[-1:]))
+            with self._slots:
+                reply = self._attempt(url, limit, headers or {})
+            verify(reply)
+            failures.clear()
+            return reply
+
+        try:
+            return fetch()
+        except Transient as failure:
+            failures.append(cause := f"cannot fetch {printable(url)}: {failure}")
+            raise Unavailable(cause) from None
+
+    def _is_last(self, state: tenacity.RetryCallState) -> bool:
+        """Otherwise every thread waits for as long as the server asks."""
+        failure = state.outcome and state.outcome.exception()
+        assert isinstance(failure, Transient)
+        if state.attempt_number >= failure.attempts or failure.pause_s > _LONGEST_PAUSE_S:
+            return True
+        self._quiet_until = max(self._quiet_until, time.monotonic() + failure.pause_s)
+        return False
 
     def _attempt(self, url: str, limit: int, headers: Mapping[str, str]) -> Reply:
         if url.startswith("file:"):

@@ -12,6 +12,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 from packaging.version import VERSION_PATTERN
 
+from regraft_compat import disk
 from regraft_compat.errors import BadUsage, Unavailable
 from regraft_compat.sources import unpacking
 from regraft_compat.sources.files import LoadedFiles, read_metadata
@@ -86,7 +87,14 @@ def _from_folder(folder: Path, module: str) -> dict[str, bytes]:
         described = (p for p in beside if p.suffix != ".py" or p.stem in (module, "setup"))
         found |= {path.relative_to(root).as_posix(): path for path in described}
     listed = {name: path for name, path in found.items() if unpacking.is_listed(name) and path.is_file()}
-    return {name: path.read_bytes() if unpacking.is_text(name) else b"" for name, path in listed.items()}
+    return {name: _read(path) if unpacking.is_text(name) else b"" for name, path in listed.items()}
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return disk.read_bytes(path, unpacking.SOURCE_FILE_LIMIT >> 20)
+    except disk.Refused as error:
+        raise Unavailable(f"{path} {error}") from None
 
 
 def url_and_ref(place: str) -> tuple[str, str]:

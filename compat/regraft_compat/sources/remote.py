@@ -6,7 +6,6 @@ import re
 import struct
 import threading
 import zipfile
-import zlib
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
@@ -16,7 +15,7 @@ from regraft_compat.sources.cache import Cache
 from regraft_compat.sources.files import Files, read_metadata, required_python
 from regraft_compat.sources.http import Http, Refused, Reply, Transient
 from regraft_compat.sources.index import Archive
-from regraft_compat.sources.zips import Entry, Seekable, inflate
+from regraft_compat.sources.zips import Entry, inflate, ranged_file
 
 SMALL = 4 << 20
 _DOWNLOAD_LIMIT = 96 << 20
@@ -92,7 +91,7 @@ class RemoteFiles(Files):
         if not self._has_copy() and (not name.endswith(".whl") or (self._size or 0) <= SMALL):
             self._download()
         try:
-            with zipfile.ZipFile(Seekable(self._slice, self._length())) as archive:  # type: ignore[call-overload]
+            with zipfile.ZipFile(ranged_file(self._slice, self._length())) as archive:
                 starts = sorted([info.header_offset for info in archive.infolist()] + [archive.start_dir])
                 ends = dict(pairwise(starts))
                 found = {
@@ -120,7 +119,7 @@ class RemoteFiles(Files):
         span = memoryview(self._slice(start, entries[-1].end))
         try:
             return [inflate(span[entry.start - start : entry.end - start], entry) for entry in entries]
-        except (ValueError, struct.error, zlib.error) as error:
+        except (*unpacking.DAMAGE, struct.error) as error:
             self._discard()
             if retry:
                 return self._inflate_entries(entries, retry=False)

@@ -14,6 +14,7 @@ from urllib.parse import unquote, urlsplit
 
 import platformdirs
 
+from regraft_compat import disk
 from regraft_compat.errors import BadUsage
 from regraft_compat.sources.urls import printable, without_credentials
 
@@ -217,7 +218,7 @@ def _uv_files() -> list[Settings]:
 
 def _uv_file(path: Path) -> list[Settings]:
     try:
-        table = tomllib.loads(path.read_text("utf-8-sig"))
+        table = tomllib.loads(disk.read_bytes(path, 4).decode("utf-8-sig"))
         return [from_uv(table["tool"]["uv"] if path.name == "pyproject.toml" else table, path)]
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+    except (disk.Refused, ValueError, KeyError, TypeError, RecursionError):
         return []

@@ -1,13 +1,10 @@
-"""Parts of a zip file, for reading one whose bytes arrive a range at a time."""
+"""Parts of a zip file whose bytes arrive a range at a time."""
 
 import io
 import struct
 import zipfile
-import zlib
 from collections.abc import Callable
-from typing import NamedTuple
-
-_TAIL = 1 << 16
+from typing import IO, NamedTuple
 
 
 class Entry(NamedTuple):
@@ -19,38 +16,18 @@ class Entry(NamedTuple):
 
 
 def inflate(record: memoryview, entry: Entry) -> bytes:
-    name_length, extra_length = struct.unpack_from("<HH", record, 26)
-    data = record[30 + name_length + extra_length :]
-    if entry.method == zipfile.ZIP_DEFLATED:
-        content = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, entry.size + 1)
-    elif entry.method == zipfile.ZIP_STORED:
-        content = bytes(data[: entry.size])
-    else:
-        raise ValueError(f"compression method {entry.method} is not supported")
-    if len(content) != entry.size or zlib.crc32(content) != entry.crc:
-        raise ValueError("a file has another size or checksum than the archive states")
-    return content
+    """One file, from its record alone: opening the archive would fetch its whole directory again."""
+    data = record[30 + sum(struct.unpack_from("<HH", record, 26)) :]  # after the name and the extra field
+    info = zipfile.ZipInfo()
+    info.compress_type, info.compress_size, info.file_size, info.CRC = entry.method, len(data), *entry[3:]
+    return zipfile.ZipExtFile(io.BytesIO(data), "r", info).read(entry.size + 1)
 
 
-class Seekable(io.RawIOBase):
-    """Enough of a file for `zipfile` to read the directory at an archive's end."""
+def ranged_file(fetch: Callable[[int, int], bytes], size: int) -> IO[bytes]:
+    """fsspec is slow to import, and a warm run lists no archive."""
+    from fsspec.spec import AbstractBufferedFile  # type: ignore[import-untyped]
 
-    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
-        self._fetch, self._size, self._position = fetch, size, 0
-        self._held, self._held_from = b"", size
+    class Ranged(AbstractBufferedFile):
+        _fetch_range = staticmethod(lambda start, end: fetch(start, min(end, size)))
 
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._size)[whence]
-        if position < 0:
-            raise OSError("the archive is too short")
-        self._position = position
-        return position
-
-    def read(self, size: int = -1) -> bytes:
-        if self._position < self._held_from:
-            start = max(0, min(self._position, self._size - _TAIL))
-            self._held, self._held_from = self._fetch(start, self._held_from) + self._held, start
-        offset = self._position - self._held_from
-        content = self._held[offset:] if size < 0 else self._held[offset : offset + size]
-        self._position += len(content)
-        return content
+    return Ranged(None, "", block_size=1 << 16, size=size)

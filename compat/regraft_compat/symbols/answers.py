@@ -1,9 +1,11 @@
 """What the resolver answers."""
 
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from regraft_compat.sources.files import Files
-from regraft_compat.symbols.facts import OPTIONAL, Binding
+from regraft_compat.symbols.fact_store import FactStore
+from regraft_compat.symbols.facts import OPTIONAL, Binding, ModuleFacts
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,17 @@ class Unknown:
 
 
 Answer = Found | Absent | Unknown
+
+
+class Lookup(Protocol):
+    """What the parts of `Resolver` ask of it."""
+
+    store: FactStore
+    isolated: bool
+
+    def follow(self, reference: str, origin: Module) -> Answer: ...
+    def facts(self, module: Module) -> ModuleFacts: ...
+    def bound(self, binding: Binding, module: Module, name: str, owner: Found | None = None) -> Answer: ...
 
 
 def presence(answer: Answer, optional_counts: bool = False) -> bool | None:

@@ -15,6 +15,8 @@ class Choices(TypedDict):
     words: list[str]  # every short string in the module
     values: dict[str, list[str]]  # that a name is compared with, or annotated with
     lists: dict[str, list[str]]  # dotted names of the enums, aliases and tables that it is checked against
+    tested: dict[str, list[str]]  # the same of those that it is merely looked for in
+    closed: list[str]  # names for which any other value is refused, or is against their annotation
     deprecated: dict[str, dict[str, str]]  # the warning that each such value brings
 
 
@@ -23,7 +25,11 @@ def read_choices(text: str) -> Choices:
     values: dict[str, set[str]] = defaultdict(set)
     lists: dict[str, set[str]] = defaultdict(set)
     deprecated: dict[str, dict[str, str]] = defaultdict(dict)
+    tested: dict[str, set[str]] = defaultdict(set)
+    closed: set[str] = set()
     for node in ast.walk(syntax.parse(text)):
+        if isinstance(node, ast.If | ast.Assert):
+            closed.update(_refused_otherwise(node))
         if isinstance(node, ast.Constant):
             if isinstance(node.value, str) and len(node.value) <= _LONGEST_WORD:
                 words.add(node.value)
@@ -31,14 +37,16 @@ def read_choices(text: str) -> Choices:
             name, compared = _comparison(node)
             values[name].update(compared)
             if isinstance(node.ops[0], ast.In | ast.NotIn):
-                lists[name].add(dotted(node.comparators[0]))
+                tested[name].add(dotted(node.comparators[0]))
         elif isinstance(node, ast.If) and isinstance(test := node.test, ast.Compare):
             if isinstance(test.ops[0], ast.Eq | ast.In) and (message := deprecation_in(node.body)):
                 name, compared = _comparison(test)
                 deprecated[name] |= dict.fromkeys(compared, message)
         elif isinstance(node, ast.arg | ast.AnnAssign) and node.annotation:
             name = node.arg if isinstance(node, ast.arg) else last_name(node.target)
-            values[name].update(_literals(node.annotation), _listed(getattr(node, "value", None)))
+            value = getattr(node, "value", None)
+            values[name].update(declared := _literals(node.annotation), listed := _listed(value))
+            closed.update([name] if declared or (listed and isinstance(value, ast.Call)) else [])
             lists[name].update(dotted(part) for part in ast.walk(node.annotation) if _is_class(part))
         elif isinstance(node, ast.Assign):
             values[last_name(node.targets[0])].update(_listed(node.value))
@@ -50,8 +58,22 @@ def read_choices(text: str) -> Choices:
         "words": sorted(words),
         "values": _plain(values),
         "lists": _plain(lists),
+        "tested": _plain(tested),
+        "closed": sorted(closed),
         "deprecated": deprecated,
     }
+
+
+def _refused_otherwise(node: ast.If | ast.Assert) -> list[str]:
+    """The names that this statement compares, if it raises where none of the comparisons holds."""
+    last: ast.stmt = node
+    while isinstance(last, ast.If) and last.orelse:
+        last = last.orelse[-1]
+    refusing: tuple[type, ...] = (ast.Eq, ast.In) if isinstance(last, ast.Assert | ast.Raise) else ()
+    if isinstance(node, ast.If) and isinstance(node.body[-1], ast.Raise):
+        refusing += (ast.NotIn,)
+    tests = (each for each in ast.walk(node.test) if isinstance(each, ast.Compare)) if refusing else ()
+    return [_comparison(test)[0] for test in tests if isinstance(test.ops[0], refusing)]
 
 
 def _is_class(node: ast.AST) -> bool:

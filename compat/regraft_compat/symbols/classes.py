@@ -3,12 +3,8 @@
 import pkgutil
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from regraft_compat.symbols.answers import Absent, Answer, Found, Unknown
-
-if TYPE_CHECKING:
-    from regraft_compat.symbols.resolver import Resolver
+from regraft_compat.symbols.answers import Absent, Answer, Found, Lookup, Unknown
 
 # Parts of the standard library that are harmless to import and look at.
 _INSPECTABLE = ("builtins", "abc", "argparse", "collections", "contextlib", "enum", "logging", "typing")
@@ -35,7 +31,7 @@ def foreign_attribute(owner: Found, name: str) -> Answer:
     return Unknown(f"{owner.name} belongs to a package that is not tracked", opaque=True)
 
 
-def lineage(resolver: "Resolver", cls: Found, depth: int = 0) -> Iterator[Found | Unknown]:
+def lineage(resolver: Lookup, cls: Found, depth: int = 0) -> Iterator[Found | Unknown]:
     """The method resolution order. A single base is read only when the caller gets that far."""
     yield cls
     references = cls.facts.get("bases", [])
@@ -80,7 +76,7 @@ def _linearize(orders: list[list[Found | Unknown]]) -> Iterator[Found | Unknown]
         orders = [[cls for cls in order if cls != head] for order in orders]
 
 
-def member(resolver: "Resolver", cls: Found, name: str, declared: bool = False) -> Answer:
+def member(resolver: Lookup, cls: Found, name: str, declared: bool = False) -> Answer:
     """With `declared`, what an instance may get at run time does not count."""
     doubt: Unknown | None = None
     weak: Answer | None = None  # an instance attribute or a bare annotation, which a base may define properly
@@ -107,7 +103,7 @@ def member(resolver: "Resolver", cls: Found, name: str, declared: bool = False) 
     return weak or doubt or _from_metaclass(resolver, cls, name) or missing
 
 
-def _from_metaclass(resolver: "Resolver", cls: Found, name: str) -> Answer | None:
+def _from_metaclass(resolver: Lookup, cls: Found, name: str) -> Answer | None:
     for base in lineage(resolver, cls):
         if isinstance(base, Found) and base.module and "metaclass" in base.facts:
             meta = resolver.follow(base.facts["metaclass"], base.module)
@@ -118,7 +114,7 @@ def _from_metaclass(resolver: "Resolver", cls: Found, name: str) -> Answer | Non
     return None
 
 
-def _own_member(resolver: "Resolver", cls: Found, name: str) -> Answer | None:
+def _own_member(resolver: Lookup, cls: Found, name: str) -> Answer | None:
     assert cls.module is not None
     field, binding = cls.facts["fields"].get(name), cls.facts["members"].get(name)
     if field and (binding is None or binding["kind"] != "def"):

@@ -72,6 +72,8 @@ def read_function(node: Function, refer: Refer) -> Binding:
     body = list(statements(node.body))
     returns = [r for s in body if isinstance(s, ast.Return) for r in _returned(s.value, refer)]
     facts["returns"] = list(dict.fromkeys(returns))
+    if imports := [each for each in node.body if isinstance(each, ast.ImportFrom) and not each.level]:
+        facts["imports"] = [f"{each.module}:{alias.name}" for each in imports for alias in each.names]
     if node.args.kwarg:
         facts |= read_forwarding(node, node.args.kwarg.arg, refer)
     if node.name == "__getattr__":
@@ -133,6 +135,8 @@ def _fields(node: ast.ClassDef, keyword_only: bool) -> dict[str, Binding]:
             call, default = default, keyword(default, "default") or next(iter(default.args), None)
             if factory := keyword(call, "default_factory"):
                 default = factory.body if isinstance(factory, ast.Lambda) else ast.Call(factory, [], [])
+        if containers := syntax.containers(default, line.annotation):
+            field["containers"] = containers
         if default is not None:
             field["default"] = source_text(default)
         if syntax.is_constant(keyword(call, "init"), False):
@@ -186,6 +190,10 @@ def _read_instance_attributes(method: Function, facts: Binding) -> None:
                 facts["open"] = True
         for name in names:
             attribute: Binding = {"kind": "instance", "line": node.lineno}
+            if containers := syntax.containers(
+                getattr(node, "value", None), getattr(node, "annotation", None)
+            ):
+                attribute["containers"] = containers
             if not constructs:
                 attribute["condition"] = f"{OPTIONAL}{method.name}() has run"
             facts["members"].setdefault(name, attribute)

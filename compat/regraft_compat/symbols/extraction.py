@@ -258,6 +258,8 @@ class _Reader:
             if isinstance(target, ast.Name):
                 is_whole = target in getattr(node, "targets", [target])
                 known = literals.read_value(getattr(node, "value", None), scope) if is_whole else {}
+                if is_whole and (containers := syntax.containers(getattr(node, "value", None))):
+                    known["containers"] = containers
                 scope[target.id] = {"kind": "value", "line": node.lineno, **known}
 
     def _note_exports(self, node: ast.stmt, condition: str | None) -> None:

@@ -14,7 +14,7 @@ from regraft_compat.symbols import syntax
 from regraft_compat.symbols.choices import Choices, read_choices
 from regraft_compat.symbols.extraction import extract
 from regraft_compat.symbols.facts import ModuleFacts
-from regraft_compat.symbols.selfcalls import SelfCall, read_self_calls
+from regraft_compat.symbols.selfcalls import SelfCall, read_attribute_methods, read_self_calls
 
 _KEPT_IN_MEMORY = 250
 _DEFINITION = re.compile(rb"\n(?:(?:class|def|async def) +(\w+)|(\w+) *(?::[^=\n]+)?=)")
@@ -37,6 +37,11 @@ class FactStore:
 
     def self_calls(self, files: Files, path: str) -> dict[str, list[SelfCall]]:
         return self._remember("calls", files.key(path), lambda: read_self_calls(self.text(files, path)))
+
+    def attribute_methods(self, files: Files, path: str) -> dict[str, dict[str, list[str]]]:
+        return self._remember(
+            "methods", files.key(path), lambda: read_attribute_methods(self.text(files, path))
+        )
 
     def choices(self, files: Files, path: str) -> Choices:
         return self._remember("choices", files.key(path), lambda: read_choices(self.text(files, path)))

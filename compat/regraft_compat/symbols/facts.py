@@ -36,6 +36,7 @@ class Binding(TypedDict, total=False):
     no_init: bool
     keyword_only: bool
     keys: list[str]  # of a table that is written out
+    containers: list[str]  # of list, tuple, set and dict, those that it is written or annotated as
     more_keys: bool  # it may have others
     # either: what the branches of a conditional bind, or those of a `try` in the order tried
     options: list["Binding"]
@@ -49,6 +50,7 @@ class Binding(TypedDict, total=False):
     named_keywords: list[str]  # words that it may look for in its **kwargs
     spreads_to: list[str]  # references of all that it hands its **kwargs to; "self.name" for a method
     returns: list[int | str]  # tuple lengths; "self.name" or a reference for a call; "?" for anything else
+    imports: list[str]  # references that every call imports
     suffixes: list[str]  # of the names that a `__getattr__` treats specially
     # class
     bases: list[str]

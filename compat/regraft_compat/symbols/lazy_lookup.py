@@ -1,17 +1,13 @@
 """Look a name up in a `_LazyModule`, as its `__getattr__` would."""
 
 import re
-from typing import TYPE_CHECKING
 
-from regraft_compat.symbols.answers import Answer, Found, Module, Unknown, locate
+from regraft_compat.symbols.answers import Answer, Found, Lookup, Module, Unknown, locate
 from regraft_compat.symbols.facts import LazyTable
-
-if TYPE_CHECKING:
-    from regraft_compat.symbols.resolver import Resolver
 
 
 def attribute(
-    resolver: "Resolver", module: Module, table: LazyTable, name: str, submodule: Found | None
+    resolver: Lookup, module: Module, table: LazyTable, name: str, submodule: Found | None
 ) -> Answer | None:
     answer: Answer | None = None
     if name in table["names"]:
@@ -35,7 +31,7 @@ def attribute(
     return answer
 
 
-def _discover(resolver: "Resolver", module: Module, folder: str, name: str) -> Answer | None:
+def _discover(resolver: Lookup, module: Module, folder: str, name: str) -> Answer | None:
     root = "/".join(filter(None, [*module.name.split("."), folder])) + "/"
     skipped = re.compile(r"/(__init__|convert_\w*|modular_\w*)\.py$")
     paths = [

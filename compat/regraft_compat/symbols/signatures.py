@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from regraft_compat.errors import nearest_hint
+from regraft_compat.kinds import Kind
 from regraft_compat.symbols.answers import Found, Module, Unknown
 from regraft_compat.symbols.classes import lineage, standard_object
 from regraft_compat.symbols.facts import Binding, Forwarding, Parameter
@@ -29,25 +30,23 @@ class Signature:
     def rejects_keyword(self, name: str) -> bool:
         return not (self.names(name) or any(p.kind == "**" for p in self.parameters))
 
-    def mismatches(
-        self, positional: int, keywords: Collection[str], spread: bool
-    ) -> list[tuple[str, str, str]]:
-        """Why a call of this shape raises TypeError, as (kind, parameter, message)."""
+    def mismatches(self, positional: int, keywords: Collection[str], spread: bool) -> list[tuple[Kind, str]]:
+        """Why a call of this shape raises TypeError."""
         slots = [p.name for p in self.parameters if p.kind in ("positional", "either")]
         names = [p.name for p in self.parameters if p.kind in ("either", "keyword")]
         problems = [
-            ("keyword", name, f"takes no keyword {name}{nearest_hint(name, names, 0.8)}")
+            (Kind.KEYWORD, f"takes no keyword {name}{nearest_hint(name, names, 0.8)}")
             for name in keywords
             if self.rejects_keyword(name)
         ]
         if positional > len(slots) and not any(p.kind == "*" for p in self.parameters):
-            problems.append(("arguments", "", f"takes {len(slots)} positional arguments, not {positional}"))
+            problems.append((Kind.ARGUMENTS, f"takes {len(slots)} positional arguments, not {positional}"))
         twice = [name for name in slots[:positional] if name in keywords and name in names]
-        problems += [("arguments", name, f"gets {name} both by position and by keyword") for name in twice]
+        problems += [(Kind.ARGUMENTS, f"gets {name} both by position and by keyword") for name in twice]
         if not spread and not self.deprecated.keys() - names & set(keywords):  # an old name may stand in
             given = {*slots[:positional], *keywords}
             needed = (p.name for p in self.parameters if p.default is None and p.kind not in ("*", "**"))
-            problems += [("required", name, f"requires {name}") for name in needed if name not in given]
+            problems += [(Kind.REQUIRED, f"requires {name}") for name in needed if name not in given]
         return problems
 
     def __str__(self) -> str:

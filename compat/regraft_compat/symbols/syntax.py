@@ -10,6 +10,8 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 # CPython 3.11 keeps the parser's recursion depth in state that threads share.
 PARSER = threading.RLock()
+_CONTAINERS = ("list", "tuple", "set", "dict")
+_WRAPPERS = ("Optional", "Union", "Annotated", "ClassVar", "Final")
 UNPARSABLE = (SyntaxError, ValueError, LookupError, RecursionError, MemoryError)
 
 
@@ -98,6 +100,30 @@ def tuple_length(node: ast.AST | None) -> int | None:
     if isinstance(node, ast.Tuple | ast.List) and not any(isinstance(e, ast.Starred) for e in node.elts):
         return len(node.elts)
     return None
+
+
+def containers(value: ast.AST | None, annotation: ast.AST | None = None) -> list[str]:
+    """Which of list, tuple, set and dict a value is written as, or else annotated as."""
+    name = dotted(value.func) if isinstance(value, ast.Call) else type(value).__name__.removesuffix("Comp")
+    if name.lower() in _CONTAINERS:
+        return [name.lower()]
+    names = [last_name(getattr(each, "value", each)).lower() for each in alternatives(annotation)]
+    return names if set(names) <= set(_CONTAINERS) else []
+
+
+def alternatives(annotation: ast.AST | None) -> list[ast.AST]:
+    """The types that an annotation allows, apart from None."""
+    if (text := string(annotation)) is not None:
+        try:
+            return alternatives(getattr(parse(text.strip() or "None").body[0], "value", None))
+        except (*UNPARSABLE, IndexError):
+            return []
+    if isinstance(annotation, ast.BinOp):
+        return alternatives(annotation.left) + alternatives(annotation.right)
+    if isinstance(annotation, ast.Subscript) and last_name(annotation.value) in _WRAPPERS:
+        parts = flatten([annotation.slice])[: 1 if last_name(annotation.value) == "Annotated" else None]
+        return [each for part in parts for each in alternatives(part)]
+    return [] if annotation is None or is_constant(annotation, None) else [annotation]
 
 
 def caught(handler: ast.ExceptHandler) -> set[str]:

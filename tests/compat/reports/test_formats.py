@@ -60,8 +60,8 @@ def test_one_run_writes_several_reports(project):
     assert outcome.json["findings"][0]["symbol"] == "lib.lost"
     assert list(placed((project.folder / "out.sarif").read_text())) == [("error", "code.py", 1)]
     assert "\x1b" not in (project.folder / "out.txt").read_text()
-    refused = project.run("scan", ".", "--report", "sarif", "missing/out.sarif")
-    assert refused.status == 3 and "cannot write missing/out.sarif" in refused.stderr
+    refused = project.run("scan", ".", "--report", "sarif", "code.py/out.sarif")
+    assert refused.status == 3 and "cannot write code.py/out.sarif" in refused.stderr
 
 
 def test_the_grid_names_the_releases_under_each_break(project):

@@ -255,7 +255,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" fo
         ("a.yaml", "steps: 1\nmodel:\n\t- x", "not valid YAML: found character"),
         ("a.sh", "A=x\n" + "A=$A$A\n" * 60, "limit of 4 MiB"),
         ("a.sh", "(" * 5000 + "ls" + ") " * 5000, "nested"),
-        ("a.sh", "ls".encode("utf-16"), "not UTF-8"),
+        ("a.sh", "ls".encode("utf-16-le"), "not UTF-8"),
         ("Makefile", "A := x\n" + "A := $(A)$(A)\n" * 60, "limit of 4 MiB"),
     ],
     ids=lambda value: str(value)[:20],

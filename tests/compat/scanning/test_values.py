@@ -197,7 +197,7 @@ def test_a_default_that_decides_the_type_of_a_result_is_an_error(project, use, v
 def test_a_value_that_only_the_trainer_looks_at(project):
     source = """
         from trl import DPOConfig
-        DPOConfig(loss_type=["ipo", "aot_pair"])  # value trl.DPOConfig.loss_type
+        DPOConfig(loss_type=["ipo", "aot_pair"])  # unlisted trl.DPOConfig.loss_type
     """
     finds_what_is_marked(project, source)
 

@@ -7,13 +7,15 @@ from pathlib import Path
 
 from regraft.core.caps import within
 from regraft_compat import versions
-from regraft_compat.checks.findings import IDLE_BASELINE, IDLE_IGNORE, IDLE_KNOWN, Finding
+from regraft_compat.checks.findings import Finding
+from regraft_compat.checks.judged import Judged
 from regraft_compat.checks.suppressions.baseline import Baseline, Entry
 from regraft_compat.checks.suppressions.inline import Ignore, ignores_in
 from regraft_compat.checks.suppressions.known import pin_namer, reason_for
-from regraft_compat.checks.usage import Judged
 from regraft_compat.errors import nearest_hint
+from regraft_compat.kinds import Kind
 from regraft_compat.project.config import MATRIX_FILE, Config
+from regraft_compat.project.files import read_bytes
 from regraft_compat.scanning.inventory import Usage
 from regraft_compat.scanning.values import Location
 
@@ -61,16 +63,18 @@ class Suppressor:
         for ignore in (each for listed in ignores.values() for each in listed if each not in used):
             is_read = ignore.where.file in self.coverage.source.read
             if ignore.fault:
-                self._report(ignore.where, "", IDLE_IGNORE, f"this comment has no effect: {ignore.fault}")
+                self._report(
+                    ignore.where, "", Kind.IDLE_IGNORE, f"this comment has no effect: {ignore.fault}"
+                )
             elif is_read and self.coverage.reaches(ignore.package, ignore.window):
-                self._report(ignore.where, "", IDLE_IGNORE, "this comment suppresses nothing; remove it")
+                self._report(ignore.where, "", Kind.IDLE_IGNORE, "this comment suppresses nothing; remove it")
         return left
 
     def by_known(
         self, findings: Sequence[Finding], config: Config, judged: Sequence[Judged]
     ) -> list[Finding]:
         for pin, problem in self._idle_known(config, judged) if config.known else ():
-            self._report(_line_with(pin, config), pin, IDLE_KNOWN, f"the known break of {pin} {problem}")
+            self._report(_line_with(pin, config), pin, Kind.IDLE_KNOWN, f"the known break of {pin} {problem}")
         return self._without(
             findings, lambda f, v: reason_for(config.known, f.pins, v) if f.severity == "error" else None
         )
@@ -110,7 +114,7 @@ class Suppressor:
                     f"{entry.file} has {count} of the {entry.count} `{entry.kind}` listed for {entry.symbol}"
                 )
                 where = Location(os.path.relpath(baseline.path), 0, 1)
-                self._report(where, entry.symbol, IDLE_BASELINE, f"{message}; run with --write-baseline")
+                self._report(where, entry.symbol, Kind.IDLE_BASELINE, f"{message}; run with --write-baseline")
         return [*left, *(finding for same in groups.values() for finding in same)]
 
     def _without(
@@ -128,7 +132,7 @@ class Suppressor:
             )
         return left
 
-    def _report(self, where: Location, symbol: str, kind: str, message: str) -> None:
+    def _report(self, where: Location, symbol: str, kind: Kind, message: str) -> None:
         self.idle.append(Finding(where, symbol, kind, "", [], message))
 
 
@@ -139,7 +143,7 @@ def _within(window: str, reason: str) -> Callable[[Finding, str], str | None]:
 def _line_with(pin: str, config: Config) -> Location:
     files = [path for name in (MATRIX_FILE, "pyproject.toml") if (path := config.root / name).is_file()]
     for path in files:
-        lines = enumerate(path.read_bytes().splitlines(), 1)
+        lines = enumerate(read_bytes(path).splitlines(), 1)
         if found := [n for n, line in lines if line.lstrip().startswith(b"pin") and pin.encode() in line]:
             return Location(os.path.relpath(path), 0, found[0])
     return Location(os.path.relpath(files[0] if files else config.root), 0, 1)

@@ -39,7 +39,7 @@ class Baseline:
     entries: Sequence[Entry] = ()
 
     def group(self, findings: Iterable[Finding]) -> dict[Key, list[Finding]]:
-        groups, folder = defaultdict(list), self.path.resolve().parent
+        groups, folder = defaultdict[Key, list[Finding]](list), self.path.resolve().parent
         named = cache(lambda file: Path(os.path.relpath(Path(file).resolve(), folder)).as_posix())
         for finding in findings:
             groups[named(finding.where.file), finding.symbol, finding.kind, finding.package].append(finding)

@@ -11,8 +11,8 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from regraft.core.caps import within
-from regraft_compat.scanning.files import cells_of, kind_of
-from regraft_compat.scanning.recipes.reading import Refused, read_text
+from regraft_compat.disk import Refused
+from regraft_compat.scanning.files import cells_of, kind_of, read_script
 from regraft_compat.scanning.values import Location
 
 _COMMENT = re.compile(r"#\s*regraft\s*:\s*ignore\b\s*(?:\[([^\]]*)\])?(.*)", re.IGNORECASE)
@@ -54,7 +54,7 @@ def _texts(path: Path) -> list[tuple[int, str, bool]]:
     if (kind := kind_of(path, named=True)) in ("python", "notebook"):
         return [(cell, text, kind == "python") for cell, text in cells_of(path, lambda problem: None)]
     try:
-        return [(0, read_text(path), False)]
+        return [(0, read_script(path), False)]
     except Refused:
         return []
 

@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from regraft.core.caps import within
+from regraft_compat.checks.judged import Judged
 from regraft_compat.checks.suppressions.inline import ignores_in
-from regraft_compat.checks.usage import Judged
 from regraft_compat.claims.evaluation import Claim, Verdict
 from regraft_compat.claims.names import Call, Keyword
 from regraft_compat.claims.pins import KnownBreak, label
+from regraft_compat.kinds import Kind
 from regraft_compat.project.config import Config
 from regraft_compat.scanning.values import Location
 from regraft_compat.sources.files import Release
@@ -39,10 +40,10 @@ def implied_known(config: Config, judged: Sequence[Judged]) -> Iterator[KnownBre
     pin_names = pin_namer(config)
 
     def reason(each: Judged, verdict: Verdict, release: Release, place: Location) -> str | None:
-        kind = "monkeypatch" if each.role == "monkeypatch" else verdict.kind
+        kind = Kind.MONKEYPATCH if each.role == "monkeypatch" else verdict.kind
         symbol = verdict.subject or each.claim.symbol
         for ignore in ignores.get((place.file, place.cell), ()):
-            for named in (kind, "moved") if kind == "removed" else (kind,):
+            for named in (kind, Kind.MOVED) if kind == Kind.REMOVED else (kind,):
                 if ignore.covers(place.line, named, symbol, release.package, release.version):
                     return ignore.reason
         # A project that asks for both its pins and a scan has always listed the breaks of each.
@@ -50,7 +51,7 @@ def implied_known(config: Config, judged: Sequence[Judged]) -> Iterator[KnownBre
         return reason_for(config.known, pins, release.version)
 
     def is_echo(each: Judged, verdict: Verdict) -> bool:
-        return isinstance(each.claim, Call) and verdict.kind == "keyword"
+        return isinstance(each.claim, Call) and verdict.kind == Kind.KEYWORD
 
     accepted: dict[tuple[str, Release], str] = {}
     for (pin, release), uses in failing.items():

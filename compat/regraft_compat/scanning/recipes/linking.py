@@ -10,12 +10,12 @@ from glob import escape
 from pathlib import Path
 
 from regraft_compat.claims.names import Importable
+from regraft_compat.disk import Refused
 from regraft_compat.scanning import installs
-from regraft_compat.scanning.files import Kind, module_name
+from regraft_compat.scanning.files import FileKind, module_name, read_source
 from regraft_compat.scanning.inventory import Recipe, Usage
 from regraft_compat.scanning.recipes.launches import Launch, launch_in
 from regraft_compat.scanning.recipes.parsers import Parser, Setting, any_of, of_trl_script
-from regraft_compat.scanning.recipes.reading import Refused, read_bytes
 from regraft_compat.scanning.recipes.scripts import commands_in, examples_in
 from regraft_compat.scanning.recipes.shell import UNKNOWN
 from regraft_compat.scanning.recipes.yaml_keys import read_keys
@@ -32,13 +32,13 @@ class Linker:
         self,
         usage: Usage,
         root: Path,
-        everything: Callable[[], Mapping[Path, Kind]],
+        everything: Callable[[], Mapping[Path, FileKind]],
         parser_of: Callable[[Path], Parser | None],
     ) -> None:
         self._usage, self._root, self._everything, self._parser_of = usage, root, everything, parser_of
         self._linked: dict[Path, list[Parser]] = defaultdict(list)  # by a recipe's resolved path
 
-    def read(self, documents: Mapping[Path, Kind], named: Sequence[Path]) -> None:
+    def read(self, documents: Mapping[Path, FileKind], named: Sequence[Path]) -> None:
         for path, kind in documents.items():
             if kind in _HAVE_COMMANDS:
                 self._read_commands(path, kind)
@@ -55,7 +55,7 @@ class Linker:
         for resolved, path in recipes.items():
             self._read_recipe(path, self._linked.get(resolved, []), path in named)
 
-    def _read_commands(self, path: Path, kind: Kind) -> None:
+    def _read_commands(self, path: Path, kind: FileKind) -> None:
         usage, doubts = self._usage, list[str]()
         try:
             commands = list(commands_in(path, kind, doubts.append))
@@ -164,7 +164,7 @@ class Linker:
             usage.recipes.append(Recipe(str(path), settings, candidates, named))
 
     @cached_property
-    def _files(self) -> dict[Path, Kind]:
+    def _files(self) -> dict[Path, FileKind]:
         return {path.resolve(): kind for path, kind in self._everything().items()}
 
     @cached_property
@@ -186,6 +186,6 @@ class Linker:
 
 def _content(path: Path) -> bytes:
     try:
-        return read_bytes(path)
+        return read_source(path)
     except Refused:
         return b""

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from regraft_compat.scanning.recipes.reading import Refused
+from regraft_compat.disk import Refused
 from regraft_compat.scanning.recipes.shell import DEEPEST, UNKNOWN, Budget, one_of
 
 _ASSIGNMENT = re.compile(r"\s*(?:(?:export|override)\s+)*([\w.-]+)\s*(:{0,3}|[?+!])=(.*)", re.DOTALL)

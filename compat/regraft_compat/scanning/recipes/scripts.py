@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from regraft_compat.disk import Refused
 from regraft_compat.scanning import notebooks
-from regraft_compat.scanning.files import Kind, Tell, cells_of
+from regraft_compat.scanning.files import FileKind, Tell, cells_of, read_script
 from regraft_compat.scanning.recipes import make
-from regraft_compat.scanning.recipes.reading import Refused, read_text
 from regraft_compat.scanning.recipes.shell import Command, Shell, with_marks
 
 _EXAMPLE = re.compile(
@@ -16,7 +16,7 @@ _EXAMPLE = re.compile(
 )
 
 
-def commands_in(path: Path, kind: Kind, skip: Tell) -> Iterator[tuple[int, Command]]:
+def commands_in(path: Path, kind: FileKind, skip: Tell) -> Iterator[tuple[int, Command]]:
     """Each with its cell's number, or 0."""
     shell = Shell()
     try:
@@ -28,10 +28,10 @@ def commands_in(path: Path, kind: Kind, skip: Tell) -> Iterator[tuple[int, Comma
                 )
                 yield from ((cell, command) for command in shell.commands(with_marks(script)))
         elif kind == "make":
-            for line, text in make.shell_lines(with_marks(read_text(path))):
+            for line, text in make.shell_lines(with_marks(read_script(path))):
                 yield from ((0, command) for command in shell.commands(text, line))
         else:
-            yield from ((0, command) for command in shell.commands(with_marks(read_text(path))))
+            yield from ((0, command) for command in shell.commands(with_marks(read_script(path))))
     except RecursionError:
         raise Refused("is nested too deeply") from None
     if shell.unparsed:
@@ -41,7 +41,7 @@ def commands_in(path: Path, kind: Kind, skip: Tell) -> Iterator[tuple[int, Comma
 def examples_in(path: Path) -> Iterator[Command]:
     """The commands that a page, a comment or a docstring shows with a recipe."""
     try:
-        for example in _EXAMPLE.findall(read_text(path)):
+        for example in _EXAMPLE.findall(read_script(path)):
             if re.search(r"\.(ya?ml|json)\b", example):
                 yield from Shell().commands(with_marks(re.sub(r"\n[ \t]*#", "\n", example)))
     except (Refused, RecursionError):

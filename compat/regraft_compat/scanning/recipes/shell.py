@@ -15,7 +15,7 @@ import tree_sitter
 import tree_sitter_bash
 from tree_sitter import Node
 
-from regraft_compat.scanning.recipes.reading import Refused
+from regraft_compat.disk import Refused
 
 UNKNOWN = "\ue002"  # stands for text that is known only when the script runs
 MOST_TEXT = 4 << 20  # characters that variables may expand to, in all

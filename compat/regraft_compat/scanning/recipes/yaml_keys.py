@@ -4,7 +4,8 @@ from pathlib import Path
 
 import yaml
 
-from regraft_compat.scanning.recipes.reading import Refused, read_bytes
+from regraft_compat.disk import Refused
+from regraft_compat.scanning.files import read_source
 
 DEEPEST = 50
 MOST_VALUES = 100_000  # counting what each alias stands for
@@ -15,7 +16,7 @@ _MERGE = "tag:yaml.org,2002:merge"
 
 def read_keys(path: Path) -> Keys:
     """Empty unless the file is one mapping."""
-    content = read_bytes(path)
+    content = read_source(path)
     if path.suffix == ".json":  # which is YAML, but for its tabs
         content = content.replace(b"\t", b" ")
     try:
