@@ -6,6 +6,8 @@ import pytest
 
 import regraft
 
+pytest_plugins = ["on_gpu"]
+
 # Tiny models run fastest on one thread, and nothing here should report to the Hub.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

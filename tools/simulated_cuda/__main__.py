@@ -65,7 +65,8 @@ def main() -> None:
     if not command:
         parser.error("give a command to run, such as: python train.py")
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "simulated-cuda").absolute()
-    settings = Settings(options.gpus, *options.capability, options.memory, options.kernels, str(cache))
+    major, minor = options.capability
+    settings = Settings(options.gpus, major, minor, options.memory, options.kernels, str(cache))
     environment = {**os.environ, VARIABLE: settings.as_text(), "TRITON_INTERPRET": "1"}
     environment.pop("CUDA_VISIBLE_DEVICES", None)  # it names the host's real GPUs
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would pass that on

@@ -1,6 +1,6 @@
 """The quicker mode: a torch reference for each Triton kernel. Only this file names regraft's modules.
 
-An adapter gets the reference, then the kernel's arguments in order. A kernel that is not listed is interpreted.
+An adapter gets the reference, then the kernel's arguments in order. Unlisted kernels are interpreted.
 """
 
 import functools

@@ -16,6 +16,7 @@ _LIBDEVICE = {name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log"
 _running = threading.RLock()  # the interpreter keeps the current program in globals
 _spans: list[tuple[int, int]] = []  # the storages of the running kernel's arguments
 _strays: list[int] = []
+_prepared: set[str] = set()  # the modules whose functions the running kernel has called
 
 
 @contextmanager
@@ -34,6 +35,7 @@ def confined_to(tensors: list[Any], kernel: str) -> Iterator[None]:
         finally:
             _spans.clear()
             _strays.clear()
+            _prepared.clear()
 
 
 def _check(pointers: Any, mask: Any) -> None:
@@ -94,6 +96,17 @@ def repair(interpreter: ModuleType) -> None:
         _check(pointers, mask)
         return original(self, pointers, value, mask, *rest)
 
+    patch_language = interpreter._patch_lang
+
+    def patch_language_once(function: Any) -> Any:
+        """The interpreter does it again for each call of `tl.sum`, which is most of a kernel's time."""
+        if function.__module__ in _prepared:
+            return None
+        if _spans:
+            _prepared.add(function.__module__)
+        return patch_language(function)
+
+    interpreter._patch_lang = patch_language_once  # type: ignore[attr-defined]
     builder.get_bf16 = lambda self, number: handle(_to_bfloat16(np.array([number])), tl.bfloat16)
 
     def elementwise(function: np.ufunc, value: Any) -> Any:

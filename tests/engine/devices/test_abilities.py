@@ -3,7 +3,6 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from regraft.engine import devices
-from regraft.engine.devices import abilities
 from regraft.engine.head import tiled_head
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
@@ -16,12 +15,17 @@ def test_tf32_is_seen_when_it_is_set_as_transformers_sets_it(precision, rounds):
         assert not devices.rounds_float32(CPU)
 
 
-@pytest.mark.parametrize(("capability", "serves"), [((7, 5), False), ((8, 0), True)], ids=["T4", "A100"])
-def test_tritons_products_are_left_to_cards_whose_tensor_cores_it_uses(capability, serves, monkeypatch):
-    monkeypatch.setattr(abilities, "_is_triton_installed", lambda: True)
-    monkeypatch.setattr(abilities, "_is_ampere_or_newer", abilities._is_ampere_or_newer.__wrapped__)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    assert devices.has_triton(GPU) and devices.has_triton_products(GPU) is serves
+@pytest.mark.parametrize(
+    "is_ampere_or_newer",
+    [
+        pytest.param(False, marks=pytest.mark.gpu(capability="7.5"), id="T4"),
+        pytest.param(True, marks=pytest.mark.gpu, id="H100"),
+    ],
+)
+def test_flash_attention_and_tritons_matmuls_need_ampere(is_ampere_or_newer):
+    pytest.importorskip("triton")
+    assert devices.has_triton(GPU)
+    assert devices.has_triton_products(GPU) is devices.has_flash(GPU) is is_ampere_or_newer
 
 
 def test_cudnn_stays_on_where_the_user_has_left_no_other_kernel():

@@ -1,12 +1,11 @@
-"""The contract of a recording, on the list of operators, and the order of the calls into CUDA."""
+"""The contract of a recording, on the list of operators that a CPU replays."""
 
 import contextlib
-from unittest import mock
 
 import pytest
 import torch
 
-from regraft.engine.devices import cuda_graphs, recording
+from regraft.engine.devices import recording
 from regraft.engine.devices.vetting import Unrecordable
 from tiny import CPU
 
@@ -89,76 +88,3 @@ def test_a_list_does_not_hold_more_than_its_limit(monkeypatch):
     monkeypatch.setattr(recording, "_MOST_HELD_BYTES", 100)
     with pytest.raises(Unrecordable, match="would hold"):
         recording.record(lambda: torch.ones(26), CPU)
-
-
-@pytest.fixture
-def cuda(monkeypatch):
-    """`torch.cuda`, as a log of calls."""
-    fake = mock.MagicMock()
-    fake.mem_get_info.return_value = 2**20, 2**36
-    fake.get_sync_debug_mode.return_value = 0
-    for context in (fake.stream, fake.device):
-        context.return_value.__exit__.return_value = False
-    monkeypatch.setattr(cuda_graphs, "torch", mock.Mock(cuda=fake))
-    monkeypatch.setattr(cuda_graphs, "_side_stream", lambda device: fake.side)
-    return fake
-
-
-def calls_to(cuda, *names):
-    return [name for call in cuda.mock_calls if (name := call[0].rpartition(".")[2]) in names]
-
-
-def test_on_cuda_a_step_is_vetted_and_then_captured_on_a_side_stream(cuda):
-    graph, _ = cuda_graphs.record(lambda: cuda.step(), torch.device("cuda", 0))
-    graph.replay()
-    graph.close()
-    order = ["wait_stream", "step", "empty_cache", "capture_begin", "step", "capture_end", "wait_stream"]
-    assert calls_to(cuda, *order, "replay") == [*order, "replay"]
-    assert cuda.CUDAGraph().capture_begin.call_args.kwargs == {"capture_error_mode": "thread_local"}
-    assert [call.args for call in cuda.set_sync_debug_mode.mock_calls] == [("error",), (0,)]
-
-
-def test_on_cuda_the_cache_is_seldom_emptied_while_memory_is_free(cuda):
-    cuda.mem_get_info.return_value = 2**35, 2**36
-    for _ in range(64):
-        cuda_graphs.record(lambda: None, torch.device("cuda", 0))[0].close()
-    assert cuda.empty_cache.call_count == 2
-
-
-def test_on_cuda_a_host_read_never_reaches_a_capture(cuda):
-    with pytest.raises(Unrecordable):
-        cuda_graphs.record(lambda: torch.ones(1).item(), torch.device("cuda", 0))
-    assert calls_to(cuda, "capture_begin") == []
-
-
-def test_on_cuda_a_failed_capture_gives_back_the_stream_and_the_generator(cuda):
-    cuda.CUDAGraph().capture_end.side_effect = RuntimeError("operation failed during capture")
-    with pytest.raises(RuntimeError, match="during capture"):
-        cuda_graphs.record(lambda: None, torch.device("cuda", 0))
-    order = ["capture_end", "graphsafe_set_state", "__exit__", "__exit__", "wait_stream"]
-    assert calls_to(cuda, *order)[1:] == order
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_a_real_graph_replays_and_a_failed_one_leaves_sampling_alive():
-    buffer = torch.ones(4, 4, device="cuda")
-    recorded, _ = recording.record(lambda: buffer @ buffer, buffer.device)
-    buffer.fill_(2)
-    assert recorded.replay().eq(16).all()
-    recorded.close()
-    with pytest.raises(RuntimeError):
-        recording.record(
-            lambda: torch.cuda.is_current_stream_capturing() and buffer.sum().item(), buffer.device
-        )
-    assert torch.multinomial(buffer, 1).shape == (4, 1)
-
-
-def test_nothing_is_compiled_during_a_capture(monkeypatch):
-    graphs = []
-    double = torch.compile(lambda x: 2 * x, backend=lambda graph, _: graphs.append(graph) or graph.forward)
-    monkeypatch.setattr(recording, "is_cuda", lambda _: True)
-    monkeypatch.setattr(cuda_graphs, "record", lambda step, _: (None, step()))
-    _, result = recording.record(lambda: double(torch.ones(3)), CPU)
-    assert result.tolist() == [2, 2, 2] and not graphs
-    double(torch.ones(3))
-    assert len(graphs) == 1

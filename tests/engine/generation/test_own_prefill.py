@@ -19,7 +19,6 @@ from engine.generation.test_replay import (
 )
 from engine.media.test_packed import ROWS, batch_of, seeing, with_batch_norm
 from engine.mixing.test_mixers import HYBRIDS
-from regraft.engine.devices import abilities, transfers
 from regraft.engine.generation import replaying, stepping
 from regraft.engine.media import features
 
@@ -78,15 +77,16 @@ def test_a_broken_recording_does_not_advance_the_states(spoil, as_gpu, monkeypat
     assert "replayed steps" not in same_as_stock(hybrid("lfm2")) and "not replayed" in said()
 
 
-@pytest.mark.usefixtures("as_gpu")
+@pytest.mark.gpu
 def test_nothing_is_recorded_under_a_pluggable_allocator(monkeypatch):
     """It has no pool that keeps a graph's memory from other tensors, and no figures for a hybrid's copies."""
-    for module in (abilities, transfers):
-        monkeypatch.setattr(module, "is_cuda", lambda _: True)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
-    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "pluggable")
-    monkeypatch.setattr(torch.cuda, "max_memory_allocated", mock.Mock(side_effect=RuntimeError))
-    counts = same_as_stock(hybrid("lfm2"))
+    monkeypatch.setattr(torch._C, "_cuda_getAllocatorBackend", lambda: "pluggable")
+    monkeypatch.setattr(torch._C, "_cuda_memoryStats", mock.Mock(side_effect=RuntimeError))
+    arguments = {
+        name: value.cuda() if torch.is_tensor(value) else value
+        for name, value in inputs(max_new_tokens=20).items()
+    }
+    counts = same_as_stock(hybrid("lfm2").cuda(), arguments)
     assert counts["packed"] and "recordings" not in counts and "pluggable allocator" in said()
 
 

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -35,7 +36,8 @@ def properties(index: int) -> Properties:
     settings = native.settings
     capability = settings.major, settings.minor
     name, *sizes = _MODELS.get(capability, ("GPU", *_MODELS[8, 0][1:]))
-    return Properties(f"Simulated {name}", *capability, settings.memory, *sizes, f"simulated-{index}")  # type: ignore[call-arg, arg-type]
+    fields: list[Any] = [f"Simulated {name}", *capability, settings.memory, *sizes, f"simulated-{index}"]
+    return Properties(*fields)
 
 
 def _initialize() -> None:

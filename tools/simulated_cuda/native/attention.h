@@ -9,8 +9,8 @@
 namespace simulated {
 
 inline int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& value,
-                                const optional<Tensor>& mask, double dropout, bool is_causal, optional<double>,
-                                bool enable_gqa) {
+                                const optional<Tensor>& mask, double dropout, bool is_causal,
+                                optional<double>, bool enable_gqa) {
   const auto& context = at::globalContext();
   auto dtype = query.scalar_type();
   auto is_plain = [&](const Tensor& states) {

@@ -42,7 +42,8 @@ class Graph : public PooledCapture {
   void note_write(const c10::Storage& host) {
     Lock lock(state_mutex);
     auto [entry, is_new] = before_.try_emplace(host.unsafeGetStorageImpl(), host, std::string());
-    if (is_new && host.nbytes()) entry->second.second.assign(static_cast<const char*>(host.data()), host.nbytes());
+    if (is_new && host.nbytes())
+      entry->second.second.assign(static_cast<const char*>(host.data()), host.nbytes());
   }
 
   void add(Kernel kernel, std::vector<Tensor> results) {
@@ -53,7 +54,8 @@ class Graph : public PooledCapture {
   void stop() {
     Lock lock(state_mutex);
     std::erase_if(captures, [&](const auto& capture) { return capture.get() == this; });
-    for (const auto& [_, saved] : before_) saved.second.copy(static_cast<char*>(saved.first.mutable_data()), -1);
+    for (const auto& [_, saved] : before_)
+      saved.second.copy(static_cast<char*>(saved.first.mutable_data()), -1);
     for (const auto& block : made) poison(block->host);
     before_.clear();
     made.clear();

@@ -54,7 +54,8 @@ struct Kernel {
     try {
       op.callBoxed(&stack);
     } catch (const c10::Error& error) {
-      if (is_device_assert(name, error.msg())) fail("device-side assert triggered", name + ": " + error.msg());
+      if (is_device_assert(name, error.msg()))
+        fail("device-side assert triggered", name + ": " + error.msg());
       throw;
     }
     return stack;

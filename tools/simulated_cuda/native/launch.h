@@ -37,20 +37,23 @@ class Launch {
         device_(device_of(schema_, given_)),
         stream_(current_stream(device_.index())),
         graph_(Graph::capturing(stream_)),
-        kernel_{on_host(op), schema_.name() == "simulated_cuda::triton" ? given_[0].toStringRef() : schema_.name()} {}
+        kernel_{on_host(op),
+                schema_.name() == "simulated_cuda::triton" ? given_[0].toStringRef() : schema_.name()} {}
 
   Arguments run() {
     check_alive();
     if (graph_) graph_->check_valid();
     if (syncs(schema_, given_)) host_sync(kernel_.name, Sync::reported, stream_);
     if (kernel_.name == "aten::copy_") prepare_copy(given_[0].toTensor(), given_[1].toTensor());
-    for (size_t i = 0; i < given_.size(); i++) kernel_.arguments.push_back(to_host(schema_.arguments()[i], given_[i]));
+    for (size_t i = 0; i < given_.size(); i++)
+      kernel_.arguments.push_back(to_host(schema_.arguments()[i], given_[i]));
 
     auto results = kernel_.run(graph_ != nullptr);
     for (const auto& [tensor, alias] : aliases_) follow_resize(tensor, alias);
     std::vector<Tensor> on_host;
     for (auto& result : results)
-      result = map_tensors(result, [&](const Tensor& tensor) { return to_device(on_host.emplace_back(tensor)); });
+      result =
+          map_tensors(result, [&](const Tensor& tensor) { return to_device(on_host.emplace_back(tensor)); });
 
     if (graph_) {
       graph_->add(std::move(kernel_), std::move(on_host));
@@ -66,7 +69,9 @@ class Launch {
     TORCH_CHECK_NOT_IMPLEMENTED(!from.is_meta(), "Cannot copy out of meta tensor; no data!");
     check_copy(to, from, given_[2].toBool(), stream_);
     if (to.device() != from.device())
-      kernel_.transfer = from.is_cpu() ? "bytes_uploaded" : to.is_cpu() ? "bytes_downloaded" : "bytes_between_gpus";
+      kernel_.transfer = from.is_cpu() ? "bytes_uploaded"
+                         : to.is_cpu() ? "bytes_downloaded"
+                                       : "bytes_between_gpus";
   }
 
   c10::IValue to_host(const c10::Argument& argument, const c10::IValue& value) {
@@ -104,7 +109,8 @@ class Launch {
       kernel_.bytes += distinct_bytes(alias);
     }
     if (alias.sizes() != tensor.sizes() || alias.strides() != tensor.strides())
-      tensor.unsafeGetTensorImpl()->set_sizes_and_strides(alias.sizes(), alias.strides(), alias.storage_offset());
+      tensor.unsafeGetTensorImpl()->set_sizes_and_strides(alias.sizes(), alias.strides(),
+                                                          alias.storage_offset());
   }
 
   Tensor to_device(const Tensor& result) {
@@ -114,7 +120,8 @@ class Launch {
     for (const auto& [tensor, alias] : aliases_)
       if (alias.is_alias_of(result)) return laid_over(tensor.storage(), result);
     const auto& host = result.storage();
-    c10::Storage storage(c10::Storage::use_byte_size_t(), host.nbytes(), adopt(host, device_), &device_allocator,
+    c10::Storage storage(c10::Storage::use_byte_size_t(), host.nbytes(), adopt(host, device_),
+                         &device_allocator,
                          /*resizable=*/true);
     kernel_.bytes += distinct_bytes(result);
     return aliases_.emplace_back(laid_over(std::move(storage), result), result).first;
@@ -139,7 +146,8 @@ inline void launch_foreach(const c10::OperatorHandle& op, c10::Stack* stack) {
   std::unordered_set<c10::Device> devices;
   for (const auto& value : torch::jit::last(*stack, op.schema().arguments().size()))
     for_each_tensor(value, [&](const Tensor& tensor) { devices.insert(tensor.device()); });
-  devices.size() == 1 ? launch(op, stack) : op.callBoxedForDispatchKey(c10::DispatchKey::CPU, *stack);
+  devices.size() == 1 ? launch(op, stack)
+                      : op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
 }
 
 }  // namespace simulated

@@ -76,7 +76,8 @@ const char* simulated_fail(const char* error, const char* cause) {
 
 void simulated_recover() {
   has_failed = false;
-  for (int index = 0; index < gpu_count; index++) Generator::of(default_generator(index)).is_left_capturing = false;
+  for (int index = 0; index < gpu_count; index++)
+    Generator::of(default_generator(index)).is_left_capturing = false;
 }
 
 bool simulated_is_capturing() {

@@ -144,7 +144,9 @@ struct DeviceAllocator final : c10::Allocator {
     return Allocation::pointer(std::move(allocation), host);
   }
 
-  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
 };
 
 inline auto& device_allocator = *new DeviceAllocator;
@@ -159,7 +161,9 @@ class PinnedAllocator final : public c10::Allocator {
     return {host->mutable_data(), host, destroy, c10::kCPU};
   }
 
-  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
 
   static bool holds(const void* pointer) {
     Lock lock(state_mutex);

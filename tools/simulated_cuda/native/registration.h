@@ -31,7 +31,9 @@ struct CUDAHooks final : CUDAHooksInterface {
   bool isPinnedPtr(const void* data) const override { return simulated::PinnedAllocator::holds(data); }
   Allocator* getPinnedMemoryAllocator() const override { return &simulated::pinned_allocator; }
   Allocator* getCUDADeviceAllocator() const override { return &simulated::device_allocator; }
-  const Generator& getDefaultGenerator(DeviceIndex index) const override { return simulated::default_generator(index); }
+  const Generator& getDefaultGenerator(DeviceIndex index) const override {
+    return simulated::default_generator(index);
+  }
   // Without `override`, because older torch does not have these three.
   bool isBuilt() const { return true; }
   bool isAvailable() const { return true; }
@@ -45,7 +47,8 @@ REGISTER_CUDA_HOOKS(CUDAHooks);
 namespace simulated {
 
 inline torch::Library& cuda_operators() {
-  static auto& library = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, __FILE__, __LINE__);
+  static auto& library =
+      *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, __FILE__, __LINE__);
   return library;
 }
 
@@ -53,14 +56,16 @@ inline torch::Library& cuda_operators() {
 template <auto run = launch>
 void make_kernel(const c10::OperatorHandle& op) {
   if (!op.hasKernelForDispatchKey(c10::DispatchKey::CUDA))
-    cuda_operators().impl(c10::toString(op.operator_name()).c_str(), torch::CppFunction::makeFromBoxedFunction<run>());
+    cuda_operators().impl(c10::toString(op.operator_name()).c_str(),
+                          torch::CppFunction::makeFromBoxedFunction<run>());
 }
 
 // The CPU's kernel would draw from the host's generator.
 inline std::tuple<Tensor, Tensor> dropout(const Tensor& input, double p, optional<bool> train) {
-  static const auto fused = c10::Dispatcher::singleton()
-                                .findSchemaOrThrow("aten::_fused_dropout", "")
-                                .typed<std::tuple<Tensor, Tensor>(const Tensor&, double, optional<at::Generator>)>();
+  static const auto fused =
+      c10::Dispatcher::singleton()
+          .findSchemaOrThrow("aten::_fused_dropout", "")
+          .typed<std::tuple<Tensor, Tensor>(const Tensor&, double, optional<at::Generator>)>();
   return fused.call(input, train.value_or(true) ? 1 - p : 1, std::nullopt);
 }
 
@@ -99,7 +104,8 @@ inline void register_operators() {
   auto* others = new torch::Library(torch::Library::IMPL, "_", c10::DispatchKey::CUDA, __FILE__, __LINE__);
   others->fallback(torch::CppFunction::makeFromBoxedFunction<launch>());
 
-  auto* own = new torch::Library(torch::Library::FRAGMENT, "simulated_cuda", std::nullopt, __FILE__, __LINE__);
+  auto* own =
+      new torch::Library(torch::Library::FRAGMENT, "simulated_cuda", std::nullopt, __FILE__, __LINE__);
   own->def("default_generator", [](int64_t index) { return default_generator(index); });
 }
 

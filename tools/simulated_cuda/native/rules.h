@@ -68,10 +68,16 @@ inline bool indexing_syncs(const std::string& name, const Arguments& arguments) 
 
 // Whether the host needs a value, or the shape of the result, from the device.
 inline bool syncs(const c10::FunctionSchema& schema, const Arguments& arguments) {
-  static const std::set<std::string> always = {
-      "aten::_local_scalar_dense", "aten::equal",    "aten::nonzero",    "aten::masked_select",
-      "aten::_unique",             "aten::_unique2", "aten::unique_dim", "aten::unique_consecutive",
-      "aten::unique_dim_consecutive", "aten::bincount"};
+  static const std::set<std::string> always = {"aten::_local_scalar_dense",
+                                               "aten::equal",
+                                               "aten::nonzero",
+                                               "aten::masked_select",
+                                               "aten::_unique",
+                                               "aten::_unique2",
+                                               "aten::unique_dim",
+                                               "aten::unique_consecutive",
+                                               "aten::unique_dim_consecutive",
+                                               "aten::bincount"};
   const auto& name = schema.name();
   if (is_advanced_indexing(name)) return indexing_syncs(name, arguments);
   if (name == "aten::repeat_interleave") return arguments.back().isNone();  // output_size

@@ -71,7 +71,9 @@ struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
     return std::chrono::duration<double, std::milli>(elapsed).count();
   }
 
-  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
+  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
+    delete static_cast<Event*>(event);
+  }
   bool queryEvent(void*) const override { return true; }
   bool queryStream(const c10::Stream&) const override { return true; }
 

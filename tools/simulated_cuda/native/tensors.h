@@ -42,8 +42,8 @@ inline Tensor empty_strided(IntArrayRef sizes, IntArrayRef strides, optional<c10
 
 inline void grow_to_fit(const Tensor& tensor) {
   const auto& storage = tensor.storage();
-  size_t bytes =
-      at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  size_t bytes = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                                  tensor.storage_offset());
   if (!tensor.numel() || bytes <= storage.nbytes()) return;
   c10::DeviceGuard guard(tensor.device());
   auto larger = device_allocator.allocate(bytes);
