@@ -117,3 +117,8 @@ def test_a_matmul_adds_into_float32_and_a_histogram_takes_integers():
     torch.addmm(total, halves, halves, out_dtype=torch.float32, out=total)
     assert total.item() == 1000.25
     assert torch.histc(torch.tensor([0, 2, 2], device="cuda"), 3, 0, 2).tolist() == [1, 0, 2]
+
+
+@H100
+def test_a_compiled_function_runs_without_inductor():
+    assert_as_on_the_host(torch.compile(lambda x: torch.sin(x) * 2, fullgraph=True), (4,))

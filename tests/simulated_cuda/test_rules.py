@@ -228,3 +228,16 @@ def test_data_parallel_splits_a_batch_between_the_gpus():
     layer.register_forward_pre_hook(lambda _, inputs: seen.add((inputs[0].device.index, len(inputs[0]))))
     torch.nn.DataParallel(layer)(ones(5, 2)).sum().backward()
     assert seen == {(0, 3), (1, 2)} and layer.weight.grad.tolist() == [[5, 5]]
+
+
+def test_events_order_streams_and_measure_time():
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    side = torch.cuda.Stream()
+    start.record()
+    with torch.cuda.stream(side):
+        assert torch.cuda.current_stream() == side != torch.cuda.default_stream()
+        end.record()
+    torch.cuda.current_stream().wait_event(end)
+    assert start.elapsed_time(end) > 0
+    with pytest.raises(ValueError, match="enable_timing"):
+        start.elapsed_time(side.record_event())

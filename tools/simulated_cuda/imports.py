@@ -26,6 +26,7 @@ def _torch(module: ModuleType, execute: Execute) -> None:
     if settings.gpus:
         _own("operators").register()
         _own("bindings.storages").install()
+        _own("compiling").install()
 
 
 def _torch_cuda(module: ModuleType, execute: Execute) -> None:

@@ -64,7 +64,7 @@ BINDINGS = {
     "_cuda_getDevice": lambda: native.get_device(),
     "_cuda_setDevice": lambda index: native.set_device(index),
     "_cuda_exchangeDevice": _exchange_device,
-    "_cuda_maybeExchangeDevice": _exchange_device,
+    "_cuda_maybeExchangeDevice": lambda index: _exchange_device(index),  # Dynamo needs two functions
     "_cuda_hasPrimaryContext": lambda index: bool(_initialized_in),
     "_cuda_canDeviceAccessPeer": lambda index, peer: index != peer,
     "_cuda_getArchFlags": lambda: f"sm_{native.settings.major}{native.settings.minor}",

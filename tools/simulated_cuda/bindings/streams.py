@@ -1,5 +1,6 @@
 """Streams and events, over torch's generic ones, which call native/streams.h."""
 
+import time
 from typing import Any
 
 import torch
@@ -20,9 +21,24 @@ class Stream(torch._C.Stream):
 
 
 class Event(torch._C.Event):
+    _is_timed: bool
+    _moment: float | None
+
     def __new__(cls, enable_timing: bool = False, **_: bool) -> "Event":
         make: Any = super().__new__
-        return make(cls, "cuda", enable_timing=enable_timing)
+        event = make(cls, "cuda", enable_timing=enable_timing)
+        event._is_timed, event._moment = enable_timing, None
+        return event
+
+    def record(self, stream: torch.Stream | None = None) -> None:
+        super().record(stream)
+        self._moment = time.perf_counter() if self._is_timed else None
+
+    def elapsed_time(self, end: Any) -> float:
+        """In milliseconds. torch's own method refuses a subclass."""
+        if self._moment is None or end._moment is None:
+            raise ValueError("Both events must be created with enable_timing=True, and recorded.")
+        return (end._moment - self._moment) * 1000
 
     @property
     def cuda_event(self) -> int:
