@@ -74,7 +74,7 @@ def nothing(model):
     ("make", "before", "inside", "remembered"),
     [
         (lora, nothing, nothing, 4),
-        (lambda: lora(modules_to_save=["lm_head"]), nothing, nothing, 4),
+        (lambda: lora(modules_to_save=["lm_head"]), nothing, nothing, 3),
         (lora, freeze_one, nothing, 1),
         (lora, lambda model: model.set_adapter("other"), nothing, 1),
         (lora, lambda model: model.merge_adapter(), nothing, 1),

@@ -81,7 +81,7 @@ def test_what_only_the_reference_gains_is_not_listed_as_on(capsys):
         train(Case("dpo", steps=1, options=options), patched=True)
     first, last = said(capsys)[-2:]
     assert " On: " not in first and "Partly on: packing, the tiled head" in first
-    assert "(2 of 4 calls; for the others, the model is compiled" in first
+    assert "(2 of 4 calls; the others: the model is compiled" in first
     assert "torch_compile" in first and "torch_compile" in last
 
 

@@ -35,7 +35,7 @@ def first(trainer: Trainer, spec: TrainerSpec, totals: Totals, notes: list[str])
     features += [Feature(name, 0, 1, culprit) for name, culprit in voided.items()]
     on = [feature.name for feature in features if 0 < feature.used == feature.calls]
     partly = [
-        (name, f"{used:,} of {calls:,} calls; for the others, {reason}")
+        (name, f"{used:,} of {calls:,} calls; the others: {reason}")
         for name, used, calls, reason in features
         if 0 < used < calls
     ]
@@ -54,7 +54,7 @@ def last(spec: TrainerSpec, totals: Totals) -> str:
     if not (counts["packed"] or counts["rows"]):
         return f"{spec.title} is done. No model call took the fast path ({_why_not(spec.name)})."
     calls = figures.calls(totals, spec.name)
-    others = f" (for the others, {_why_not(spec.name)})" if counts["packed"] < calls else ""
+    others = f" (the others: {_why_not(spec.name)})" if counts["packed"] < calls else ""
     parts = [f"{counts['packed']:,} of {calls:,} model calls took the fast path{others}"]
     if padded := counts["padded tokens"]:
         computed = f"{counts['computed tokens']:,} tokens were computed in place of {padded:,}"
@@ -113,7 +113,8 @@ def _other_generator(trainer: Trainer, args: OnlineArgs) -> str | None:
 
 def _why_not(patch: str) -> str:
     if outcomes.is_applied(patch):
-        return _reason(patch, "tier: ") or "see regraft.report()"
+        culprits = [found[1] for found in map(_VOIDED.match, list(notices.notes[patch])) if found]
+        return _reason(patch, "tier: ") or next(reversed(culprits), "see regraft.report()")
     return f"the patch {patch} is {outcomes.outcomes.get(patch, ('not applied',))[0]}"
 
 
