@@ -4,6 +4,7 @@ The device must exist before torch is imported. So the marked tests run in a sec
 description of a device, and their reports are passed on as if they had run here.
 """
 
+import importlib.util
 import json
 import os
 import shutil
@@ -37,10 +38,12 @@ def why_there_is_no_device():
         return "the simulated CUDA device needs Linux"
     if not shutil.which("g++"):
         return "the simulated CUDA device needs g++"
-    torch = pytest.importorskip("torch")
-    if torch.version.cuda or torch.version.hip:
-        return "the simulated CUDA device needs a CPU build of torch"
-    return None
+    if importlib.util.find_spec("torch"):
+        from torch import version
+
+        if not version.cuda and not version.hip:
+            return None
+    return "the simulated CUDA device needs a CPU build of torch"
 
 
 def pytest_runtest_setup(item):
@@ -50,7 +53,7 @@ def pytest_runtest_setup(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_protocol(item, nextitem):
-    if _device(item) is None or item.config.getoption("gpu_reports", None) or not _can_start():
+    if _device(item) is None or item.config.getoption("gpu_reports", None) or why_there_is_no_device():
         return None
     if _REPORTS not in item.stash:
         _run_on_device([other for other in item.session.items if _device(other) == _device(item)])
@@ -67,11 +70,10 @@ def pytest_runtest_protocol(item, nextitem):
     return True
 
 
-def _can_start():
-    try:
-        return why_there_is_no_device() is None
-    except pytest.skip.Exception:
-        return False
+def pytest_terminal_summary(terminalreporter):
+    skipped = [report for report in terminalreporter.stats.get("skipped", []) if "gpu" in report.keywords]
+    if skipped and (reason := why_there_is_no_device()):
+        terminalreporter.write_line(f"{len(skipped)} tests of CUDA code were skipped: {reason}", yellow=True)
 
 
 def _device(item):

@@ -112,7 +112,7 @@ def test_processes_that_start_together_compile_once(tmp_path):
                 "Exit status 7",
             ],
         ),
-        (False, ["4 skipped", "needs g++"]),
+        (False, ["4 skipped", "4 tests of CUDA code were skipped: the simulated CUDA device needs g++"]),
     ],
 )
 def test_the_marker_passes_on_each_outcome(has_compiler, lines, tmp_path):

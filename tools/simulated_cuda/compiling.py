@@ -1,4 +1,4 @@
-"""Inductor's code for CUDA cannot run here, so `torch.compile` runs its traced graphs operator by operator."""
+"""Inductor's code for CUDA cannot run here, so `torch.compile` runs what it traces operator by operator."""
 
 from typing import Any
 

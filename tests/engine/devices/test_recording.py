@@ -88,3 +88,17 @@ def test_a_list_does_not_hold_more_than_its_limit(monkeypatch):
     monkeypatch.setattr(recording, "_MOST_HELD_BYTES", 100)
     with pytest.raises(Unrecordable, match="would hold"):
         recording.record(lambda: torch.ones(26), CPU)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU; test_cuda_graphs.py simulates one")
+def test_a_real_graph_replays_and_a_failed_one_leaves_sampling_alive():
+    buffer = torch.ones(4, 4, device="cuda")
+    recorded, _ = recording.record(lambda: buffer @ buffer, buffer.device)
+    buffer.fill_(2)
+    assert recorded.replay().eq(16).all()
+    recorded.close()
+    with pytest.raises(RuntimeError):
+        recording.record(
+            lambda: torch._C._cuda_isCurrentStreamCapturing() and buffer.sum().item(), buffer.device
+        )
+    assert torch.multinomial(buffer, 1).shape == (4, 1)
