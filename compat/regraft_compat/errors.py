@@ -11,6 +11,10 @@ class Exit(IntEnum):
     BAD_USAGE = 2
     UNDETERMINED = 3
 
+    @property
+    def word(self) -> str:
+        return self.name.capitalize()
+
 
 class BadUsage(Exception):
     """An argument or the configuration is wrong."""

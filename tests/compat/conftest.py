@@ -25,6 +25,7 @@ def index():
 def project(tmp_path, index, monkeypatch):
     project = Project(tmp_path / "app", tmp_path / "cache", index.url)
     monkeypatch.chdir(project.folder)
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
     monkeypatch.setattr(http, "_FIRST_PAUSE_S", 0)
     return project
 

@@ -113,9 +113,10 @@ def test_a_release_that_the_range_allows_is_checked_all_the_same(plain):
     assert (asked.status, asked.json["blocked_at"], asked.json["highest_safe"]) == (1, "2.0", "1.2")
     assert "other releases of lib" in asked.stderr
     assert plain.run("cap", "lib", "--to", "1.2").status == 0
-    assert "2.0, which does not pass; the highest safe version is 1.2" in plain.run("cap", "lib").stderr
+    assert "there is no newer release; 1 old error not counted" in plain.run("cap", "lib").stderr
     assert (
-        "file=code.py,line=2::uses:lib.kept" in plain.run("cap", "lib", "--to", "2.0", form="github").stdout
+        "file=code.py,line=2::lib 2.0: lib.kept"
+        in plain.run("cap", "lib", "--to", "2.0", form="github").stdout
     )
 
 

@@ -48,7 +48,12 @@ NAMED = {
     "index-url": ("requirements.txt", "--index-url URL\nlib", "7.0"),
     "extra-index-url": ("requirements.txt", "--extra-index-url=URL\nlib", "1.0 7.0"),
     "find-links": ("requirements.txt", "--no-index\n-f URL/lib/\nlib", "7.0"),
-    "another file": ("requirements-gpu.txt", "-i URL\nlib", "7.0"),
+    "another file": ("requirements-gpu.txt", "-i URL\nlib", "1.0 7.0"),
+    "uv's strategy": (
+        "uv.toml",
+        "index-strategy = 'unsafe-best-match'\nextra-index-url = ['URL']",
+        "1.0 7.0",
+    ),
     "uv": ("pyproject.toml", UV_INDEX, "7.0"),
     "uv's default": ("pyproject.toml", UV_INDEX + "default = true", "7.0"),
     "uv's explicit": ("pyproject.toml", UV_INDEX + "explicit = true", "1.0"),
@@ -159,3 +164,24 @@ def test_a_remote_page_cannot_point_at_local_files(project, index):
     project.write({"lib-2.0-py3-none-any.whl": wheel("lib", "2.0", LIB)})
     index.publish("lib", "2.0", LIB, url=(project.folder / "lib-2.0-py3-none-any.whl").as_uri())
     assert releases(project) == "1.0"
+
+
+def test_pips_proxy_is_used(project, index, fork, monkeypatch):
+    monkeypatch.setenv("PIP_PROXY", fork.url.removesuffix("/simple"))
+    assert releases(project) == "7.0" and not index.requests
+
+
+@pytest.mark.parametrize(
+    ("files", "variable", "named"),
+    [
+        ({}, "PIP_CONSTRAINT", "PIP_CONSTRAINT"),
+        ({}, "UV_PRERELEASE", "UV_PRERELEASE"),
+        ({"uv.toml": "no-build = true"}, "OTHER", "no-build in "),
+        ({"requirements.txt": "--only-binary=:all:\nlib"}, "OTHER", "--only-binary in "),
+    ],
+)
+def test_a_setting_that_is_not_obeyed_is_named(project, monkeypatch, files, variable, named):
+    project.write(files)
+    monkeypatch.setenv(variable, "1")
+    for command in ("scan .", "check", "cap lib"):
+        assert named in str(project.run(*command.split()).json["not_checked"])

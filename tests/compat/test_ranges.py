@@ -97,6 +97,8 @@ CASES = {
         {"PKG-INFO": "Requires-Dist: lib==1.0; extra == 'a'\nRequires-Dist: lib==1.2; extra == 'b'"},
         "1.0 1.2",
     ),
+    "a side file's floor": (toml(needs("lib<=1.2")) | {"requirements/a.txt": "lib>=1.1"}, "1.0 1.1 1.2"),
+    "a side file's own pin": (toml(needs("lib==1.0")) | {"requirements/a.txt": "lib==2.0"}, "1.0 2.0"),
     "a local build": ({"requirements.txt": "lib==1.1+cu128"}, "1.1"),
     "a pre-release": ({"requirements.txt": "lib==1.3rc1"}, "1.3rc1"),
     "from a pre-release": ({"requirements.txt": "lib>=1.3rc1"}, "1.3rc1 2.0"),
@@ -163,3 +165,33 @@ def test_an_index_that_is_asked_for_needs_no_valid_settings_on_the_machine(proje
     monkeypatch.setenv("PIP_EXTRA_INDEX_URL", "s3://bucket/simple")
     outcome = project.run("scan", "code.py")
     assert outcome.status == 0 and "in a PIP_ or UV_ variable" in outcome.stderr
+
+
+@pytest.mark.parametrize(
+    ("files", "is_left_out"),
+    [
+        (toml(needs("lib>=2"), "requires-python = '>=3.10,<3.12'"), True),
+        (toml(needs("lib>=2"), "requires-python = '>=3.10'"), False),
+        (toml(needs("lib>=2"), "[tool.uv]\nexclude-newer = '2025-06-01'"), True),
+        (
+            toml(
+                needs("lib>=2"), "[tool.uv]\nexclude-newer = '2025-06-01'\nexclude-newer-package.lib = false"
+            ),
+            False,
+        ),
+        (toml(needs("lib>=2"), "[tool.uv]\nexclude-newer = '1 week'"), False),
+        (toml(needs("lib>=2", "numbers<2")), True),
+        (toml(needs("lib>=2", "numbers<2"), "[tool.uv]\noverride-dependencies = ['numbers<2']"), False),
+        (toml(needs("lib>=2"), EXTRAS, "a = ['numbers<2']"), False),
+        (toml(needs("lib>=2", "peft")), True),
+    ],
+)
+def test_a_release_that_can_never_be_installed_is_left_out(project, index, files, is_left_out):
+    index.publish("lib", "3.0", {"lib/__init__.py": ""}, ["numbers>=2"], day="2026-01-01", python=">=3.12")
+    index.publish("peft", "0.20", {"peft/__init__.py": ""}, ["lib<3"])
+    index.publish("numbers", "1.0", {"numbers.py": ""})
+    index.publish("numbers", "2.0", {"numbers.py": ""})
+    project.write(files)
+    for outcome in (project.run("scan", "code.py"), project.run("check")):
+        assert outcome.status == (not is_left_out)
+        assert ("lib 3.0, which the project cannot install" in outcome.stderr) == is_left_out

@@ -57,11 +57,11 @@ def test_a_hook_that_trl_adds_is_unknown(edited):
     assert "+        self.model.lm_head.weight.register_hook(torch.sign)" in result["message"]
 
 
-def test_an_attribute_that_is_renamed_in_one_place_is_broken(edited):
+def test_an_attribute_that_is_renamed_in_one_place_is_a_guess(edited):
     outcome = edited((DPO, "self.ref_model = None", "self.reference = (\n    None)"))
-    [result] = outcome.with_status("broken")
-    assert (outcome.status, result["pin"]) == (1, "savings:attributes")
-    assert result["message"].startswith("ref_model, which regraft reads, is now reference in trl.DPOTrainer")
+    [result] = [each for each in outcome.with_status("unknown") if each["pin"] == "savings:attributes"]
+    assert outcome.status == 3
+    assert result["message"].startswith("ref_model, which regraft reads, may now be reference in trl.DPO")
 
 
 @pytest.mark.parametrize("version", ["0.18.2", "1.0.0", "1.14.2", "1.20.0"])

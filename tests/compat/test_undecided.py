@@ -33,7 +33,7 @@ def test_history_does_not_call_absent_what_it_could_not_determine(project, index
     index.publish("lib", "1.0", {"lib/__init__.py": "class T: ..."})
     index.publish("lib", "2.0", {"lib/__init__.py": "from other import Base\nclass T(Base): ..."})
     project.require("lib", config=upstream.TRACKED)
-    open_question = "whether lib.T.go is in lib 2.0 could not be determined"
+    open_question = "whether lib.T.go is in lib 2.0 could not be determined."
     assert (
         project.run("history", "lib.T.go").stderr.strip()
         == f"lib.T.go was not found in lib 1.0; {open_question}"

@@ -1,20 +1,34 @@
 """What a use of one package needs from the releases of another."""
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 
 from regraft.core.caps import within
-from regraft_compat.claims.companions import ImportedBy
+from regraft_compat.claims.companions import Companion, ImportedBy
 from regraft_compat.claims.evaluation import Claim, Evaluator, Verdicts
 from regraft_compat.claims.inheritance import ForeignBase, Heritage
-from regraft_compat.claims.names import Exists, Keyword
+from regraft_compat.claims.names import Call, Exists, Keyword
 from regraft_compat.claims.options import Option
 from regraft_compat.claims.overrides import Override
 from regraft_compat.claims.strings import Accepts
 from regraft_compat.errors import Unavailable
-from regraft_compat.scanning.guards import Atom, Guard, VersionTest, atoms, both, substitute
+from regraft_compat.scanning.guards import (
+    Atom,
+    Guard,
+    Required,
+    VersionTest,
+    atoms,
+    both,
+    either,
+    negate,
+    substitute,
+)
 from regraft_compat.scanning.values import Use
+from regraft_compat.sources.catalog import Catalog
 from regraft_compat.sources.files import Release
+from regraft_compat.versions import ceiling
 
 # Following every import of a large package would mean reading most of it, in each release.
 COMPANIONS = {"trl": ("transformers", "peft", "accelerate"), "peft": ("transformers", "accelerate")}
@@ -24,11 +38,32 @@ def with_companions(
     evaluator: Evaluator, uses: Sequence[Use], declared: Collection[str], chosen: Collection[str] = ()
 ) -> list[Use]:
     """`chosen` are the packages under check, if not all that the project uses or declares."""
+    uses = _with_checks_lifted(evaluator.catalog, uses)
     used = {evaluator.package_of(use.claim) for use in uses}
     involved = used.union(declared, chosen).intersection(evaluator.catalog.packages)
     checked = set(chosen) or involved
     unchecked = involved - (used & checked)
-    return [*uses, *_inherited(evaluator, uses, checked), *_imported(evaluator, uses, unchecked, checked)]
+    return [*uses, *_inherited(evaluator, uses, checked), *_imported(uses, unchecked, checked)]
+
+
+def _with_checks_lifted(catalog: Catalog, uses: Sequence[Use]) -> list[Use]:
+    """A check that passes at the cap would rise with it, so it hides nothing above the cap."""
+
+    @cache
+    def plain(atom: Atom) -> Guard:
+        if not isinstance(atom, Required):
+            return atom
+        package = catalog.packages[catalog.by_module[atom.module].name]
+        with suppress(Unavailable):
+            cap = ceiling(package.supported)
+            if cap and not atom.is_declared and atom.holds(catalog.supported(package.name)[-1].version):
+                return either(atom.test, negate(VersionTest(atom.module, "", cap)))
+        return atom.test
+
+    checked = {
+        guard for guard in {use.guard for use in uses} if any(isinstance(a, Required) for a in atoms(guard))
+    }
+    return [replace(use, guard=substitute(use.guard, plain)) if use.guard in checked else use for use in uses]
 
 
 def _inherited(evaluator: Evaluator, uses: Sequence[Use], companions: Collection[str]) -> list[Use]:
@@ -80,7 +115,7 @@ def _ends(evaluator: Evaluator, name: str) -> list[Release]:
     """The oldest and the newest release that the project allows."""
     package = evaluator.catalog.packages[name]
     try:
-        releases = [r for r in evaluator.catalog.stable(name) if within(r.version, package.supported)]
+        releases = evaluator.catalog.supported(name)
     except Unavailable as error:
         evaluator.catalog.warn(f"{error}; what {name} inherits from other packages is not checked")
         return []
@@ -115,18 +150,32 @@ def _moved_to(base: ForeignBase, use: Use, release: Release, verdicts: Verdicts)
             )
 
 
-def _imported(
-    evaluator: Evaluator, uses: Sequence[Use], importers: Collection[str], companions: Collection[str]
-) -> Iterator[Use]:
-    """What trl and peft import from a package under check, where they are not under check themselves."""
+def _importers(uses: Sequence[Use], with_peft: bool) -> Iterator[tuple[str, Use, tuple[str, ...]]]:
+    """Each name whose loading or calling imports from other packages, with a use of it and those packages."""
     first: dict[str, Use] = {}
     for use in uses:
         if use.role == "import" and use.guard is True and use.claim.module in COMPANIONS:
             # All of peft loads with any of it. TRL loads what a name needs, and peft if it is installed.
-            first.setdefault("peft", use)
+            first.setdefault("peft" if with_peft else "", use)
             first.setdefault("peft" if use.claim.module == "peft" else use.claim.symbol, use)
-    for symbol, use in first.items():
-        if (importer := symbol.partition(".")[0]) in importers:
-            for companion in filter(companions.__contains__, COMPANIONS[importer]):
-                module = evaluator.catalog.packages[companion].module
-                yield replace(use, claim=ImportedBy(module, importer=symbol))
+        elif isinstance(use.claim, Call) and use.claim.module == "transformers":
+            yield use.claim.symbol, use, ("peft",)
+    yield from (
+        (symbol, use, COMPANIONS[symbol.partition(".")[0]]) for symbol, use in first.items() if symbol
+    )
+
+
+def imports_of(uses: Sequence[Use], involved: Collection[str]) -> Iterator[Use]:
+    """What each release of a package imports from the others that the project uses or declares."""
+    for symbol, use, sources in _importers(uses, with_peft=False):
+        yield from (
+            replace(use, claim=Companion(symbol, companion=name)) for name in sources if name in involved
+        )
+
+
+def _imported(uses: Sequence[Use], importers: Collection[str], companions: Collection[str]) -> Iterator[Use]:
+    """The same from the other side, where the importers are not under check themselves."""
+    for symbol, use, sources in _importers(uses, with_peft=True):
+        if symbol.partition(".")[0] in importers:
+            claims = (ImportedBy(name, importer=symbol) for name in sources if name in companions)
+            yield from (replace(use, claim=claim) for claim in claims)

@@ -7,17 +7,17 @@ from itertools import groupby, takewhile
 
 from regraft.core.caps import within
 from regraft_compat import versions
-from regraft_compat.checks import diffs, resolvable, runs, training
-from regraft_compat.checks.check import Result, supported_and_newer
+from regraft_compat.checks import diffs, installable, runs, training
+from regraft_compat.checks.check import Result
 from regraft_compat.checks.evidence import Evidence, gather
 from regraft_compat.checks.findings import Finding
 from regraft_compat.checks.runs import Attempt, Runner, Tests
 from regraft_compat.claims.evaluation import Evaluator
 from regraft_compat.errors import BadUsage, Exit, Unavailable
+from regraft_compat.kinds import Kind
 from regraft_compat.project import bounds
 from regraft_compat.project.config import Config, with_regrafts_pins
 from regraft_compat.project.editing import CannotEdit
-from regraft_compat.scanning.values import Location
 from regraft_compat.sources.files import Release
 
 
@@ -26,12 +26,13 @@ class CapReport:
     package: str
     cap: str  # the upper bound as the project declares it; empty if it has none
     current: str  # the newest release that it admits
-    highest_safe: str | None  # all from the cap to this one pass; or if the cap fails, the newest that does
+    highest_safe: str | None  # up to this one, no release breaks what works at the cap
     highest_trained: str  # ... and has a passing training result, and can be installed
     asked: str | None = None
     blocked_at: str | None = None
-    blockers: list[Result] = field(default_factory=list)
-    broken_now: list[Result] = field(default_factory=list)  # in the current release
+    blockers: list[Result] = field(default_factory=list)  # there, or in any release up to the one asked about
+    later: list[Result] = field(default_factory=list)  # in the releases after that
+    broken_now: list[Result] = field(default_factory=list)  # old errors, which block nothing
     changes: list[Finding] = field(default_factory=list)
     untrained: list[str] = field(default_factory=list)
     stale: list[str] = field(default_factory=list)
@@ -45,7 +46,7 @@ class CapReport:
     written_floor: str | None = None
     edited: list[str] = field(default_factory=list)
     refusal: str | None = None  # why --write left the cap alone
-    places: dict[str, Location] = field(default_factory=dict)  # where each use that blocks is
+    listed: list[str] = field(default_factory=list)  # every release that was looked at
     exit: Exit = Exit.HOLDS
     warnings: list[str] = field(default_factory=list)
 
@@ -89,9 +90,7 @@ class _Search:
             raise BadUsage("--to takes a release on the index; `check --against` takes a folder or a git ref")
         if not self.target and name in self.catalog.index.stale:
             raise Unavailable(f"new releases cannot be looked for: {self.catalog.index.stale[name]}")
-        self.path = [
-            r for r in supported_and_newer(self.catalog, name) if not bound or r.order > self.current.order
-        ]
+        self.path = [r for r in self.catalog.from_floor(name) if not bound or r.order > self.current.order]
         if target := self.target:
             earlier = [release for release in self.path if bound and release.order < target.order]
             self.path = [*earlier, target]
@@ -117,7 +116,13 @@ class _Search:
             )
             self.older = self.catalog.tracked(self.name, str(since))
             self.older = [release for release in self.older if release.order <= self.current.order]
-        releases = [*self.path, *self.older]
+        # An error in a release that is allowed already is old only if the range's first release has it too.
+        allowed = self.catalog.supported(self.name) if self.target and not self.rises else [self.current]
+        self.first = min(allowed[0], self.before, key=lambda release: release.order)
+        releases = sorted(
+            {*self.path, *self.older, self.first, self.before}, key=lambda release: release.order
+        )
+        self.report.listed = [release.version for release in releases]
         self.evidence: Evidence = gather(self.config, self.evaluator, self.before, releases)
         if self.evidence.is_empty and tested:
             self.report.unchecked.append(f"the source: it uses nothing of {self.name} that can be followed")
@@ -134,32 +139,42 @@ class _Search:
     def find_cap(self) -> None:
         report, path = self.report, self.path
         start = self.current if self.rises else None
+        old, errors = {}, self.evidence.errors
+        if not report.cap and not self.target:  # those of the release that has the fewest
+            old = min(map(errors, path if versions.bottom(self.window) else path[::-1]), key=len)
+        elif self.rises or self.first in self.catalog.supported(self.name)[: self.first != self.target]:
+            old = {key: each for key, each in errors(self.before).items() if key in errors(self.first)}
+        self.evidence.old, report.broken_now = {*old}, [*old.values()]
         if not report.cap and not self.target:
             path, start = self._for_first_cap()
         ran = self.runner.passing(path[1:] if start in path else path, start) if self.runner else path
         self.safe = list(takewhile(lambda r: (r in ran or r == start) and not self._problems(r), path))
         if blocked := path[len(self.safe) :]:
             report.blocked_at, report.blockers = blocked[0].version, self._problems(blocked[0])
-        if self.rises:
-            report.broken_now = [r for r in self.evidence.against(self.current) if r.version or not blocked]
-            if (
-                self.runner and not path and not self.runner.passes(self.current)
-            ):  # there is nothing newer to try
-                report.broken_now += self._failed_run(self.current)
-        if self.safe:
-            report.highest_safe = self.safe[-1].version
+            further = [result for release in blocked[1:] for result in self._problems(release)]
+            seen = {(result.pin, result.places) for result in report.blockers}
+            for result in further:
+                is_now = self.target or (result.pin, result.places) in seen
+                (report.blockers if is_now else report.later).append(result)
+        if self.rises and not path:  # there is nothing newer to try
+            report.broken_now += self.evidence.against(self.current)
+            report.broken_now += (
+                self._failed_run(self.current) if self.runner and not self.runner.passes(self.current) else []
+            )
+        if any(result.pin == "run" for result in report.broken_now):
+            return
+        if self.safe or self.rises:
+            report.highest_safe = (self.safe or [self.current])[-1].version
         elif report.cap:
-            failures = report.broken_now if self.rises else report.blockers
-            is_broken = any(result.status == "broken" for result in failures)
-            report.highest_safe = self._newest_below() if is_broken or not self.rises else report.current
+            report.highest_safe = self._newest_below()
 
     def _newest_below(self) -> str | None:
-        """The release to go back to, when the one at the cap or the one asked about does not pass."""
-        failing = self.current if self.rises else self.path[-1]
-        lower = [r for r in supported_and_newer(self.catalog, self.name) if r.order < failing.order]
+        """The release to go back to, when the one asked about does not pass."""
+        lower = [r for r in self.catalog.from_floor(self.name) if r.order < self.path[-1].order]
         if self.runner or not lower:  # source alone cannot speak for a command
             return None
         evidence = gather(self.config, self.evaluator, self.before, lower)
+        evidence.old = self.evidence.old
         return next((release.version for release in reversed(lower) if not evidence.against(release)), None)
 
     def _for_first_cap(self) -> tuple[list[Release], Release | None]:
@@ -192,9 +207,11 @@ class _Search:
 
     def _problems(self, release: Release) -> list[Result]:
         found = self.evidence.against(release) + self._failed_run(release)
+        if self.runner:  # the command decides what the source cannot
+            found = [result for result in found if result.kind != Kind.UNKNOWN]
         if not any(result.fault for result in found):
             version = min(self.current, release, key=lambda each: each.order).version
-            if lost := resolvable.lost_pythons(self.config, release, self.before, version):
+            if lost := installable.lost_pythons(self.config, release, self.before, version):
                 found.append(Result(self.name, release.version, "requires-python", "broken", lost))
         return found
 
@@ -226,8 +243,7 @@ class _Search:
             report.diffs = diffs.between(
                 self.config, self.evaluator, self.evidence.scanned.judged, since, shown
             )
-        report.unchecked += self._unchecked()
-        report.places = self.evidence.places
+        report.unchecked += self._unchecked() + self.evidence.scanned.left_out
         doubts = report.blockers or ([] if safe else report.broken_now)
         if doubts and all(result.status == "unknown" for result in doubts):
             report.exit = Exit.UNDETERMINED
@@ -236,7 +252,7 @@ class _Search:
 
     def _conflict(self, release: Release) -> str | None:
         version = min(self.current, release, key=lambda each: each.order).version
-        return resolvable.conflict(self.config, self.catalog, release, version)
+        return installable.conflict(self.config, self.catalog, release, version)
 
     def _installable(self, releases: Sequence[Release]) -> str | None:
         return next((release.version for release in reversed(releases) if not self._conflict(release)), None)
@@ -262,8 +278,12 @@ class _Search:
         notes += [f"{what} ({count})" for what, count in counts.items() if count]
         if not self.config.scan:
             notes.append("the source, since `scan` is empty")
-        needed = resolvable.needed_python(self.safe[-1]) if self.safe else ""
-        if needed and not self.config.declarations.python and needed != resolvable.needed_python(self.before):
+        needed = installable.needed_python(self.safe[-1]) if self.safe else ""
+        if (
+            needed
+            and not self.config.declarations.python
+            and needed != installable.needed_python(self.before)
+        ):
             notes.append(f"Python: {self.safe[-1]} requires {needed}, and the project states no range")
         return notes
 

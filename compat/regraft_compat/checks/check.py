@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from regraft.core.caps import within
-from regraft_compat.checks import across, own_usage, upcoming, usage
+from regraft_compat.checks import across, installable, own_usage, upcoming, usage
 from regraft_compat.checks.recipes import with_recipes
 from regraft_compat.checks.suppressions.known import implied_known
 from regraft_compat.claims import moves
@@ -16,10 +16,12 @@ from regraft_compat.claims.pins import KnownBreak, Pin, Status, label
 from regraft_compat.errors import BadUsage, Exit, Unavailable, nearest_hint
 from regraft_compat.kinds import Kind
 from regraft_compat.project.config import Config
-from regraft_compat.scanning.project import Usage, scan_source
+from regraft_compat.scanning.inventory import Usage
+from regraft_compat.scanning.project import scan_source
+from regraft_compat.scanning.values import Location
 from regraft_compat.sources.catalog import Catalog
 from regraft_compat.sources.files import Release
-from regraft_compat.versions import ceiling, floor
+from regraft_compat.versions import ceiling
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,10 +34,18 @@ class Result:
     group: str = "pins"
     why: str = ""
     above_cap: bool = False
-    fault: bool = False  # it is unknown because something could not be fetched or read
+    kind: Kind = Kind.NONE
+    subject: str = ""  # the name that it is about
+    places: tuple[Location, ...] = ()  # of the uses that fail
+
+    @property
+    def fault(self) -> bool:
+        """It is unknown because something could not be fetched or read."""
+        return self.kind == Kind.FAULT
 
     def is_warning(self, strict: bool) -> bool:
-        return self.status in ("broken", "unknown") and self.above_cap and not (strict or self.fault)
+        is_soft = (self.above_cap and not self.fault) or self.kind.is_guess
+        return self.status in ("broken", "unknown") and is_soft and not strict
 
 
 @dataclass
@@ -74,6 +84,7 @@ def check(
         raise BadUsage(f"the project at {config.root} has no pins, and its source uses no tracked package")
     catalog.prefetch(named or pinned)
     whole = packages or (() if against else pinned)
+    installable.narrow(config, catalog, whole)
     lookups = [(name, _every_release(catalog, name, strict)) for name in whole]
     lookups += [(name, _one_release(catalog, name, place)) for name, place in against]
     listed = upcoming.listed(config, named or pinned, required=branches)
@@ -98,12 +109,12 @@ def check(
         f"files or commands that a scan skips ({len(source.skipped)})": source.skipped,
         "what the code does when it runs": True,
     }
-    report.unchecked = [what for what, applies in unchecked.items() if applies]
+    report.unchecked = catalog.left_out + [what for what, applies in unchecked.items() if applies]
     return report
 
 
 def _every_release(catalog: Catalog, name: str, strict: bool) -> Iterator[Release]:
-    yield from supported_and_newer(catalog, name)
+    yield from catalog.from_floor(name)
     if strict and name in catalog.index.stale:
         raise Unavailable(f"new releases cannot be looked for: {catalog.index.stale[name]}")
 
@@ -122,27 +133,24 @@ def _look_up(
             for release in found:
                 releases.append(release)
         except Unavailable as error:
-            failures.append(Result(name, "", "releases", "unknown", str(error), "releases", fault=True))
+            failures.append(Result(name, "", "releases", "unknown", str(error), "releases", kind=Kind.FAULT))
     order = list(config.packages)
     return sorted(dict.fromkeys(releases), key=lambda r: (order.index(r.package), r.order)), failures
 
 
 def scan_project(config: Config) -> Usage:
-    return scan_source(config.scan, [p.module for p in config.packages.values()], config.root, config.exclude)
+    return scan_source(
+        config.scan,
+        [p.module for p in config.packages.values()],
+        config.root,
+        config.exclude,
+        config.requires,
+    )
 
 
 def pinned_packages(config: Config, source: Usage) -> list[str]:
     modules = {pin.forms[0].module for pin in config.pins} | {use.claim.module for use in source.uses}
     return [name for name, package in config.packages.items() if package.module in modules]
-
-
-def supported_and_newer(catalog: Catalog, name: str) -> list[Release]:
-    package = catalog.packages[name]
-    below = floor(package.supported)
-    releases = [r for r in catalog.tracked(name, "0" if ">" in below else None) if within(r.version, below)]
-    if not releases:
-        raise Unavailable(f"the index has no release of {name}{below}")
-    return releases
 
 
 def check_releases(
@@ -169,20 +177,23 @@ def _judge_releases(
     }
     answers = evaluator.ask_all({release: claims[release.package] for release in releases})
     judged = usage.judge(evaluator, uses, answers)
-    derived, undecided = _derived(config, evaluator.catalog, judged, strict)
+    derived, places, undecided = _derived(config, evaluator.catalog, judged, strict)
     rows = _with_new_homes(evaluator, [*_pinned(pins, answers), *derived])
     order, known = {release: place for place, release in enumerate(releases)}, defaultdict(list)
     for entry in [*config.known, *implied_known(config, judged)]:
         known[entry.pin].append(entry)
     results = [
-        _result(release, pin, verdict, known[pin.name], config.packages[release.package].supported)
+        _result(release, pin, verdict, known[pin.name], config, places.get((pin.name, release), []))
         for release, pin, verdict in sorted(rows, key=lambda row: order[row[0]])
     ]
-    unread = [Result("", "", "source", "unknown", problem, "source", fault=True) for problem in source.unread]
+    unread = [
+        Result("", "", "source", "unknown", problem, "source", kind=Kind.FAULT) for problem in source.unread
+    ]
     return results + unread, undecided
 
 
 Row = tuple[Release, Pin, Verdict]
+Places = Mapping[tuple[str, Release], list[Location]]  # by pin
 
 
 def _pinned(pins: Mapping[str, list[Pin]], answers: Mapping[Release, Verdicts]) -> Iterator[Row]:
@@ -195,7 +206,7 @@ def _pinned(pins: Mapping[str, list[Pin]], answers: Mapping[Release, Verdicts]) 
 
 def _derived(
     config: Config, catalog: Catalog, judged: Iterable[usage.Judged], strict: bool
-) -> tuple[list[Row], int]:
+) -> tuple[list[Row], Places, int]:
     """One pin for each thing that the project's source uses. Of its uses, the worst verdict counts.
 
     A use that fails where it may never run is a warning, or if `strict` unknown.
@@ -203,6 +214,7 @@ def _derived(
     undecided: set[str] = set()
     pins: dict[str, Pin] = {}
     worst: dict[tuple[str, Release], Verdict] = {}
+    places: Places = defaultdict(list)
     pinned = {
         pin.forms[0] for pin in config.pins if pin.group == "pins" and len(pin.forms) == 1 and not pin.only
     }
@@ -219,7 +231,13 @@ def _derived(
                 undecided.add(name)
             elif earlier is None or earlier.holds or verdict.holds is False:
                 worst[name, release] = verdict
-    return [(release, pins[name], verdict) for (name, release), verdict in worst.items()], len(undecided)
+                if not verdict.holds:
+                    places[name, release].extend(each.places)
+    return (
+        [(release, pins[name], verdict) for (name, release), verdict in worst.items()],
+        places,
+        len(undecided),
+    )
 
 
 def _with_new_homes(evaluator: Evaluator, rows: list[Row]) -> list[Row]:
@@ -239,7 +257,14 @@ def _with_new_homes(evaluator: Evaluator, rows: list[Row]) -> list[Row]:
     ]
 
 
-def _result(release: Release, pin: Pin, verdict: Verdict, known: list[KnownBreak], supported: str) -> Result:
+def _result(
+    release: Release,
+    pin: Pin,
+    verdict: Verdict,
+    known: list[KnownBreak],
+    config: Config,
+    places: list[Location],
+) -> Result:
     excuses = [f"known break: {entry.reason}" for entry in known if within(release.version, entry.versions)]
     if not within(release.version, pin.window):
         excuses.append(f"outside the pin's window {pin.window}")
@@ -249,18 +274,10 @@ def _result(release: Release, pin: Pin, verdict: Verdict, known: list[KnownBreak
         status, message = "expected", f"{excuses[0]} ({message})"
     elif excuses and status == "ok":
         status, message = "broken", f"it holds here, so this no longer applies and must go: {excuses[0]}"
-    above = not within(release.version, ceiling(supported))
-    return Result(
-        release.package,
-        release.version,
-        pin.name,
-        status,
-        message,
-        pin.group,
-        pin.why,
-        above,
-        verdict.kind == Kind.FAULT,
-    )
+    above = not within(release.version, ceiling(config.packages[release.package].supported))
+    status = "unknown" if status == "broken" and verdict.kind.is_guess else status
+    details = (pin.group, pin.why, above, verdict.kind, verdict.subject, tuple(places))
+    return Result(release.package, release.version, pin.name, status, message, *details)
 
 
 def _refuse_idle_known_breaks(config: Config, results: list[Result]) -> None:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 
-from regraft_compat.checks.allowed import supported
 from regraft_compat.checks.judged import Judged
 from regraft_compat.claims.evaluation import HOLDS, Evaluator, Verdict
 from regraft_compat.claims.names import Call, Default, Defaults
@@ -21,7 +20,7 @@ def changed_defaults(evaluator: Evaluator, judged: list[Judged], against: bool) 
         releases = list(each.verdicts)
         if against:
             try:
-                releases.insert(0, supported(evaluator, releases[0].package)[0])
+                releases.insert(0, evaluator.catalog.supported(releases[0].package)[0])
             except Unavailable as error:
                 evaluator.catalog.warn(f"{error}; defaults are not compared with the supported releases")
         question = Defaults(call.symbol, on_instance=call.on_instance)

@@ -11,10 +11,13 @@ from regraft_compat.checks.scan import ScanReport, scan
 from regraft_compat.checks.suppressions.baseline import BASELINE_FILE, read_baseline
 from regraft_compat.claims.evaluation import Evaluator
 from regraft_compat.claims.pins import Status
+from regraft_compat.kinds import Kind
 from regraft_compat.project.config import Config
 from regraft_compat.scanning.inventory import Usage
 from regraft_compat.scanning.values import Location
 from regraft_compat.sources.files import Release
+
+Key = tuple[str, tuple[Location, ...]]  # a pin, and the place of its use
 
 
 @dataclass
@@ -22,17 +25,22 @@ class Evidence:
     scanned: ScanReport
     is_empty: bool  # nothing of the package is pinned or used
     # By version, and under "" for all.
-    problems: dict[str, dict[str, Result]] = field(default_factory=lambda: defaultdict(dict))
+    problems: dict[str, dict[Key, Result]] = field(default_factory=lambda: defaultdict(dict))
+    old: set[Key] = field(default_factory=set)  # errors that the project has anyway, which block nothing
     changes: list[Finding] = field(default_factory=list)  # the code still runs, but perhaps to another end
-    places: dict[str, Location] = field(default_factory=dict)  # by pin
     undecided: int = 0  # uses that could not be decided before, either
 
     def add(self, result: Result) -> None:
         """One fault leaves many pins open, and is told once."""
-        self.problems[result.version].setdefault(result.message if result.fault else result.pin, result)
+        key = (result.message if result.fault else result.pin, result.places)
+        self.problems[result.version].setdefault(key, result)
+
+    def errors(self, release: Release) -> dict[Key, Result]:
+        return {key: each for key, each in self.problems[release.version].items() if each.status == "broken"}
 
     def against(self, release: Release) -> list[Result]:
-        return [*self.problems[release.version].values(), *self.problems[""].values()]
+        found = self.problems[release.version] | self.problems[""]
+        return [result for key, result in found.items() if key not in self.old]
 
 
 def gather(config: Config, evaluator: Evaluator, before: Release, releases: Sequence[Release]) -> Evidence:
@@ -45,10 +53,10 @@ def gather(config: Config, evaluator: Evaluator, before: Release, releases: Sequ
     pinned = any(pin.forms[0].module == config.packages[name].module for pin in config.pins)
     evidence = Evidence(scanned, not (pinned or scanned.judged or scanned.faults))
     for result in check_releases(config, evaluator, releases, Usage()):
-        if result.status in ("broken", "unknown"):
+        if result.status in ("broken", "unknown") and not result.kind.is_guess:
             evidence.add(result)
     for fault in scanned.faults:
-        evidence.add(Result(name, "", "source", "unknown", fault, "source", fault=True))
+        evidence.add(Result(name, "", "source", "unknown", fault, "source", kind=Kind.FAULT))
     written = {pin.name for pin in config.pins if not pin.only}
     for finding in [*scanned.findings, *scanned.undecided]:
         is_old = before.version in finding.versions
@@ -57,13 +65,10 @@ def gather(config: Config, evaluator: Evaluator, before: Release, releases: Sequ
             evidence.changes += [replace(finding, where=near)] if finding.versions and not is_old else []
         elif finding.severity == "unknown" and is_old:
             evidence.undecided += 1
-        elif finding.versions and written.isdisjoint(finding.pins):  # a pin speaks for its use
+        elif written.isdisjoint(finding.pins):  # a pin speaks for its use
             status: Status = "unknown" if finding.severity == "unknown" else "broken"
-            where = replace(finding.where, file=os.path.relpath(finding.where.file, config.root))
             pin = finding.pins[0] if finding.pins else f"uses:{finding.symbol}"
-            evidence.places.setdefault(pin, near)
+            details = ("source", "", False, finding.kind, finding.symbol, (near,))
             for version in finding.versions:
-                evidence.add(
-                    Result(name, version, pin, status, finding.message, "source", f"used at {where}")
-                )
+                evidence.add(Result(name, version, pin, status, finding.message, *details))
     return evidence

@@ -1,6 +1,7 @@
 """Files with ranges of their own: notebooks and scripts that install them, and projects inside a project."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -12,10 +13,13 @@ from regraft_compat.errors import BadUsage
 from regraft_compat.project.config import Config
 from regraft_compat.project.ranges import declared_windows
 from regraft_compat.project.requirements import find_root, read_declarations
+from regraft_compat.scanning.guards import Required
 from regraft_compat.scanning.inventory import Usage
 from regraft_compat.scanning.project import where_installed
 from regraft_compat.scanning.values import Use
-from regraft_compat.versions import either
+from regraft_compat.sources.catalog import Catalog
+from regraft_compat.sources.files import Release
+from regraft_compat.versions import describe, either
 
 Ranges = tuple[tuple[str, str], ...]  # each package with its window
 
@@ -69,3 +73,18 @@ def _admits(window: str, place: str) -> bool:
     with suppress(InvalidVersion):  # a folder or a git ref
         return within(place, window)
     return not window
+
+
+def refused(checks: Iterable[Required], releases: Mapping[str, list[Release]], catalog: Catalog) -> list[str]:
+    """The releases in which some code is not checked, because it refuses them itself."""
+    notes = []
+    for check in sorted(checks, key=lambda check: check.where):
+        package = catalog.packages[catalog.by_module[check.module].name]
+        listed = [release.version for release in releases.get(package.name, ())]
+        where = os.path.relpath(check.where)
+        outside = [version for version in listed if not check.holds(version)]
+        if outside and (check.is_declared or any(within(version, package.supported) for version in outside)):
+            notes.append(f"{package.name} {describe(outside, listed)} in the code that {where} restricts")
+        elif outside and len(outside) < len(listed):
+            catalog.warn(f"{where} refuses {package.name} {outside[0]}: raise that check with the cap")
+    return notes

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import regraft
 from regraft_compat.project.config import Config
-from regraft_compat.scanning.project import Usage
+from regraft_compat.scanning.inventory import Usage
 from regraft_compat.sources.cache import Cache, code_digest
 
 _PACKAGES = (Path(regraft.__file__).parent, Path(__file__).parents[1])
@@ -19,6 +19,8 @@ class _Records(pickle.Unpickler):
     """A cache may be shared, so an entry can build the harness's own records and call nothing else."""
 
     def find_class(self, module: str, name: str) -> type:
+        if (module, name) == ("builtins", "range"):
+            return range
         found = getattr(sys.modules.get(module), name, None)
         if isinstance(found, type) and found.__module__.startswith("regraft_compat.") and is_dataclass(found):
             return found

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import replace
 
 from regraft_compat.claims.evaluation import Claim, Evaluator
 from regraft_compat.claims.options import Fields
@@ -16,17 +15,20 @@ _LIKELY, _CERTAIN = 0.5, 0.8  # of a recipe's keys
 
 
 def with_recipes(evaluator: Evaluator, source: Usage) -> Usage:
-    if not source.recipes:
-        return source
-    source = replace(
-        source, uses=[*source.uses], read={*source.read}, unread=[*source.unread], skipped=[*source.skipped]
-    )
+    """The whole of a project's usage, each use restricted to the releases that it is declared to need."""
+    if source.recipes:
+        _add_recipes(evaluator, source)
+    source.uses = [*map(source.restricted, source.uses)]
+    return source
+
+
+def _add_recipes(evaluator: Evaluator, source: Usage) -> None:
     recipes, source.recipes = source.recipes, []
     try:
         fields = _fields(evaluator, {name for r in recipes for p in r.candidates for name in p.classes})
     except Unavailable as error:
         source.unread.append(f"recipes cannot be matched with scripts: {error}")
-        return source
+        return
     for recipe in recipes:
         best, share = _best_fits(recipe, fields)
         if share < _LIKELY:
@@ -35,7 +37,6 @@ def with_recipes(evaluator: Evaluator, source: Usage) -> Usage:
         parser = best[0] if len(best) == 1 else any_of(best)
         source.uses += parser.uses(recipe.settings, flags=False, certain=share >= _CERTAIN)
         source.read.add(recipe.file)
-    return source
 
 
 def _fields(evaluator: Evaluator, classes: Iterable[str]) -> dict[str, set[str]]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from regraft_compat.checks import resolvable, training
+from regraft_compat.checks import installable, training
 from regraft_compat.errors import BadUsage, Unavailable, nearest_hint
 from regraft_compat.project.config import Config
 from regraft_compat.project.declarations import Selection
@@ -158,5 +158,5 @@ def _lists(config: Config, tests: Tests, current: Release) -> list[Selection]:
         raise BadUsage(f"the project has no extra, group or requirements file {unknown[0]!r}{hint}")
     wanted = tests.extras or [name for name in names if _FOR_TESTS.fullmatch(name)]
     chosen = [selection for selection in every if selection.is_base or selection.name in wanted]
-    holders = [each.selection for each in resolvable.reaching(config, current.package, current.version)]
+    holders = [each.selection for each in installable.reaching(config, current.package, current.version)]
     return chosen if any(holder in chosen for holder in holders) else chosen + holders[:1]

@@ -23,6 +23,7 @@ from regraft_compat.sources.files import Release
 class ScanReport:
     strict: bool
     against: bool = False
+    paths: str = ""  # as a shell would take them
     files: int = 0  # that were checked whole
     releases: dict[str, list[Release]] = field(default_factory=dict)
     judged: list[Judged] = field(default_factory=list)
@@ -33,6 +34,7 @@ class ScanReport:
     skipped: list[str] = field(default_factory=list)
     opaque: int = 0  # uses that no reading of source can judge
     newer: dict[str, list[str]] = field(default_factory=dict)  # releases above the cap, not checked
+    left_out: list[str] = field(default_factory=list)  # releases in the range, and settings
     other_packages: list[str] = field(default_factory=list)  # used, but left out by --against
     baseline: list[Entry] = field(default_factory=list)  # one that would accept all that is left
     warnings: list[str] = field(default_factory=list)
@@ -54,6 +56,7 @@ class ScanReport:
         self.findings += part.findings
         self.undecided += part.undecided
         self.faults += part.faults
+        self.left_out += part.left_out
         self.opaque += part.opaque
         self.newer = part.newer | self.newer
         self.other_packages += part.other_packages

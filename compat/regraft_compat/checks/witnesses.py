@@ -117,8 +117,7 @@ def _fail_unread(each: Judged, past: Evidence) -> None:
     lost = [release for release in unread if first and first < release.order]
     if not (lost and isinstance(claim, Keyword)) or each.is_tested:
         return
-    owner, _, name = claim.symbol.rpartition(".")
-    if owner.islower() or name in _REJECT_WHAT_IS_LEFT:
+    if claim.symbol.rpartition(".")[2] in _REJECT_WHAT_IS_LEFT:
         each.claim = replace(claim, named=True)
         each.verdicts = {r: verdict for r, verdict in each.verdicts.items() if r not in unread}
         each.verdicts |= dict.fromkeys(lost, claim.unread())

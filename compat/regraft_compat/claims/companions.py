@@ -29,12 +29,14 @@ class Companion(Claim):
         if not isinstance(start, Found) or start.module is None:
             return not_found(self.symbol, start)
         package = context.catalog.packages[self.companion]
-        needs = _as_claims(_imports_from(context.own_resolver, start.module, package.module))
+        needs = _as_claims(_imports_from(context.own_resolver, start, package.module))
+        if not needs:
+            return Verdict(True, f"it needs nothing from {package.name}")
         context.consult(package.name)
         allowed = context.catalog.allowed(context.release, package.name)
         allowed = [r for r in allowed if within(r.version, package.supported)]
         allowed = [r for r in allowed if within(r.version, f">={package.since}")]
-        if not needs or not allowed:
+        if not allowed:
             return Verdict(True, f"it needs nothing from a supported release of {package.name}")
 
         def lacks(release: Release) -> list[Claim]:
@@ -68,7 +70,7 @@ class Imports(Claim):
         start = context.own_resolver.resolve(self.symbol)
         if not isinstance(start, Found) or start.module is None:
             return not_found(self.symbol, start)
-        return Verdict(True, value=_imports_from(context.own_resolver, start.module, self.source))
+        return Verdict(True, value=_imports_from(context.own_resolver, start, self.source))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +88,8 @@ class ImportedBy(Claim):
         if package is None:
             return Verdict(None, f"{self.importer} is not in a tracked package")
         context.consult(package.name)
-        supported = [r for r in catalog.stable(package.name) if within(r.version, package.supported)]
+        window = catalog.packages[package.name].supported
+        supported = [r for r in catalog.stable(package.name) if within(r.version, window)]
         windows = ((r, requirement_on(r.open().requires, release.package, True)) for r in supported[::-1])
         importer = next((r for r, window in windows if within(release.version, window or "")), None)
         if importer is None:
@@ -106,8 +109,15 @@ class ImportedBy(Claim):
         return Verdict(False, message, Kind.DEPENDENCY, self.importer)
 
 
-def _imports_from(resolver: Resolver, start: Module, package: str) -> dict[str, str]:
-    imports = _eager_imports(resolver, start, package)
+def _imports_from(resolver: Resolver, start: Found, package: str) -> dict[str, str]:
+    assert start.module
+    if start.name.startswith("transformers."):  # following its imports would mean reading most of it
+        facts = resolver.facts(start.module)
+        own = (*facts.get("imports", ()), *facts.get("imports_with", {}).get(package, ()))
+        imports = [(start.module.name, name) for name in own]
+        imports += [(start.name, name) for name in start.facts.get("imports", ())]
+    else:
+        imports = [*_eager_imports(resolver, start.module, package)]
     return {name: module for module, name in imports if name.partition(":")[0].partition(".")[0] == package}
 
 

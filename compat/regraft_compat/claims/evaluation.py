@@ -102,7 +102,7 @@ class Evaluator:
         self._progress, self._processes = progress, processes
         folders = [Path(__file__).parents[1] / name for name in ("claims", "symbols", "sources")]
         code = code_digest(*folders, *map(Path, [*regraft.core.__path__, *regraft.rewriting.__path__]))
-        self._setting = digest(code, *Kind, str(sys.version_info[:2]), repr(catalog.packages))
+        self._code = digest(code, *Kind, str(sys.version_info[:2]))
         self._saving = threading.Lock()
 
     def package_of(self, claim: Claim) -> str:
@@ -171,11 +171,14 @@ class Evaluator:
                 kept = self._load(release)
                 kept["consulted"].update(context.consulted)
                 kept["verdicts"].update(fresh)
-                self.catalog.cache.store("verdicts", f"{self._setting} {release} {release.id}", kept)
+                self.catalog.cache.store("verdicts", self._key(release), kept)
         return verdicts
 
+    def _key(self, release: Release) -> str:
+        return f"{self._code} {self.catalog.packages} {release} {release.id}"
+
     def _load(self, release: Release) -> dict:
-        kept = self.catalog.cache.load("verdicts", f"{self._setting} {release} {release.id}")
+        kept = self.catalog.cache.load("verdicts", self._key(release))
         try:
             if kept and all(self.catalog.fingerprint(name) == was for name, was in kept["consulted"].items()):
                 return kept

@@ -1,15 +1,20 @@
 """Whether the dataclasses behind a parser take a recipe's key or a command's flag."""
 
 import ast
+import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 from regraft_compat.claims.evaluation import HOLDS, Claim, Context, Verdict
 from regraft_compat.claims.names import Keyword, not_found, source_of
-from regraft_compat.errors import nearest_hint
+from regraft_compat.errors import Unavailable, nearest_hint
 from regraft_compat.kinds import Kind
+from regraft_compat.sources.files import Files
 from regraft_compat.symbols import syntax
 from regraft_compat.symbols.answers import Found, Unknown
 from regraft_compat.symbols.signatures import signature_of
+
+_SERVE_PARSERS = re.compile(r"vllm/(engine/arg_utils|entrypoints/(.*/cli_args|cli/serve))\.py")
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,41 @@ class Option(Keyword):
         owners = f"{', '.join(some)} or {last}" if some else last
         message = f"{self.keyword} is not a field of {owners}{nearest_hint(self.keyword, fields, 0.75)}"
         return Verdict(False, message, Kind.KEYWORD, f"{self.symbol}.{self.keyword}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeFlag(Claim):
+    """`vllm serve` takes the flag. The symbol is the package."""
+
+    keyword: str
+
+    def evaluate(self, context: Context) -> Verdict:
+        if not (flags := _serve_flags(context.release.open())):
+            return Verdict(None, "the flags of `vllm serve` are not where they used to be", Kind.OPAQUE)
+        is_abbreviation = sum(flag.startswith(self.keyword) for flag in flags) == 1
+        if is_abbreviation or {self.keyword, self.keyword.removeprefix("no_")} & flags:
+            return HOLDS
+        message = f"`vllm serve` has no --{self.keyword}{nearest_hint(self.keyword, flags, 0.75)}"
+        return Verdict(False, message.replace("_", "-"), Kind.KEYWORD, f"vllm.serve.{self.keyword}")
+
+
+@lru_cache(8)
+def _serve_flags(files: Files) -> set[str]:
+    """Those that are given to argparse, and the fields of the front end's dataclasses."""
+    flags = set()
+    for path in filter(_SERVE_PARSERS.fullmatch, files.paths):
+        try:
+            nodes = [*ast.walk(syntax.parse(syntax.decode(files.read(path))))]
+        except syntax.UNPARSABLE as error:
+            raise Unavailable(f"{path} cannot be parsed: {syntax.why_unparsable(error)}") from None
+        for node in nodes:
+            if isinstance(node, ast.Call) and syntax.last_name(node) == "add_argument":
+                flags |= {
+                    text.lstrip("-").replace("-", "_") for text in map(syntax.string, node.args) if text
+                }
+            elif isinstance(node, ast.ClassDef) and path.endswith("cli_args.py"):
+                flags |= {syntax.dotted(each.target) for each in node.body if isinstance(each, ast.AnnAssign)}
+    return flags
 
 
 def dataclass_arguments(call: ast.Call, around: ast.AST) -> list[ast.expr]:

@@ -9,6 +9,7 @@ from regraft.trainers import TRAINERS
 from regraft.upstream import releases, views
 from regraft_compat.claims.bodies import Trained, knowledge
 from regraft_compat.claims.companions import Companion, ImportedBy
+from regraft_compat.claims.containers import Container
 from regraft_compat.claims.evaluation import Claim
 from regraft_compat.claims.instances import Attribute
 from regraft_compat.claims.logic import AllOf, AnyOf, Implies
@@ -23,7 +24,7 @@ from regraft_compat.claims.names import (
     NotDeprecated,
     Returns,
 )
-from regraft_compat.claims.options import Option
+from regraft_compat.claims.options import Option, ServeFlag
 from regraft_compat.claims.overrides import Override
 from regraft_compat.claims.renames import NotRenamed
 from regraft_compat.claims.rewrites import Fits
@@ -38,6 +39,8 @@ KINDS: dict[str, type[Claim]] = {
     "not-deprecated": NotDeprecated,
     "keyword": Keyword,
     "option": Option,
+    "serve-flag": ServeFlag,
+    "container": Container,
     "call": Call,
     "default": Default,
     "value": Accepts,
@@ -74,10 +77,12 @@ def label(claim: Claim) -> str:
     if isinstance(claim, Implies):
         return f"if:{label(claim.condition)}:{label(claim.then)}"
     kind = next(name for name, cls in KINDS.items() if type(claim) is cls)
-    if isinstance(claim, Keyword | Default):
+    if isinstance(claim, Keyword | Default | ServeFlag):
         return f"{kind}:{claim.symbol}({claim.keyword})"
     if isinstance(claim, Accepts):
         return f"{kind}:{claim.symbol}({claim.keyword or claim.position}={claim.value})"
+    if isinstance(claim, Container):
+        return f"{kind}:{claim.symbol}({claim.container or claim.method})"
     if isinstance(claim, HasKey):
         return f"{kind}:{claim.symbol}[{claim.entry}]"
     if isinstance(claim, LooseAnchor):

@@ -1,6 +1,6 @@
 """An attribute that still exists, although some of its uses now go by another name.
 
-regraft would then read a value that TRL no longer sets, or no longer heeds.
+regraft would then read a value that TRL no longer sets, or no longer heeds. This is a guess.
 """
 
 import ast
@@ -77,7 +77,7 @@ def _renames(owner: str, uses: re.Pattern[str], old: Release, new: Release) -> I
             for match in re.finditer(f"^{same_but_name}$", added, re.MULTILINE):
                 for other in (other for other in match.groups() if other not in known):
                     if re.search(rf"\.{other}\b", match[0]):
-                        yield f"{name}, which regraft reads, is now {other} in {owner}: {match[0]}"
+                        yield f"{name}, which regraft reads, may now be {other} in {owner}: {match[0]}"
 
 
 def _modules(release: Release, owner: str) -> list[Outline]:

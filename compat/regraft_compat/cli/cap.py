@@ -11,9 +11,10 @@ from regraft_compat.checks.runs import Tests
 from regraft_compat.cli.shared import Invocation, harness_command
 from regraft_compat.errors import BadUsage
 from regraft_compat.project.config import for_project
+from regraft_compat.reports.cap import of_cap
 
 
-@harness_command("cap", ("table", "json", "markdown", "sarif", "github"), {})
+@harness_command("cap", ("table", "json", "markdown", "html", "sarif", "github"), {}, of_cap)
 @click.argument("package")
 @click.option(
     "--to", metavar="VERSION", help="Ask about this release. The exit status is 1 if it is not safe."

@@ -8,9 +8,10 @@ from regraft_compat.checks.history import HistoryReport, history
 from regraft_compat.cli.shared import Invocation, harness_command
 from regraft_compat.errors import BadUsage, Unavailable, nearest_hint
 from regraft_compat.project.config import for_project
+from regraft_compat.reports.contents import of_history
 
 
-@harness_command("history", ("table", "json", "markdown", "html"), {"releases": []})
+@harness_command("history", ("table", "json", "markdown", "html"), {"releases": []}, of_history)
 @click.argument("symbol")
 @click.option("--since", metavar="VERSION", help="Start at this release, not at the oldest tracked one.")
 def command(run: Invocation, symbol: str, since: str | None) -> HistoryReport:

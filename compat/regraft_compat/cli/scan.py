@@ -10,9 +10,10 @@ from regraft_compat.cli.shared import ALL_FORMATS, Invocation, against_option, h
 from regraft_compat.errors import BadUsage, Unavailable
 from regraft_compat.project.config import for_project
 from regraft_compat.reports.document import plural, printable
+from regraft_compat.reports.scan_contents import of_scan
 
 
-@harness_command("scan", ALL_FORMATS, {"findings": []})
+@harness_command("scan", ALL_FORMATS, {"findings": []}, of_scan)
 @click.argument("paths", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
 @against_option
 @click.option("--newer", is_flag=True, help="Also check the releases above the project's caps.")

@@ -20,8 +20,8 @@ from regraft_compat.errors import BadUsage, Exit, Unavailable
 from regraft_compat.parallel import usable_processes
 from regraft_compat.project.config import Config
 from regraft_compat.project.files import replace_file
-from regraft_compat.reports import contents, json_data
-from regraft_compat.reports.document import printable
+from regraft_compat.reports import json_data
+from regraft_compat.reports.document import Document, printable
 from regraft_compat.sources.catalog import Access, Catalog
 
 ALL_FORMATS = ("table", "json", "markdown", "junit", "html", "sarif", "github")
@@ -46,7 +46,7 @@ class Invocation:
 
 
 def harness_command(
-    name: str, formats: Sequence[str], empty: dict[str, Any]
+    name: str, formats: Sequence[str], empty: dict[str, Any], describe: Callable[[Any], Document]
 ) -> Callable[[Callable], click.Command]:
     """Make a command of a function that returns a report. `empty` is its JSON when it gets no answer."""
 
@@ -86,6 +86,7 @@ def harness_command(
             metavar="HOST",
             help="Let this host, which the project names, have variables and credentials. May be repeated.",
         )
+        @click.option("--verbose", "-v", is_flag=True, help="Show diffs and whole lists.")
         @click.option("--offline", is_flag=True, help="Use only what is in the cache.")
         @click.option(
             "--timeout",
@@ -102,6 +103,7 @@ def harness_command(
             index_url: str | None,
             cache_dir: Path | None,
             offline: bool,
+            verbose: bool,
             timeout: float,
             hosts: tuple[str, ...],
             **own: Any,
@@ -111,8 +113,12 @@ def harness_command(
                 report = answer(
                     Invocation(Access(index_url, cache_dir, offline, timeout, hosts), config), **own
                 )
+                document = describe(report)
+                document.is_full |= verbose
                 for wanted, file in reports:
-                    replace_file(file, f"{click.unstyle(_rendered(name, wanted, report))}\n".encode())
+                    replace_file(
+                        file, f"{click.unstyle(_rendered(name, wanted, report, document))}\n".encode()
+                    )
             except (BadUsage, Unavailable, KeyboardInterrupt) as error:
                 cause = str(error) or "interrupted before there was an answer"
                 click.get_current_context().close()
@@ -125,7 +131,7 @@ def harness_command(
                 sys.exit(Exit.UNDETERMINED)
             click.get_current_context().close()
             try:
-                _publish(name, form, report)
+                _publish(name, form, report, document)
             except (OSError, KeyboardInterrupt) as error:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the exit fails again
                 if not isinstance(error, BrokenPipeError):  # as with `| head`, which is no fault
@@ -139,24 +145,23 @@ def harness_command(
     return decorate
 
 
-def _publish(name: str, form: str, report: Any) -> None:
+def _publish(name: str, form: str, report: Any, document: Document) -> None:
     for warning in report.warnings:
         click.echo(f"warning: {printable(warning)}", err=True)
-    _print(_rendered(name, form, report), as_utf8=form != "table")
+    _print(_rendered(name, form, report, document), as_utf8=form != "table")
     if form not in ("table", "github"):  # the report goes to a program or a file, so the log gets the gist
-        document = getattr(contents, f"of_{name}")(report)
         doubts = [item for item in document.items if item.state in ("unknown", "warning")]
         for item in doubts[:10] if name == "check" else ():
-            click.echo(printable(f"{item.state}: {item.title}: {item.text}".partition("\n")[0]), err=True)
+            click.echo(printable(f"{item.state}: {item.message}".partition("\n")[0]), err=True)
         click.echo(printable(document.summary), err=True)
 
 
-def _rendered(name: str, form: str, report: Any) -> str:
+def _rendered(name: str, form: str, report: Any, document: Document) -> str:
     if form == "json":
         answer = getattr(json_data, f"of_{name}")(report)
         return json.dumps({"schema": json_data.SCHEMA, **answer, "warnings": report.warnings})
     renderer = importlib.import_module(f"regraft_compat.reports.{'terminal' if form == 'table' else form}")
-    return renderer.render(getattr(contents, f"of_{name}")(report))
+    return renderer.render(document)
 
 
 def _print(text: str, as_utf8: bool = True) -> None:

@@ -19,13 +19,14 @@ from regraft_compat.project.formats.tree import Tree
 from regraft_compat.project.ranges import declared_windows
 from regraft_compat.project.requirements import find_root, read_declarations
 from regraft_compat.project.tables import Place, read_pin
+from regraft_compat.scanning.version_checks import required_by
 from regraft_compat.sources.catalog import Package
 
 MATRIX_FILE = "regraft.toml"
 RESULTS_FOLDER = ".regraft"
 _SCHEMA = 1
 _KEYS = {"schema": int, "packages": dict, "pins": list, "known": list, "scan": list, "exclude": list}
-_KEYS |= {"training": str, "matrix": str}
+_KEYS |= {"training": str, "matrix": str, "requires": dict}
 
 
 @dataclass
@@ -40,6 +41,7 @@ class Config:
     shipped_branches: set[str] = field(default_factory=set, kw_only=True)  # those that regraft lists
     scan: list[Path] = field(default_factory=list)
     exclude: list[str] = field(default_factory=list)
+    requires: dict[str, str] = field(default_factory=dict)  # by a pattern of files, or FILE::FUNCTION
     configured: bool = False
     warnings: list[str] = field(default_factory=list)
     declarations: Declarations = field(default_factory=Declarations)
@@ -172,6 +174,11 @@ def _read(config: Config, table: Any, place: Place) -> None:
         config.scan.append(path)
     config.chooses_scan |= "scan" in table
     config.exclude += place.strings(table, "exclude")
+    modules = [package.module for package in config.packages.values()]
+    for key, text in table.get("requires", {}).items():
+        if not isinstance(text, str) or required_by(text, modules, key) is True:
+            place.inside("requires").fail(f"{key!r} must be a range of a tracked package, as in 'trl>=1,<2'")
+        config.requires[key] = text
     if "training" in table:
         config.training, config.demands_training = folder / table["training"], True
     if "matrix" in table:

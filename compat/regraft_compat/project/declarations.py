@@ -39,6 +39,7 @@ class Selection:
     name: str
     lines: list[Line]
     is_base: bool = False
+    is_side_file: bool = False  # a requirements file that may be installed on top of the project
     unnamed: list[str] = field(default_factory=list)  # paths and URLs that a requirements file lists
 
 

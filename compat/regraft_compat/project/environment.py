@@ -28,14 +28,8 @@ from regraft_compat.sources.urls import without_credentials
 from regraft_compat.versions import alternatives
 
 _TAIL_BYTES, _TAIL_LINES = 1 << 14, 20
-_REPLACED = (
-    "UV_INDEX",
-    "UV_DEFAULT_INDEX",
-    "UV_INDEX_URL",
-    "UV_EXTRA_INDEX_URL",
-    "UV_CONFIG_FILE",
-    "UV_NO_CONFIG",
-)
+_REPLACED = {"UV_INDEX", "UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS"}
+_REPLACED |= {"UV_CONFIG_FILE", "UV_NO_CONFIG", "SSL_CLIENT_CERT"}
 _KEYS = {"constrains": "constraint-dependencies", "overrides": "override-dependencies"}
 # A command proves nothing unless it imports the release, so each of the environment's processes runs this.
 _WITNESS = """
@@ -188,17 +182,17 @@ class Environment:
             bundle = self._folder / "certificates.pem"
             bundle.write_bytes(b"\n".join(Path(path).read_bytes() for path in files))
             self._variables["SSL_CERT_FILE"] = str(bundle)
-        self._variables.pop("SSL_CLIENT_CERT", None)
         if "default" in netrc_entries():  # uv would give it to any host
             self._variables["NETRC"] = os.devnull
         if settings.client_certificate and consent.identifies("", settings):
             self._variables["SSL_CLIENT_CERT"] = os.path.abspath(settings.client_certificate)
-        self._variables.pop("UV_FIND_LINKS", None)
+        if settings.proxy:
+            self._variables |= {"HTTP_PROXY": settings.proxy, "HTTPS_PROXY": settings.proxy, "NO_PROXY": ""}
         return {
             "index": entries,
             "sources": sources,
             "index-strategy": "unsafe-best-match"
-            if extra and not settings.preferred
+            if settings.asks_all or (extra and not settings.preferred)
             else "first-index",  # pip's, uv's
             "find-links": [location.url for location in settings.extra if location.flat],
             "no-index": settings.no_index,

@@ -12,7 +12,7 @@ from packaging.version import Version
 
 from regraft.core.caps import within
 from regraft_compat.project.declarations import Declarations, Line, Selection
-from regraft_compat.versions import all_of, either
+from regraft_compat.versions import all_of, ceiling, either
 
 _PYTHONS = [f"3.{minor}.{patch}" for minor in range(7, 16) for patch in (0, 99)]
 _SYSTEMS = {
@@ -50,7 +50,7 @@ def ranges(declared: Declarations, only: str | None = None) -> dict[str, list[Ra
         for name, lines in by_name(line for line in selection.lines if only in (None, line.name)).items():
             required = any(line.role == "requires" for line in lines)
             (found if required else bounds)[name] += _ranges(lines, selection, declared.python)
-    every = {name: _stated(each) for name, each in (bounds | found).items()}
+    every = {name: _under_the_cap(_stated(each)) for name, each in (bounds | found).items()}
     return {name: each for name, each in every.items() if each}
 
 
@@ -62,6 +62,17 @@ def _stated(found: list[Range]) -> list[Range]:
         return all(line.file in bounding for line in each.lines)
 
     return [each for each in found if each.window or not bounding or is_open(each)]
+
+
+def _under_the_cap(found: list[Range]) -> list[Range]:
+    """A side file that only sets a floor does not lift the project's own cap."""
+    own = either(each.window for each in found if not each.selection.is_side_file)
+    return [
+        each._replace(window=all_of([each.window, ceiling(own)]) or each.window)
+        if each.selection.is_side_file and not ceiling(each.window)
+        else each
+        for each in found
+    ]
 
 
 def by_name(lines: Iterable[Line]) -> dict[str, list[Line]]:

@@ -41,6 +41,7 @@ def read_declarations(root: Path) -> Declarations:
     constraints = {line.file for file in files for line in file.lines if line.role == "constrains"}
     for file in files:
         file.is_base = file.name == "requirements.txt"
+        file.is_side_file = file.name not in ("requirements.txt", "requirements.in")
         if (root / file.name).resolve() not in constraints or file.is_base:
             found.selections.append(file)
     for path in [*root.glob("PKG-INFO"), *_installed_metadata(root)]:

@@ -1,96 +1,98 @@
 """The content of `cap`'s report."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from dataclasses import replace
 
-from packaging.version import Version
-
+from regraft_compat import versions
+from regraft_compat.checks.cap import CapReport
 from regraft_compat.checks.check import Result
-from regraft_compat.reports.document import Annotation, Document, Item
-
-if TYPE_CHECKING:  # the other commands need not load what runs tests and edits files
-    from regraft_compat.checks.cap import CapReport
+from regraft_compat.reports.causes import as_results, by_cause
+from regraft_compat.reports.document import Document, Item, plural
 
 
-def of_cap(report: "CapReport") -> Document:
-    name, items, annotations = report.package, [], []
-    groups = {
-        "": report.blockers,
-        " at the cap": report.broken_now,
-        " below the floor": report.floor_blockers,
-    }
-    for label, results in groups.items():
-        for result in results:
-            title = f"{result.pin}: {name} {result.version}".strip()
-            text = f"{result.message}\n{result.why}".strip()
-            items.append(Item(result.status, title, text, result.status + label))
-            if results is not report.floor_blockers:
-                annotations.append(
-                    Annotation(result.status, result.group, f"{title}\n{text}", report.places.get(result.pin))
-                )
-    for change in report.changes:
-        title = f"{change.where}: {name} {change.versions[0]}"
-        items.append(Item("warning", title, change.message, change.kind))
-        annotations.append(Annotation("warning", change.kind, change.message, change.where))
-    if report.conflict:
-        annotations.append(Annotation("broken", "conflict", report.conflict))
-    items += [*_tests(report), *_outcome(report)]
+def of_cap(report: CapReport) -> Document:
+    def entries(results: list[Result], suffix: str = "") -> list[Item]:
+        return by_cause(results, {report.package: report.listed}, lambda result: result.status, suffix)
+
+    blockers, later = entries(report.blockers), entries(report.later)
+    old = entries([r for r in report.broken_now if r.status == "broken" and r.pin != "run"])
+    items = [*_outcome(report), *blockers]
+    items += entries([r for r in report.broken_now if r.status != "broken" or r.pin == "run"], " at the cap")
+    items += by_cause(as_results(report.changes), {report.package: report.listed}, lambda _: "warning")
+    aside = [
+        *entries(report.floor_blockers, " (below the floor)"),
+        *(replace(i, label="later") for i in later),
+    ]
+    items += [replace(item, rule="") for item in aside]
+    if old:
+        title = f"errors, which --verbose lists, are there already in {report.package} "
+        detail = "\n".join(item.detail for item in old)
+        items.insert(
+            len(blockers) + len([*_outcome(report)]),
+            Item("warning", title + report.broken_now[0].version, label="old", detail=detail),
+        )
+    verdict, step = _verdict(report, len(blockers), len(old)), _next_step(report)
+    diffs = [*report.diffs.values()]
     return Document(
-        f"regraft cap {name}",
-        _summary(report),
-        items=items,
-        diffs=[*report.diffs.values()],
-        annotations=annotations,
+        f"regraft cap {report.package}", verdict, report.exit, [], items, report.unchecked, step, diffs
     )
 
 
-def _tests(report: "CapReport") -> Iterator[Item]:
-    for run in report.runs:
-        others = ", ".join(
-            f"{name} {version}" for name, version in run.versions.items() if name != report.package
-        )
-        title = f"{report.package} {run.version}" + f" with {others}" * bool(others)
-        yield Item("ok" if run.outcome == "passed" else "broken", title, label=run.outcome)
-    if untrained := [version for version in report.untrained if version not in report.stale]:
-        yield Item("warning", "no passing training result", ", ".join(untrained), "untrained")
-    if report.stale:
-        yield Item("warning", "trained only with other code than today's", ", ".join(report.stale), "stale")
-
-
-def _outcome(report: "CapReport") -> Iterator[Item]:
+def _outcome(report: CapReport) -> Iterator[Item]:
     name, files = report.package, ", ".join(report.edited)
-    if report.conflict:
-        yield Item(
-            "broken", "cannot be installed with the project's other requirements", report.conflict, "conflict"
-        )
-    elif report.highest_safe and Version(report.highest_safe) > Version(report.current):
-        yield Item("ok", f"{name} {report.highest_safe} resolves with the project's other requirements")
     if report.written:
         yield Item("ok", f"{files}: {name} is now capped at {report.written}", label="written")
     if report.written_floor:
         yield Item("ok", f"{files}: {name} now starts at {report.written_floor}", label="written")
     if report.refusal:
         yield Item("broken", "the cap is unchanged", report.refusal, "refused")
+    if report.conflict and report.conflict != report.refusal:
+        yield Item(
+            "broken", "with the project's other requirements", report.conflict, "conflict", rule="conflict"
+        )
+    for run in report.runs:
+        others = ", ".join(f"{other} {version}" for other, version in run.versions.items() if other != name)
+        title = f"{name} {run.version}" + f" with {others}" * bool(others)
+        yield Item("ok" if run.outcome == "passed" else "broken", title, label=run.outcome)
+    if report.stale:
+        title = f"{name} {versions.describe(report.stale, report.listed)} passed only with other code"
+        yield Item("warning", title, label="stale")
 
 
-def _summary(report: "CapReport") -> str:
-    parts = [
-        f"{report.package} is capped at {report.current}" if report.cap else f"{report.package} has no cap"
-    ]
-    if report.broken_now:
-        parts[0] += f", which {_verdict(report.broken_now, 'does not pass')}"
-    if report.asked and report.asked == report.highest_safe:
+def _verdict(report: CapReport, causes: int, old: int) -> str:
+    name = report.package
+    parts = [f"{name} is capped at {report.current}" if report.cap else f"{name} has no cap"]
+    if doubts := [result for result in report.broken_now if result.status != "broken" or result.pin == "run"]:
+        parts[0] += ", which could not be decided" if _are_undecided(doubts) else ", which does not pass"
+    elif report.asked and report.asked == report.highest_safe:
         parts.append(f"{report.asked} " + ("cannot be installed" if report.conflict else "is safe"))
-    elif report.highest_safe and not (report.broken_now and report.highest_safe == report.current):
-        parts.append(f"the highest safe version is {report.highest_safe}")
-    if report.highest_safe and not (report.cap or report.asked):
-        parts.append(f"a first cap would be <={report.highest_safe}")
-    if report.blocked_at:
-        parts.append(f"{report.blocked_at} {_verdict(report.blockers, 'is blocked')}")
-    if report.floor:
-        parts.append(f"the floor is {report.floor}")
-    return "; ".join(parts) + f". Not checked: {'; '.join(report.unchecked)}"
+    elif report.highest_safe == report.current and report.cap and not report.blocked_at:
+        parts.append("there is no newer release")
+    elif report.highest_safe:
+        first = "the highest safe version is " if report.cap or report.asked else "a first cap would be <="
+        parts.append(first + report.highest_safe + ", which cannot be installed" * bool(report.conflict))
+    if report.blocked_at and _are_undecided(report.blockers):
+        parts.append(f"source alone cannot decide {report.blocked_at}")
+    elif report.blocked_at:
+        by = f"by {plural(causes, 'problem')}" + f" up to {report.asked}" * (
+            report.asked not in (None, report.blocked_at)
+        )
+        parts.append(f"{report.blocked_at} is blocked, {by}")
+    parts += [f"the floor is {report.floor}"] * bool(report.floor)
+    return "; ".join(parts + [f"{plural(old, 'old error')} not counted"] * bool(old))
 
 
-def _verdict(results: list[Result], if_broken: str) -> str:
-    return "could not be decided" if all(result.status == "unknown" for result in results) else if_broken
+def _next_step(report: CapReport) -> str:
+    command, best = f"regraft cap {report.package}", report.highest_safe
+    if report.written or report.written_floor:
+        return ""
+    if report.blocked_at and _are_undecided(report.blockers) and not any(r.fault for r in report.blockers):
+        return f'{command} --to {report.asked or report.blocked_at} --run "YOUR TESTS"'
+    if best and best != report.current and report.asked in (None, best) and not report.conflict:
+        return f"{command} --to {best} " + ("--write" if report.runs else '--run "YOUR TESTS", or --write')
+    is_open = report.blockers or report.broken_now or report.diffs
+    return (command + f" --to {report.asked}" * bool(report.asked) + " --verbose") * bool(is_open)
+
+
+def _are_undecided(results: list[Result]) -> bool:
+    return all(result.status == "unknown" for result in results)

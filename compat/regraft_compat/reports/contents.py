@@ -3,15 +3,16 @@
 import os
 import re
 from collections import Counter, defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 from regraft_compat import versions
 from regraft_compat.checks.check import CheckReport, Result
 from regraft_compat.checks.history import Era, HistoryReport
+from regraft_compat.errors import Exit
 from regraft_compat.project.requirements import find_root
-from regraft_compat.reports.cap import of_cap as of_cap
-from regraft_compat.reports.document import Annotation, Cell, Document, Grid, Item, Row, State, plural
-from regraft_compat.reports.scan_contents import of_scan as of_scan
+from regraft_compat.reports.causes import by_cause
+from regraft_compat.reports.document import Cell, Document, Grid, Item, Row, State, plural
 from regraft_compat.scanning.values import Location
 
 
@@ -21,53 +22,54 @@ def of_check(report: CheckReport) -> Document:
 
     listed: dict[str, dict[str, None]] = defaultdict(dict)
     rows: dict[str, dict[str, Row]] = defaultdict(dict)
-    problems: dict[tuple[str, str, State], list[Result]] = defaultdict(list)
     for result in report.results:
         if result.version:
             listed[result.package][result.version] = None
             row = rows[result.package].setdefault(result.pin, Row(result.pin, result.group))
             row.cells[result.version] = Cell(state(result), result.message)
-        if result.status in ("broken", "unknown"):
-            # One failed download leaves every pin open, and is told once.
-            problems[result.package, result.message if result.fault else result.pin, state(result)].append(
-                result
-            )
-    items, annotations = [], []
-    for (package, _, outcome), results in problems.items():
-        first, pins = results[0], {result.pin for result in results}
-        where = versions.describe({result.version for result in results}, list(listed[package]))
-        title = f"{first.pin if len(pins) == 1 else plural(len(pins), 'pin')}: {package} {where}".strip(": ")
-        causes: dict[str, str] = {}
-        for result in results:  # releases that break in the same way are told once
-            causes.setdefault(
-                result.message.replace(f"{package} {result.version}", "").partition("\n")[0], result.message
-            )
-        text = "\n".join(causes.values())
-        why = f"\nneeded because: {first.why}" if first.why and not first.fault else ""
-        items.append(Item(outcome, title + " (above the cap)" * (outcome == "warning"), text + why))
-        place = None if first.fault else _place_of(first)
-        annotations.append(Annotation(outcome, first.group, f"{items[-1].title}\n{items[-1].text}", place))
+    root = find_root(Path.cwd()) or Path.cwd()
+    failing = [_placed(result, root) for result in report.results if result.status in ("broken", "unknown")]
+    ordered, items = {name: [*each] for name, each in listed.items()}, []
+    for is_above in (False, True):
+        chosen = [r for r in failing if is_above == (r.above_cap and state(r) == "warning")]
+        items += by_cause(chosen, ordered, state, " (above the cap)" * is_above)
     counts = Counter(map(state, report.results))
     tally = ", ".join(
         f"{counts[s]:,} {s}" for s in ("ok", "expected", "warning", "unknown", "broken") if counts[s]
     )
-    summary = (
-        f"{plural(sum(map(len, listed.values())), 'release')} of {plural(len(rows), 'package')}: {tally}"
+    first = next(
+        (result for result in failing if state(result) != "warning"), failing[0] if failing else None
     )
-    summary += f". Not checked: {'; '.join(report.unchecked)}" * bool(report.unchecked)
-    grids = [Grid(package, list(listed[package]), list(by_pin.values())) for package, by_pin in rows.items()]
-    return Document("regraft check", summary, grids, items, annotations=annotations)
+    verdict, step = report.exit.word, ""
+    if first:
+        release = f"{first.package} {first.version}".strip() or "the source"
+        verdict += ", but with" if report.exit == Exit.HOLDS else ":"
+        verdict += (
+            f" {plural(len(items), 'problem')}, first in {release}" + ", above the cap" * first.above_cap
+        )
+        step = "regraft check" + f" --package {first.package}" * bool(first.package) + " --verbose"
+    elif above := next((result.package for result in report.results if result.above_cap), None):
+        step = f"regraft cap {above}"
+    verdict += (
+        f". {plural(sum(map(len, listed.values())), 'release')} of {plural(len(rows), 'package')}: {tally}"
+    )
+    grids = [Grid(package, ordered[package], list(by_pin.values())) for package, by_pin in rows.items()]
+    files = (os.path.relpath(root / name) for name in ("regraft.toml", "pyproject.toml"))
+    document = Document("regraft check", verdict, report.exit, grids, items, report.unchecked, step)
+    home = next((Location(file, 0, 1) for file in files if os.path.isfile(file)), None)
+    return replace(document, home=home, is_strict=report.strict)
 
 
-def _place_of(result: Result) -> Location | None:
-    """The line that a pin was made from, or else the file that configures the project."""
-    root = find_root(Path.cwd()) or Path.cwd()
-    used = re.fullmatch(r"used at (.+?):(?:cell (\d+):)?(\d+)", result.why)
-    places = [(used[1], int(used[2] or 0), int(used[3]))] if used else []
-    for file, cell, line in [*places, ("regraft.toml", 0, 1), ("pyproject.toml", 0, 1)]:
-        if (root / file).is_file():
-            return Location(os.path.relpath(root / file), cell, line)
-    return None
+def _placed(result: Result, root: Path) -> Result:
+    """With paths from here, and for a pin that a scan wrote, the line that it was made from."""
+    if result.fault or result.places:
+        near = (replace(place, file=os.path.relpath(place.file)) for place in result.places)
+        return replace(result, places=() if result.fault else tuple(near))
+    if not (used := re.fullmatch(r"used at (.+?):(?:cell (\d+):)?(\d+)", result.why)):
+        return result
+    file = root / used[1]
+    where = Location(os.path.relpath(file), int(used[2] or 0), int(used[3]))
+    return replace(result, places=(where,)) if file.is_file() else result
 
 
 def of_history(report: HistoryReport) -> Document:
@@ -95,7 +97,14 @@ def of_history(report: HistoryReport) -> Document:
     if unknown:
         summary += "; " * bool(summary)
         summary += f"whether {report.symbol} is in {report.package} {unknown} could not be determined"
-    return Document(f"regraft history {report.symbol}", summary, [Grid(report.package, listed, [row])], items)
+    return Document(
+        f"regraft history {report.symbol}",
+        summary,
+        report.exit,
+        [Grid(report.package, listed, [row])],
+        items,
+        is_full=True,
+    )
 
 
 def _changes(era: Era, before: dict[str, str]) -> str:

@@ -11,7 +11,7 @@ from regraft_compat.reports.document import MARKS, Cell, Document, Grid, Row, pr
 def render(document: Document) -> str:
     items = (
         f'<li class="{item.state}"><b>{item.label or item.state}</b> {_text(item.title)}'
-        f"<pre>{_text(item.text)}</pre></li>"
+        f"<pre>{_text(item.body(is_full=True))}</pre></li>"
         for item in document.items
     )
     return Template(Path(__file__).with_name("page.html").read_text("utf-8")).substitute(
@@ -19,7 +19,7 @@ def render(document: Document) -> str:
         summary=_text(document.summary),
         packages="".join(f"<option>{_text(grid.package)}</option>" for grid in document.grids),
         grids="\n".join(map(_table, document.grids)),
-        items="\n".join(items),
+        items="\n".join([*items, *(f"<li><pre>{_text(diff)}</pre></li>" for diff in document.diffs)]),
     )
 
 

@@ -60,12 +60,20 @@ def of_scan(report: ScanReport) -> dict[str, Any]:
     }
 
 
+def _by_pin(results: list[Result]) -> list[dict[str, Any]]:
+    """Each pin once, in the first release where it fails, with all its places."""
+    found: dict[str, dict[str, Any]] = {}
+    for result in results:
+        places = found.setdefault(
+            result.message if result.fault else result.pin, _result(result) | {"places": []}
+        )["places"]
+        places += sorted({*map(str, result.places)} - {*places})
+    return [*found.values()]
+
+
 def of_cap(report: "CapReport") -> dict[str, Any]:
-    fields = {
-        key: value for key, value in asdict(report).items() if key not in ("exit", "warnings", "places")
-    }
-    results = {
-        key: [*map(_result, getattr(report, key))] for key in ("blockers", "broken_now", "floor_blockers")
-    }
+    fields = {key: value for key, value in vars(report).items() if key not in ("exit", "warnings", "listed")}
+    results = {key: _by_pin(fields[key]) for key in ("blockers", "later", "broken_now", "floor_blockers")}
+    fields["runs"] = [*map(asdict, report.runs)]
     fields["not_checked"] = fields.pop("unchecked")
     return fields | results | {"changes": [_finding(finding) for finding in report.changes]}

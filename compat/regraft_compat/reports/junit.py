@@ -2,40 +2,48 @@
 
 from xml.etree import ElementTree
 
+from regraft_compat.kinds import Kind
 from regraft_compat.reports.document import Cell, Document, printable
 
-_ELEMENTS = {"broken": "failure", "unknown": "error", "expected": "skipped", "warning": "skipped"}
 _COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
 def render(document: Document) -> str:
     root = ElementTree.Element("testsuites", name=document.title)
+    # It fails exactly when the command does.
+    elements = dict.fromkeys(("broken", "unknown", "expected", "warning"), "skipped")
+    if document.exit:
+        elements |= {"broken": "failure", "unknown": "error"} | (
+            {"warning": "failure"} if document.is_strict else {}
+        )
     for grid in document.grids:
         cases = [
             (f"{grid.package}.{v}", f"{row.name} [{v}]", cell)
             for row in grid.rows
             for v, cell in row.cells.items()
         ]
-        _add_suite(root, grid.package, cases)
-    # What could not be checked at all has no cell, and must still fail the suite.
+        _add_suite(root, grid.package, cases, elements)
+    # What could not be checked, and a suppression that is out of date, have no cell.
     unplaced = [
-        ("regraft", item.title, Cell("unknown", item.text))
+        ("regraft", item.title or item.label, Cell(item.state, item.body(is_full=True)))
         for item in document.items
-        if item.state == "unknown"
+        if item.state == "unknown" or item.rule in (Kind.IDLE_KNOWN, Kind.IDLE_IGNORE, Kind.IDLE_BASELINE)
     ]
-    _add_suite(root, "regraft", unplaced or [("regraft", "everything could be read", Cell("ok"))])
+    _add_suite(root, "regraft", unplaced or [("regraft", "everything could be read", Cell("ok"))], elements)
     _count(root)
     ElementTree.indent(root)
     return ElementTree.tostring(root, encoding="unicode", xml_declaration=False)
 
 
-def _add_suite(root: ElementTree.Element, name: str, cases: list[tuple[str, str, Cell]]) -> None:
+def _add_suite(
+    root: ElementTree.Element, name: str, cases: list[tuple[str, str, Cell]], elements: dict[str, str]
+) -> None:
     suite = ElementTree.SubElement(root, "testsuite", name=name)
     for classname, title, cell in cases:
         case = ElementTree.SubElement(suite, "testcase", classname=classname, name=printable(title))
-        if cell.state in _ELEMENTS:
+        if cell.state in elements:
             text = printable(cell.message)
-            ElementTree.SubElement(case, _ELEMENTS[cell.state], message=text.partition("\n")[0]).text = text
+            ElementTree.SubElement(case, elements[cell.state], message=text.partition("\n")[0]).text = text
     _count(suite)
 
 

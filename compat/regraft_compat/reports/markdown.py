@@ -12,8 +12,8 @@ def render(document: Document) -> str:
     blocks += [_table(grid) for grid in document.grids]
     for item in document.items:
         blocks.append(f"**{item.label or item.state}** {_inline(item.title)}")
-        blocks += [_fenced(item.text, "text")] if item.text else []
-    return "\n\n".join(blocks + [_fenced(diff, "diff") for diff in document.diffs])
+        blocks += [_fenced(body, "text")] if (body := item.body(document.is_full)) else []
+    return "\n\n".join(blocks + [_fenced(diff, "diff") for diff in document.diffs * document.is_full])
 
 
 def _inline(text: str) -> str:

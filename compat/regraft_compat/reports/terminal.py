@@ -1,6 +1,7 @@
 """A report for a terminal."""
 
 import textwrap
+from collections import Counter
 from itertools import groupby
 
 from click import style
@@ -8,26 +9,35 @@ from click import style
 from regraft_compat import versions
 from regraft_compat.reports.document import MARKS, Document, Grid, State, printable
 
-_COLORS = {
-    "ok": "green",
-    "expected": "bright_black",
-    "unknown": "magenta",
-    "warning": "yellow",
-    "broken": "red",
-}
+_COLORS = dict(zip(MARKS, ("bright_black", "green", "magenta", "yellow", "red"), strict=True))
 _LEGEND = ". holds   - known break or outside its window   ! warning   X broken   ? unknown"
 
 
+_MOST_LINES = 46  # of entries, so that a brief report fits a screen
+
+
 def render(document: Document) -> str:
-    blocks = [diff_block(diff) for diff in document.diffs] + [_grid(grid) for grid in document.grids]
-    if document.grids and document.title in ("regraft check", "regraft scan"):
-        blocks.append(style(_LEGEND, dim=True))
-    for item in document.items:
+    is_full, blocks = document.is_full, [style(f"{printable(document.verdict)}.", bold=True)]
+    if document.grids and (is_full or document.title != "regraft scan"):
+        legend = [style(_LEGEND, dim=True)] * (document.title in ("regraft check", "regraft scan"))
+        blocks += [*map(_grid, document.grids), *legend]
+    lines: list[str] = []
+    for place, item in enumerate(document.items):
         heading = (
             f"{style(item.label or item.state, fg=_COLORS[item.state], bold=True)} {printable(item.title)}"
         )
-        blocks.append(f"{heading}\n{textwrap.indent(printable(item.text), '    ')}".rstrip())
-    return "\n\n".join([*blocks, style(printable(document.summary), bold=True)])
+        entry = [heading, *textwrap.indent(printable(item.body(is_full)), "    ").splitlines()]
+        if not is_full and lines and len(lines) + len(entry) > _MOST_LINES:
+            left = Counter(each.label.partition(" ")[0] or each.state for each in document.items[place:])
+            lines.append(f"Not shown: {', '.join(f'{count} {label}' for label, count in left.items())}.")
+            break
+        lines += entry + [""] * is_full
+    blocks += ["\n".join(lines).rstrip(), *map(diff_block, document.diffs * is_full)]
+    ending = [f"Not checked: {'; '.join(document.unchecked)}."] * bool(document.unchecked)
+    ending += [f"Next: {document.next_step}"] * bool(
+        document.next_step and not (is_full and "--verbose" in document.next_step)
+    )
+    return "\n\n".join(filter(None, [*blocks, printable("\n".join(ending))]))
 
 
 def diff_block(diff: str) -> str:

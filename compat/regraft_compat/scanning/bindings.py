@@ -7,7 +7,6 @@ from regraft_compat.claims.names import Exists, Importable
 from regraft_compat.scanning import attributes, containers, rewriters
 from regraft_compat.scanning.expressions import Expressions
 from regraft_compat.scanning.guards import assuming
-from regraft_compat.scanning.reach import module_unit
 from regraft_compat.scanning.values import (
     Imported,
     LocalFunction,
@@ -39,7 +38,7 @@ class Bindings:
             if top in self._state.modules:
                 self._record_import(Importable(alias.name), alias)
             else:
-                self._state.mention(module_unit(alias.name).name, runs=True)
+                self._state.load(alias.name)
             self._state.scope[alias.asname or top] = self._imported(alias.name if alias.asname else top)
 
     def import_names(self, node: ast.ImportFrom) -> None:
@@ -61,7 +60,7 @@ class Bindings:
     def _mention_import(self, module: str, alias: ast.alias) -> None:
         state = self._state
         for dotted in (module, f"{module}.{alias.name}".lstrip(".")):
-            state.mention(module_unit(dotted).name, runs=True)
+            state.load(dotted)
         if state.file.endswith("__init__.py") and not state.function:
             state.program.mentions.public.add(alias.name)
         elif alias.asname:

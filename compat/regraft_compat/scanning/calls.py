@@ -3,6 +3,7 @@
 import ast
 from dataclasses import replace
 
+from regraft_compat.claims.containers import Container
 from regraft_compat.scanning import (
     anchors,
     attributes,
@@ -12,10 +13,11 @@ from regraft_compat.scanning import (
     introspection,
     rewriters,
     upstream_calls,
+    version_checks,
 )
 from regraft_compat.scanning.guards import Guard, VersionTest, both, either
 from regraft_compat.scanning.sites import CallSite, Reader
-from regraft_compat.scanning.state import State, upstream_bases
+from regraft_compat.scanning.state import State, present, upstream_bases
 from regraft_compat.scanning.values import (
     Constant,
     Flag,
@@ -42,6 +44,8 @@ from regraft_compat.scanning.values import (
 )
 from regraft_compat.symbols import syntax
 
+_CONTAINER_METHODS = ("append", "extend", "insert", "add", "keys", "items", "values", "setdefault")
+
 
 def evaluate(expressions: Reader, node: ast.Call, unpacked: int | None, decorates: bool = False) -> Value:
     state, name, func = expressions.state, syntax.last_name(node), node.func
@@ -60,6 +64,15 @@ def evaluate(expressions: Reader, node: ast.Call, unpacked: int | None, decorate
     for argument in site.arguments:
         if containers.functions_in(argument):
             rewriters.register(state, [*syntax.strings_in(func), *map(text_of, site.arguments)], argument)
+    if name in version_checks.CHECKS and (
+        text := text_of(next(iter([*site.arguments, *site.values.values()]), ()))
+    ):
+        needed = version_checks.CHECKS[name].format(text)
+        state.require(version_checks.required_by(needed, state.modules, state.locate(node)))
+    if name in _CONTAINER_METHODS and isinstance(held := only(owner), Upstream) and not held.instance:
+        state.record(
+            Container(held.symbol, method=name), "member", node, both(owner[0][0], present(held.symbol))
+        )
     if name == "generate":
         given = (
             site.arguments[0] if site.arguments else site.values.get("input_ids", site.values.get("inputs"))

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
+from regraft_compat.claims.containers import Container
 from regraft_compat.scanning import (
     calls,
     following,
@@ -13,9 +14,11 @@ from regraft_compat.scanning import (
     upstream_calls,
 )
 from regraft_compat.scanning.expressions import Expressions
-from regraft_compat.scanning.guards import Guard, assuming, negate
+from regraft_compat.scanning.guards import Guard, Required, assuming, conjuncts, negate
 from regraft_compat.scanning.sites import CallSite
+from regraft_compat.scanning.state import upstream_bases
 from regraft_compat.scanning.values import (
+    Followed,
     LocalFunction,
     LocalInstance,
     Returned,
@@ -96,9 +99,7 @@ class Definitions:
                 found.append((decorator, calls.evaluate(self._expressions, decorator, None, decorates=True)))
         return guard, found
 
-    def _follow(
-        self, node: Function, context: dict[str, object], scope: Scope, depth: int
-    ) -> tuple[list[Use], list[Returned]]:
+    def _follow(self, node: Function, context: dict[str, object], scope: Scope, depth: int) -> Followed:
         """One call of a function. Its caller may be in another file."""
         before = self._around_class, self._class_unit
         returned: list[Returned] = []
@@ -113,26 +114,52 @@ class Definitions:
             "unrolling": False,
         }
         with self._state.changed(scope=scope, depth=depth, uses=uses, returned=returned, **context, **fresh):
-            self._run(node.body)
+            ends = self._run(node.body) and self._state.guard
         self._around_class, self._class_unit = before
-        return list(dict.fromkeys(uses)), returned
+        return list(dict.fromkeys(uses)), returned, ends
 
     def _run_function(
         self, node: Function, outer: Scope, is_method: bool, context: dict[str, object]
     ) -> None:
         state, arguments = self._state, [a for a in ast.iter_child_nodes(node.args) if isinstance(a, ast.arg)]
-        with state.changed(scope=outer), state.silently():
-            declared = {
-                argument.arg: only(self._expressions.value(argument.annotation)) for argument in arguments
-            }
-        bound: dict[str, Value] = {
-            name: upstream_calls.instance_of(just(kind)) if isinstance(kind, Upstream) else ()
-            for name, kind in declared.items()
-        }
+        with state.changed(scope=outer):
+            bound = {argument.arg: self.annotated(argument.annotation) for argument in arguments}
         with state.changed(scope=outer.new_child(bound), probed=set(), has_source=False, **context):
             if state.cls and is_method and "self" in bound:
                 bound["self"] = just(LocalInstance(state.cls))
+            before = conjuncts(state.guard)
             self._run(node.body)
+            if state.cls and is_method and node.name == "__init__":  # no instance exists where it raises
+                checks = (each for each in conjuncts(state.guard) if isinstance(each, Required))
+                state.restricted += [
+                    (state.cell, state.cls.lines, each) for each in checks if each not in before
+                ]
+
+    def annotated(self, annotation: ast.expr | None) -> Value:
+        """An instance of the upstream class that an annotation names, however it is written."""
+        state, options = self._state, syntax.alternatives(annotation)
+        if len(options) != 1:
+            return ()
+        with state.changed(scope=state.scope.new_child(dict(state.for_types))), state.silently():
+            kind = only(self._expressions.value(options[0]))
+        return upstream_calls.instance_of(just(kind)) if isinstance(kind, Upstream) else ()
+
+    def assign_container(self, target: ast.expr, value: ast.expr) -> None:
+        """A list, a set or a dict that is put in an attribute which upstream's code may use."""
+        state, containers = self._state, syntax.containers(value)
+        if containers and isinstance(target, ast.Attribute):
+            with state.silently():
+                owners, name = self._expressions.peek(target.value), target.attr
+        elif containers and isinstance(target, ast.Name) and state.cls and self._around_class is not None:
+            owners, name = just(LocalInstance(state.cls)), target.id
+        else:
+            return
+        owner = only(owners)
+        for guard, base in upstream_bases(owner.cls)[1] if isinstance(owner, LocalInstance) else owners:
+            if isinstance(base, Upstream) and not base.via_instance and not base.symbol.startswith("torch."):
+                state.record(
+                    Container(f"{base.symbol}.{name}", container=containers[0]), "member", target, guard
+                )
 
     def define_class(self, node: ast.ClassDef) -> None:
         state = self._state

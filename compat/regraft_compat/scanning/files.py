@@ -2,10 +2,13 @@
 
 import ast
 import codecs
+import io
 import os
 import re
 import sys
+import tokenize
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Literal
@@ -118,6 +121,38 @@ def cells_of(path: Path, fail: Tell, skip: Tell | None = None) -> list[tuple[int
     except (*syntax.UNPARSABLE, TypeError, AttributeError) as error:
         fail(f"{path} cannot be parsed: {syntax.why_unparsable(error)}")
     return []
+
+
+def comments_in(path: Path, pattern: re.Pattern[str]) -> Iterator[tuple[int, int, range, re.Match[str]]]:
+    """Each comment that matches, with its cell, its line, and the lines of the statement that it is about."""
+    kind, cells = kind_of(path, named=True), []
+    with suppress(disk.Refused):  # the scan has reported that
+        cells = (
+            cells_of(path, lambda problem: None)
+            if kind in ("python", "notebook")
+            else [(0, read_script(path))]
+        )
+    for cell, text in (each for each in cells if pattern.search(each[1])):
+        lines = [line.strip() for line in text.split("\n")]
+        for number, comment in _python_comments(text) if kind == "python" else enumerate(lines, 1):
+            if not (match := pattern.search(comment)):
+                continue
+            first = number
+            while first < len(lines) and lines[first - 1].startswith("#"):
+                first += 1
+            last = first
+            while last < len(lines) and lines[last - 1].endswith("\\"):  # no comment can stand among these
+                last += 1
+            while first > 1 and lines[first - 2].endswith("\\"):
+                first -= 1
+            yield cell, number, range(first, last + 1), match
+
+
+def _python_comments(text: str) -> Iterator[tuple[int, str]]:
+    with suppress(tokenize.TokenError, SyntaxError):
+        for token in tokenize.generate_tokens(io.StringIO(text).readline):
+            if token.type == tokenize.COMMENT:
+                yield token.start[0], token.string
 
 
 def parse_document(path: Path, fail: Tell, skip: Tell | None = None) -> Iterator[tuple[int, ast.Module]]:

@@ -1,16 +1,18 @@
 """Follow a call into one of the project's own functions, where its arguments or its result matter."""
 
 import ast
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from regraft_compat.scanning import conditions, containers, predicates
+from regraft_compat.scanning import conditions, containers, predicates, version_checks
 from regraft_compat.scanning.guards import Guard, both
 from regraft_compat.scanning.sites import CallSite
 from regraft_compat.scanning.state import State
 from regraft_compat.scanning.values import (
     Constant,
+    Followed,
     Items,
     LocalFunction,
     Returned,
@@ -32,7 +34,7 @@ from regraft_compat.symbols import syntax
 # These change neither who calls a function nor what it is called with.
 TRANSPARENT = {"staticmethod", "classmethod", "cache", "lru_cache", "wraps", "contextmanager", "no_grad"}
 _MAKE_OBJECTS = {"from_pretrained", "HfArgumentParser", "TrlParser", "get_peft_model", "getsource"}
-_DEEPEST = 4
+_DEEPEST, _LONGEST_CHECK = 4, 40
 
 Fact = TypeVar("Fact")
 
@@ -44,9 +46,21 @@ def call(state: State, function: LocalFunction, guard: Guard, site: CallSite) ->
         function, "predicate", lambda: predicates.is_worth_following(function.node, state.modules)
     )
     matters = _arguments_matter(function, site)
-    if not (matters or is_predicate or _MAKE_OBJECTS & words_of(function) or _registers(function, site)):
+    is_check = site.unpacked == 0 and _may_check_versions(state, function)
+    if not (
+        matters
+        or is_predicate
+        or is_check
+        or _MAKE_OBJECTS & words_of(function)
+        or _registers(function, site)
+    ):
         return ()
-    uses, returned = run(state, function, _bind(function, site))
+    uses, returned, ends = run(state, function, _bind(function, site))
+    if is_check:
+        exits = [*(when for when, _ in returned), ends]
+        if any(re.search(r"(?i)(^|_|get)env", word) for word in words_of(function)):
+            exits = [each for each in exits if each is not True] or exits  # a variable turns the check off
+        state.require(version_checks.passed(exits, str(state.locate(site.node))))
     for use in _due_to(site, uses) if matters else ():
         state.record(use.claim, use.role, use.where, both(guard, use.guard), use.raises, use.optional)
     outcome = predicates.outcome(function.node, returned, state.modules) if is_predicate else ()
@@ -59,16 +73,16 @@ def table_from(state: State, node: ast.expr) -> Value:
     function = only(state.resolved(state.scope.get(name, ())))
     if not isinstance(function, LocalFunction) or function.node.decorator_list or state.depth >= _DEEPEST:
         return ()
-    _, returned = run(state, function, dict.fromkeys(parameter_names(function.node.args), ()))
+    _, returned, _ = run(state, function, dict.fromkeys(parameter_names(function.node.args), ()))
     return union(returned) if all(things(value, Table) for _, value in returned) else ()
 
 
-def run(state: State, function: LocalFunction, bound: dict[str, Value]) -> tuple[list[Use], list[Returned]]:
+def run(state: State, function: LocalFunction, bound: dict[str, Value]) -> Followed:
     key = tuple(bound.items())
     if key not in function.learnt:
         if not state.program.may_go_on(not state.is_indirect):
-            return [], []
-        function.learnt[key] = [], []  # for a recursive call
+            return [], [], True
+        function.learnt[key] = [], [], True  # for a recursive call
         function.learnt[key] = function.run(function.scope.new_child(bound), state.depth + 1)
     return function.learnt[key]
 
@@ -91,6 +105,21 @@ def _learn(function: LocalFunction, name: str, find: Callable[[], Fact]) -> Fact
     if name not in function.learnt:
         function.learnt[name] = find()
     return function.learnt[name]
+
+
+def _may_check_versions(state: State, function: LocalFunction) -> bool:
+    """It is short, and it or a function that it calls speaks of a version."""
+    if "check" not in function.learnt:
+        function.learnt["check"], body = False, [*syntax.statements(function.node.body)]
+        names = (
+            syntax.dotted(getattr(each.value, "func", None)) for each in body if isinstance(each, ast.Expr)
+        )
+        called = (f for n in names for f in things(state.resolved(function.scope.get(n, ())), LocalFunction))
+        function.learnt["check"] = len(body) <= _LONGEST_CHECK and (
+            "version" in " ".join(words_of(function)).lower()
+            or any(_may_check_versions(state, f) for f in called)
+        )
+    return function.learnt["check"]
 
 
 def _arguments_matter(function: LocalFunction, site: CallSite) -> bool:

@@ -31,6 +31,19 @@ class VersionTest:
 
 
 @dataclass(frozen=True)
+class Required:
+    """The project itself restricts this code to some releases: by a check that raises, or by declaring it."""
+
+    module: str
+    test: "Guard"  # of VersionTests alone
+    where: str = field(compare=False)
+    is_declared: bool = False
+
+    def holds(self, version: str) -> bool:
+        return bool(substitute(self.test, lambda atom: isinstance(atom, VersionTest) and atom.holds(version)))
+
+
+@dataclass(frozen=True)
 class Unreadable:
     """A test of a package's version or features that could not be followed."""
 
@@ -57,7 +70,7 @@ class All:
 
 
 # None is a test that has nothing to do with upstream, and may go either way.
-Atom = Claim | VersionTest | Unreadable | Named
+Atom = Claim | VersionTest | Required | Unreadable | Named
 Guard = bool | None | Atom | Not | All
 _MOST_PARTS, _LARGEST = 24, 96
 

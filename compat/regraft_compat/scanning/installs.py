@@ -15,7 +15,7 @@ _METADATA = re.compile(rb"(?m)^# /// script[ \t\r]*\n((?:#(?! ///).*\n)*+)# ///[
 
 
 def by_commands(commands: Iterable[Command]) -> dict[str, str]:
-    return _windows(word for command in commands for word in _installed(command.words))
+    return ranges_in(word for command in commands for word in _installed(command.words))
 
 
 def by_metadata(script: bytes) -> dict[str, str]:
@@ -23,7 +23,7 @@ def by_metadata(script: bytes) -> dict[str, str]:
         return {}
     try:
         table = tomllib.loads(re.sub("(?m)^# ?", "", block[1].decode()))
-        return _windows(table.get("dependencies", ()))
+        return ranges_in(table.get("dependencies", ()))
     except (ValueError, TypeError, RecursionError):  # no tool could run it by that block
         return {}
 
@@ -34,7 +34,7 @@ def _installed(words: list[str]) -> Iterator[str]:
         yield from words[verb + 1 :]
 
 
-def _windows(requirements: Iterable[str]) -> dict[str, str]:
+def ranges_in(requirements: Iterable[str]) -> dict[str, str]:
     """Of several ranges of a package, any may be the one that is installed."""
     windows: dict[str, str] = {}
     for text in requirements:

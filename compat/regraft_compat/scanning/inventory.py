@@ -1,9 +1,10 @@
 """What a scan of a project's files found, and what it left out."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from regraft_compat.scanning.guards import both
 from regraft_compat.scanning.recipes.parsers import Parser, Setting
-from regraft_compat.scanning.values import Use
+from regraft_compat.scanning.values import Restriction, Use
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,14 @@ class Usage:
     skipped: list[str] = field(default_factory=list)  # what else was left out, which is no fault
     recipes: list[Recipe] = field(default_factory=list)
     installs: dict[str, dict[str, str]] = field(default_factory=dict)  # by file, its own ranges
+    required: dict[str, list[Restriction]] = field(default_factory=dict)  # by file
+
+    def restricted(self, use: Use) -> Use:
+        at, spans = use.where, self.required.get(use.where.file, ())
+        guards = [
+            guard for cell, lines, guard in spans if cell is None or (cell == at.cell and at.line in lines)
+        ]
+        return replace(use, guard=both(use.guard, *guards)) if guards else use
 
     def leave_recipe(self, file: str, named: bool) -> None:
         reason = f"{file} is not the recipe of any script or `trl` command that was found"

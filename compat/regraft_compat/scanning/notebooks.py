@@ -9,6 +9,9 @@ from regraft_compat.symbols import syntax
 _CELL_TYPES = ("code", "markdown", "raw")
 _HOLDS_PYTHON = re.compile(r"\s*%%(time|timeit|capture|prun|python3?|(write)?file .*\.py)(\s|$)")
 _HOLDS_SHELL = re.compile(r"\s*%%(bash|sh|shell|script +(ba)?sh|writefile .*\.sh)(\s|$)")
+_ALIASES = "pip|conda|cd|ls|cat|cp|mv|rm|mkdir"  # IPython takes these without a %
+_MAGIC = re.compile(rf"(\s*)(?:%time +(?P<code>.*)|(?:[\w, ]+= *)?[!%]|\?|[\w.]+\?+\s*$|(?:{_ALIASES}) )")
+_MARKED_SHELL = "%%marked-shell "
 _SHELL_LINE = re.compile(r"\s*(?:!+|%(?=pip|uv|conda|mamba|run)|(?=pip ))(.*)")
 
 
@@ -29,11 +32,16 @@ def code_cells(content: bytes) -> list[tuple[int, str]]:
     if not re.search("python|pyspark|^py", language.lower()):
         raise OtherLanguage(language)
     cells = enumerate(notebook["cells"], 1)
-    return [
-        (number, re.sub(r"\r\n?", "\n", "".join(cell.get("source", ""))))
-        for number, cell in cells
-        if cell["cell_type"] == "code"
-    ]
+    return [(number, _text(cell)) for number, cell in cells if cell["cell_type"] == "code"]
+
+
+def _text(cell: dict) -> str:
+    """A cell that its editor marks as another language starts with a magic, on the same line."""
+    text, metadata = re.sub(r"\r\n?", "\n", "".join(cell.get("source", ""))), cell.get("metadata") or {}
+    language = (metadata.get("vscode") or {}).get("languageId") or metadata.get("language") or "python"
+    if language == "python" or text.lstrip().startswith(("%", "!")):
+        return text
+    return (_MARKED_SHELL if language in ("shellscript", "bash", "sh", "zsh") else "%%other ") + text
 
 
 def parse_cell(text: str) -> ast.Module:
@@ -52,9 +60,7 @@ def _blank_magic(lines: list[str], blamed: int) -> bool:
     # The tokenizer may blame a later line, as for an apostrophe or a bracket in a shell command.
     for place in [blamed, *range(len(lines))]:
         line = lines[place] if place < len(lines) else ""
-        if magic := re.match(
-            r"(\s*)(?:%time +(?P<code>.*)|(?:[\w, ]+= *)?[!%]|\?|[\w.]+\?+\s*$|(?:pip|cd|ls) )", line
-        ):
+        if magic := _MAGIC.match(line):
             lines[place] = magic[1] + (magic["code"] or "pass")
             while line.endswith("\\") and place + 1 < len(lines):
                 place += 1
@@ -65,6 +71,8 @@ def _blank_magic(lines: list[str], blamed: int) -> bool:
 
 def as_shell(text: str) -> str:
     """The cell with all but its shell commands blanked out."""
+    if text.startswith(_MARKED_SHELL):
+        return text.removeprefix(_MARKED_SHELL)
     if _HOLDS_SHELL.match(text):
         return text.replace("%%", "#", 1)
     lines: list[str] = []

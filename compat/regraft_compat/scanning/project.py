@@ -2,15 +2,16 @@
 
 import ast
 from collections import ChainMap
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+from regraft_compat.scanning import version_checks
 from regraft_compat.scanning.expressions import Expressions
 from regraft_compat.scanning.files import FileKind, Tell, find_documents, module_name, parse_document
 from regraft_compat.scanning.guards import Unreadable, VersionTest, both
-from regraft_compat.scanning.inventory import Usage as Usage
+from regraft_compat.scanning.inventory import Usage
 from regraft_compat.scanning.program import Program
 from regraft_compat.scanning.recipes.linking import Linker
 from regraft_compat.scanning.recipes.parsers import Parser, parser_in
@@ -26,6 +27,7 @@ def scan_source(
     modules: Collection[str],
     root: Path,
     exclude: Sequence[str] = (),
+    requires: Mapping[str, str] | None = None,
     obey_installs: bool = True,
 ) -> Usage:
     """With `obey_installs`, a notebook's uses count only in the releases that it installs."""
@@ -47,6 +49,9 @@ def scan_source(
     Linker(usage, root, everything, lambda path: scripts().parser(path)).read(kinds, paths)
     if obey_installs and usage.installs:
         usage.uses = [where_installed(use, usage.installs.get(use.where.file, {})) for use in usage.uses]
+    for file in usage.found:
+        for each in version_checks.declared(Path(file), root, modules, requires or {}, usage.skipped.append):
+            usage.required.setdefault(file, []).append(each)
     usage.uses = list(dict.fromkeys(usage.uses))
     return usage
 
@@ -62,16 +67,30 @@ def where_installed(use: Use, windows: dict[str, str]) -> Use:
 
 def _read_code(usage: Usage, documents: list[Path], modules: Collection[str], named: set[Path]) -> None:
     project = _Project(documents, modules)
-    fields, stored = set(), set()
+    fields, stored, states = set(), set(), {}
     for path in documents:
         omissions = len(usage.unread) + len(usage.skipped)
         skip = None if path in named else usage.skipped.append
         state = project.read(path, usage.unread.append, whole=True, skip=skip)
         if omissions == len(usage.unread) + len(usage.skipped):
             usage.read.add(str(path))
-        usage.uses += state.uses
+        states[path] = state
+        usage.required |= {str(path): state.restricted} if state.restricted else {}
         fields |= state.fields
         stored |= state.stored
+    # Importing a module runs its checks of versions, and those of its packages.
+    names = {project.names[path]: state for path, state in states.items() if path.suffix == ".py"}
+    checks = {name: version_checks.passed([state.guard], state.file) for name, state in names.items()}
+    has_checks = any(check is not True for check in checks.values())
+    for path, state in states.items():
+        loaded = [project.names[path], *state.loads] * has_checks
+        for name in loaded:
+            further = [name.rpartition(".")[0], *(names[name].loads if name in names else ())]
+            loaded += [other for other in further if other not in loaded]
+        guard = both(*(checks.get(name, True) for name in loaded if name != project.names[path]))
+        usage.uses += (
+            use if guard is True else replace(use, guard=both(use.guard, guard)) for use in state.uses
+        )
     usage.uses = list(_unless_supplied(project.program.finished(usage.uses), fields, stored))
 
 
@@ -90,15 +109,15 @@ def _unless_supplied(uses: list[Use], fields: set[str], stored: set[str]) -> Ite
 
 class _Project:
     def __init__(self, documents: list[Path], modules: Collection[str]) -> None:
-        self._names = {path: module_name(path) for path in documents}
-        self._paths = {name: path for path, name in self._names.items() if path.suffix == ".py"}
+        self.names = {path: module_name(path) for path in documents}
+        self._paths = {name: path for path, name in self.names.items() if path.suffix == ".py"}
         self._modules = frozenset(modules)
         self._states: dict[str, State | None] = {}
         self._depth = 0
         self.program = Program()
 
     def read(self, path: Path, fail: Tell, whole: bool, skip: Tell | None = None) -> State:
-        name = self._names[path]
+        name = self.names[path]
         state = State(self._modules, self._lookup, str(path), ChainMap(), self.program)
         statements = Statements(state, name if path.stem == "__init__" else name.rpartition(".")[0])
         try:
@@ -115,7 +134,7 @@ class _Project:
         for _, tree in parse_document(path, _unheard):
             imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
             inner: list[ast.stmt] = [n for n in imports if not all(_bound(a) in state.scope for a in n.names)]
-            Statements(state, self._names[path].rpartition(".")[0]).run(inner)
+            Statements(state, self.names[path].rpartition(".")[0]).run(inner)
             try:
                 return parser_in(path.stem, tree, lambda node: state.resolved(Expressions(state).value(node)))
             except RecursionError:

@@ -30,7 +30,7 @@ def _try(state: State, function: LocalFunction, place: str) -> None:
     if not 0 < len(parameters) <= _MOST_PARAMETERS:
         return
     source = just(SourceOf("", edited=True, place=place))
-    uses, _ = following.run(state, function, dict.fromkeys(parameters, source))
+    uses, *_ = following.run(state, function, dict.fromkeys(parameters, source))
     for use in uses:
         if isinstance(use.claim, LooseAnchor):
             names = sorted({atom.function for atom in atoms(use.guard) if isinstance(atom, Named)})

@@ -9,13 +9,24 @@ from typing import Any
 from regraft_compat.claims.evaluation import Claim
 from regraft_compat.claims.instances import Attribute
 from regraft_compat.claims.names import Exists
-from regraft_compat.scanning.guards import Guard, Unreadable, both, conjuncts, either, negate, size_of
+from regraft_compat.scanning.guards import (
+    Guard,
+    Required,
+    Unreadable,
+    both,
+    conjuncts,
+    either,
+    negate,
+    size_of,
+    substitute,
+)
 from regraft_compat.scanning.program import Program
-from regraft_compat.scanning.reach import ANY_ERROR, IMPORT_ERRORS, Mention
+from regraft_compat.scanning.reach import ANY_ERROR, IMPORT_ERRORS, Mention, module_unit
 from regraft_compat.scanning.values import (
     Imported,
     LocalClass,
     Location,
+    Restriction,
     Returned,
     Role,
     Scope,
@@ -62,6 +73,9 @@ class State:
     uses: list[Use] = field(default_factory=list)
     fields: set[str] = field(default_factory=set)  # that its classes declare
     stored: set[str] = field(default_factory=set)  # attributes that it sets on objects of unknown type
+    loads: list[str] = field(default_factory=list)  # modules that loading this one is sure to load
+    restricted: list[Restriction] = field(default_factory=list)
+    for_types: dict[str, Value] = field(default_factory=dict)  # names that only type checkers import
     cell: int = 0
     guard: Guard = True
     attempts: tuple[Attempt, ...] = ()
@@ -122,6 +136,21 @@ class State:
         if guard is not False:
             where = at if isinstance(at, Location) else self.locate(at)
             self.uses.append(Use(claim, role, guard, where, optional or self.optional, errors, self.inside))
+
+    def require(self, guard: Guard) -> None:
+        """A check has passed that raises for any other release."""
+        if self.attempts and self.attempts[-1].catches:
+            self.attempts[-1].needs += [substitute(guard, lambda atom: getattr(atom, "test", atom))] * (
+                guard is not True
+            )
+        else:
+            self.guard = both(self.guard, guard)
+
+    def load(self, module: str) -> None:
+        self.mention(module_unit(module).name, runs=True)
+        is_sure = all(part is True or isinstance(part, Required) for part in conjuncts(self.guard))
+        if is_sure and not (self.function or self.attempts or self.optional):
+            self.loads.append(module)
 
     def mention(self, name: str, runs: bool = False) -> None:
         """`runs` is for a call or an import, whose errors the handlers here would catch."""

@@ -60,7 +60,7 @@ class Statements:
                 self._expressions.value(child)
 
     def _on_expr(self, node: ast.Expr) -> None:
-        for flag in things(self._expressions.value(node.value), Flag):
+        for flag in things(self._expressions.value(node.value, unpacked=0), Flag):
             anchors.require(self._state, flag.guard, node)
 
     def _branch(
@@ -80,11 +80,13 @@ class Statements:
             options = [(taken, bound.get(name, before)) for taken, bound in reached]
             is_same = len(options) > 1 and all(value == options[0][1] for _, value in options)
             state.scope[name] = options[0][1] if is_same else union(options)
-        if 0 < len(reached) < len(outcomes):
+        if 0 < len(reached) < len(outcomes) or len(reached) == 1:
             state.guard = assuming(state.guard, either(*(taken for taken, _ in reached)))
 
     def _on_if(self, node: ast.If) -> None:
         test, before = self._expressions.test(node.test), self._state.guard
+        if syntax.last_name(node.test) == "TYPE_CHECKING":
+            self._state.for_types |= self._branch(False, node.body)[1]
         is_reported = anchors.record_test(self._state, test, node)
         is_script = syntax.dotted(getattr(node.test, "left", None)) == "__name__"
         is_choice = is_open(test) and not is_script
@@ -181,11 +183,14 @@ class Statements:
             return
         value = self._expressions.value(node.value, syntax.tuple_length(node.targets[0]))
         for target in node.targets:
+            self._definitions.assign_container(target, node.value)
             self._bind(target, value)
 
     def _on_annassign(self, node: ast.AnnAssign) -> None:
         if node.value:
-            self._bind(node.target, self._expressions.value(node.value))
+            self._definitions.assign_container(node.target, node.value)
+            value = self._expressions.value(node.value)
+            self._bind(node.target, value or self._definitions.annotated(node.annotation))
 
     def _on_augassign(self, node: ast.AugAssign) -> None:
         held, added = self._expressions.value(node.target), self._expressions.value(node.value)

@@ -20,7 +20,8 @@ def describe(state: State, node: ast.ClassDef, bases: list[Value]) -> LocalClass
         name = syntax.last_name(base.value if isinstance(base, ast.Subscript) else base)
         return name not in _EMPTY_BASES or not isinstance(only(value), Imported | None)
 
-    cls = LocalClass([value for base, value in zip(node.bases, bases, strict=True) if matters(base, value)])
+    bases = [value for base, value in zip(node.bases, bases, strict=True) if matters(base, value)]
+    cls = LocalClass(bases, range(node.lineno, (node.end_lineno or 0) + 1))
     for statement in syntax.statements(node.body):
         declared = [statement.target] if isinstance(statement, ast.AnnAssign) else syntax.targets(statement)
         cls.members.update(map(syntax.dotted, declared), [getattr(statement, "name", "")])

@@ -99,13 +99,16 @@ class Table:
 
 
 Returned = tuple[Guard, "Value"]  # when a `return` is reached, and its value
+Followed = tuple[
+    list["Use"], list[Returned], Guard
+]  # one call: its uses, its returns, and when it runs to its end
 
 
 @dataclass(frozen=True, eq=False)
 class LocalFunction:
     node: Function
     scope: "Scope"
-    run: Callable[["Scope", int], tuple[list["Use"], list[Returned]]]  # with these variables, at this depth
+    run: Callable[["Scope", int], Followed]  # with these variables, at this depth
     this: "Value | None" = None  # a bound method's first argument
     learnt: dict[object, Any] = field(default_factory=dict)  # about its body, and from earlier calls
 
@@ -121,6 +124,7 @@ class Method:
 @dataclass(eq=False)
 class LocalClass:
     bases: list["Value"]
+    lines: range
     methods: dict[str, Method] = field(default_factory=dict)
     members: set[str] = field(default_factory=set)
     mentioned: set[str] = field(default_factory=set)  # as attributes of `self`
@@ -228,6 +232,10 @@ Role = Literal[
     "tested-anchor",
     "loose-anchor",
 ]
+
+
+# A cell, or None for the whole file; its lines; and the releases that those are restricted to.
+Restriction = tuple[int | None, range, Guard]
 
 
 @dataclass(frozen=True)

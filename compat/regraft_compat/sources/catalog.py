@@ -23,7 +23,7 @@ from regraft_compat.sources.http import Http
 from regraft_compat.sources.index import Archive, Index, settings_for
 from regraft_compat.sources.remote import RemoteFiles
 from regraft_compat.sources.settings import Settings
-from regraft_compat.versions import alternatives
+from regraft_compat.versions import alternatives, floor
 
 _OPEN_RELEASES = 16
 
@@ -57,6 +57,7 @@ class Catalog:
         self.cache = Cache(access.cache_dir, self.warn)
         settings, consent = settings_for(access.index_url, access.project, access.credential_hosts, self.warn)
         self.index = Index(Http(settings, consent, access.offline, access.timeout), self.cache, self.warn)
+        self.left_out = self.index.settings.unchecked  # settings, and releases that cannot be installed
         self._listed: dict[str, list[Release] | Unavailable] = {}
         self._stable: dict[Package, list[Release]] = {}
         self._fingerprints: dict[str, str] = {}
@@ -67,17 +68,19 @@ class Catalog:
     def warn(self, message: str) -> None:
         self.warnings[message] = None
 
+    def restrict(self, package: Package) -> None:
+        self.packages[package.name] = package
+        self._fingerprints.pop(package.name, None)
+
     @contextmanager
     def supposing(self, name: str, window: str) -> Iterator[None]:
         """For this long, the project is taken to require this window."""
         declared = self.packages[name]
-        self.packages[name] = replace(declared, supported=window)
-        self._fingerprints.pop(name, None)
+        self.restrict(replace(declared, supported=window))
         try:
             yield
         finally:
-            self.packages[name] = declared
-            self._fingerprints.pop(name, None)
+            self.restrict(declared)
 
     def prefetch(self, names: Iterable[str]) -> None:
         list(in_parallel(self._list, list(names)))
@@ -105,6 +108,22 @@ class Catalog:
         if not releases:
             raise Unavailable(f"the index has no stable release of {name} from {since} on")
         return releases
+
+    def from_floor(self, name: str) -> list[Release]:
+        """Those that the project allows, and those above its cap."""
+        below = floor(self.packages[name].supported)
+        releases = [r for r in self.tracked(name, "0" if ">" in below else None) if within(r.version, below)]
+        if not releases:
+            raise Unavailable(f"the index has no release of {name}{below}")
+        return releases
+
+    def supported(self, name: str) -> list[Release]:
+        """Those that the project allows. They are older than `since` only if none is newer."""
+        window = self.packages[name].supported
+        for releases in (self.from_floor(name), self.stable(name)):
+            if allowed := [release for release in releases if within(release.version, window)]:
+                return allowed
+        raise Unavailable(f"the index has no release of {name}{window}, which the project requires")
 
     def find(self, name: str, place: str, anonymous: bool = False) -> Release:
         """`place` is a version, a folder, an archive or git+URL@REF, which git may fetch `anonymous`ly."""

@@ -112,9 +112,10 @@ class Http:
 
         if not hasattr(self._thread, "session"):
             self._thread.session = sessions.session(self.settings, self.consent)
+        proxies = dict.fromkeys(("http", "https") if self.settings.proxy else (), self.settings.proxy)
         try:
             with self._thread.session.get(
-                url, headers=headers, stream=True, timeout=self._timeout_s
+                url, headers=headers, proxies=proxies, stream=True, timeout=self._timeout_s
             ) as response:
                 hint = "the index wants other credentials"
                 hint += "" if self.consent.identifies(url, self.settings) else f"; {OPT_IN}"

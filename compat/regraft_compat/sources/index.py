@@ -96,6 +96,8 @@ class Index:
         return [_as_it_is_now(found[version]) for version in sorted(found)]
 
     def _first_that_has(self, package: str) -> list[dict]:
+        if self.settings.asks_all:
+            return [self._page(package, location) for location in (*self.settings.preferred, self.default)]
         for location in self.settings.preferred:
             if (page := self._page(package, location))["archives"]:
                 return [page]

@@ -7,18 +7,25 @@ import sys
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
+from datetime import UTC, datetime
 from functools import reduce
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import platformdirs
+from packaging.utils import canonicalize_name
 
 from regraft_compat import disk
 from regraft_compat.errors import BadUsage
 from regraft_compat.sources.urls import printable, without_credentials
 
 VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")  # in a requirements file
+_NOT_READ = re.compile(  # by their names in pip's and uv's files
+    "constraint|override|exclude|pre|prerelease(-package)?|all-releases|only-final|resolution|keyring-provider|"
+    "(only|no)-(binary|build)(-package)?|python-(version|platform)|platform|ignore-requires-python|offline|"
+    "(required-)?environments|dependency-metadata|exclude-dependencies|torch-backend|no-sources|(https?|no)-proxy"
+)
 _TRUE = ("1", "true", "yes", "on")
 
 
@@ -72,6 +79,10 @@ class Settings:
     trusted_hosts: tuple[str, ...] = ()
     certificates: tuple[str, ...] = ()
     client_certificate: str = ""
+    proxy: str = ""
+    asks_all: bool = False  # uv's index-strategy: a preferred index does not hide the others
+    cutoffs: tuple[tuple[str, datetime], ...] = ()  # by package, or "" for all: nothing later is installed
+    unread: tuple[str, ...] = ()  # settings that may change what is installed, and are not obeyed
 
     def over(self, weaker: "Settings") -> "Settings":
         """Lists are joined. Of two single values, this one's stands."""
@@ -90,13 +101,52 @@ class Settings:
             pinned=tuple((name, new) for name, old in self.pinned if (new := change(old))),
         )
 
+    def is_too_new(self, package: str, uploaded: str) -> bool:
+        cutoffs = [moment for wanted in (package, "") for name, moment in self.cutoffs if name == wanted]
+        return bool(cutoffs and uploaded) and datetime.fromisoformat(uploaded).astimezone() > cutoffs[0]
+
+    @property
+    def unchecked(self) -> list[str]:
+        return [f"installer settings that are not read ({', '.join(self.unread)})"] * bool(self.unread)
+
     @property
     def locations(self) -> list[Location]:
         pinned = (location for _, location in self.pinned)
         return [*pinned, *self.preferred, *filter(None, [self.default]), *self.extra]
 
 
-def from_pip(options: Mapping[str, str], folder: Path) -> Settings:
+def _choosing(options: Mapping[str, Any], source: str) -> Settings:
+    """The settings that choose among releases. `source` is a file, or how their variables start."""
+    unread = [name for name in options if _NOT_READ.fullmatch(name) and options[name] is not False]
+    dates = {"": options.get("exclude-newer") or options.get("uploaded-prior-to") or False}
+    by_package = options.get("exclude-newer-package", {})
+    if isinstance(by_package, str):
+        by_package = dict(each.partition("=")[::2] for each in by_package.split())
+    cutoffs = []
+    for package, date in {**by_package, **dates}.items():
+        try:
+            moment = datetime.fromisoformat(re.sub(r"^[\d-]{10}$", r"\g<0>T23:59:59", str(date)))
+        except ValueError:  # a duration, as in "1 week", only delays a release
+            moment = datetime.max.replace(tzinfo=UTC)
+        if package or date:
+            cutoffs.append((canonicalize_name(package), moment if moment.tzinfo else moment.astimezone()))
+    return Settings(
+        asks_all=str(options.get("index-strategy")).startswith("unsafe-"),
+        cutoffs=tuple(cutoffs),
+        unread=tuple(_named(name, source) for name in unread),
+    )
+
+
+def _named(setting: str, source: str) -> str:
+    return source + setting.upper().replace("-", "_") if source.endswith("_") else f"{setting} in {source}"
+
+
+def _variables(prefix: str) -> dict[str, str]:
+    named = (item for item in os.environ.items() if item[0].startswith(prefix) and item[1])
+    return {name.removeprefix(prefix).lower().replace("_", "-"): value for name, value in named}
+
+
+def from_pip(options: Mapping[str, str], folder: Path, source: str) -> Settings:
     """`options` has pip's long names, and lists as pip.conf writes them."""
     extra = [Location.of(url, folder) for url in options.get("extra-index-url", "").split()]
     extra += [Location.of(url, folder, flat=True) for url in options.get("find-links", "").split()]
@@ -107,7 +157,8 @@ def from_pip(options: Mapping[str, str], folder: Path) -> Settings:
         trusted_hosts=tuple(options.get("trusted-host", "").split()),
         certificates=(os.path.expanduser(options["cert"]),) if options.get("cert") else (),
         client_certificate=os.path.expanduser(options.get("client-cert", "")),
-    )
+        proxy=options.get("proxy", ""),
+    ).over(_choosing(options, source))
 
 
 def uv_index(entry: Mapping[str, Any], folder: Path) -> Location:
@@ -130,24 +181,21 @@ def from_uv(table: Mapping[str, Any], file: Path) -> Settings:
             extra=tuple(Location.of(url, folder, flat=True) for url in options.get("find-links", [])),
             no_index=options.get("no-index") is True,
             trusted_hosts=tuple(map(str, options.get("allow-insecure-host", []))),
-        )
+        ).over(_choosing(options, str(file)))
     except (AttributeError, KeyError, TypeError, BadUsage):
         raise BadUsage(f"{file}: uv's index settings are not valid; each index needs a valid url") from None
 
 
 def of_user() -> list[Settings]:
     """The strongest first: variables come before files, and pip's before uv's. The last is uv's files."""
-    variables = {
-        name.removeprefix("PIP_").lower().replace("_", "-"): value
-        for name, value in os.environ.items()
-        if name.startswith("PIP_") and value
-    }
+    variables = _variables("PIP_")
     unchanged = {name: value for name, value in _pip_files().items() if name not in variables}
     try:
-        pip, uv = [from_pip(options, Path.cwd()) for options in (variables, unchanged)], _uv_variables()
+        layers = [from_pip(variables, Path.cwd(), "PIP_"), _uv_variables()]
+        layers.append(from_pip(unchanged, Path.cwd(), "pip's configuration"))
     except BadUsage as error:
         raise BadUsage(f"{error}: it is in a PIP_ or UV_ variable, or in pip's configuration") from None
-    layers = [pip[0], uv, pip[1], reduce(Settings.over, _uv_files(), Settings())]
+    layers.append(reduce(Settings.over, _uv_files(), Settings()))
     return [layer.with_locations(Location.logged_in) for layer in layers]
 
 
@@ -205,7 +253,7 @@ def _uv_variables() -> Settings:
         trusted_hosts=tuple(listed("UV_INSECURE_HOST")),
         certificates=tuple(filter(os.path.exists, paths)),
         client_certificate=os.environ.get("SSL_CLIENT_CERT", ""),
-    )
+    ).over(_choosing(_variables("UV_"), "UV_"))
 
 
 def _uv_files() -> list[Settings]:

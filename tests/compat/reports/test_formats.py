@@ -66,8 +66,8 @@ def test_one_run_writes_several_reports(project):
 
 def test_the_grid_names_the_releases_under_each_break(project):
     project.write({"code.py": "import lib\nlib.fresh\nlib.pad(1)"})
-    lines = project.run("scan", ".", form="table").stdout.splitlines()
-    assert lines[2:6] == [
+    lines = project.run("scan", ".", "--verbose", form="table").stdout.splitlines()
+    assert lines[4:8] == [
         "  removed   XX.",
         "            ^ 1.0 to 1.1",
         "  required  ..X",

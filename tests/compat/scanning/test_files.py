@@ -60,8 +60,10 @@ def test_only_files_that_were_read_are_counted_and_the_summary_names_the_rest(pr
     project.write(files | {"a.py": "import lib", "b.py": "def (", "ci.yml": "a: 1"})
     (project.folder / "elsewhere").symlink_to(tmp_path / "cache", target_is_directory=True)
     (tmp_path / "cache").mkdir()
-    assert project.run("scan", ".", form="table").stdout.splitlines()[-1] == (
-        "1 file read, 1 upstream name (lib 1.0 to 1.1): 0 errors, 0 warnings. Not checked: 2 files or "
+    verdict, *_, unchecked, _ = project.run("scan", ".", form="table").stdout.splitlines()
+    assert verdict == "Undetermined: 0 errors, 0 warnings. 1 file read, 1 upstream name (lib 1.0 to 1.1)."
+    assert unchecked == (
+        "Not checked: 2 files or "
         "releases that could not be read; 3 files or commands skipped; lib 2.0, above the cap; "
         "behaviour at run time."
     )

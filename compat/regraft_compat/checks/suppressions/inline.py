@@ -1,9 +1,8 @@
 """`# regraft: ignore[SELECTORS] REASON`, on a line or alone above it."""
 
-import io
 import re
-import tokenize
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,8 +10,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from regraft.core.caps import within
-from regraft_compat.disk import Refused
-from regraft_compat.scanning.files import cells_of, kind_of, read_script
+from regraft_compat.scanning.files import comments_in
 from regraft_compat.scanning.values import Location
 
 _COMMENT = re.compile(r"#\s*regraft\s*:\s*ignore\b\s*(?:\[([^\]]*)\])?(.*)", re.IGNORECASE)
@@ -41,47 +39,11 @@ class Ignore:
 
 def ignores_in(files: Iterable[str]) -> dict[tuple[str, int], list[Ignore]]:
     """By file and cell."""
-    return {
-        (file, cell): list(_read(file, cell, text, is_python))
-        for file in files
-        for cell, text, is_python in _texts(Path(file))
-        if _COMMENT.search(text)
-    }
-
-
-def _texts(path: Path) -> list[tuple[int, str, bool]]:
-    """A file that cannot be read has been reported by the scan."""
-    if (kind := kind_of(path, named=True)) in ("python", "notebook"):
-        return [(cell, text, kind == "python") for cell, text in cells_of(path, lambda problem: None)]
-    try:
-        return [(0, read_script(path), False)]
-    except Refused:
-        return []
-
-
-def _read(file: str, cell: int, text: str, is_python: bool) -> Iterator[Ignore]:
-    lines = [line.strip() for line in text.split("\n")]
-    for number, comment in _python_comments(text) if is_python else enumerate(lines, 1):
-        if not (match := _COMMENT.search(comment)):
-            continue
-        first = number
-        while first < len(lines) and lines[first - 1].startswith("#"):
-            first += 1
-        last = first
-        while last < len(lines) and lines[last - 1].endswith("\\"):  # no comment can stand among these
-            last += 1
-        while first > 1 and lines[first - 2].endswith("\\"):
-            first -= 1
-        yield _ignore(Location(file, cell, number), range(first, last + 1), match[1] or "", match[2])
-
-
-def _python_comments(text: str) -> Iterator[tuple[int, str]]:
-    try:
-        for token in tokenize.generate_tokens(io.StringIO(text).readline):
-            if token.type == tokenize.COMMENT:
-                yield token.start[0], token.string
-    except (tokenize.TokenError, SyntaxError):
-        return
+    found = defaultdict(list)
+    for file in files:
+        for cell, number, lines, match in comments_in(Path(file), _COMMENT):
+            found[file, cell].append(_ignore(Location(file, cell, number), lines, match[1] or "", match[2]))
+    return found
 
 
 def _ignore(where: Location, lines: range, selectors: str, rest: str) -> Ignore:

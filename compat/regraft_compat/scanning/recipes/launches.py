@@ -22,6 +22,7 @@ _LAUNCHER_MODULES = (
 _ONLY_TEXT = ("echo", "printf", "grep", "pkill", "pgrep", "install", "add", "show", "uninstall")
 _NEXT_COMMAND = ("&&", "||", "|", ";", "&")
 _TRL_SCRIPT = re.compile(r"(?:.*/)?trl/scripts/(\w+)\.py")
+VLLM_SERVER = "vllm/entrypoints/openai/api_server.py"  # it takes the flags of `vllm serve`
 _RECIPE_SUFFIXES = (".yaml", ".yml", ".json")
 
 
@@ -49,6 +50,8 @@ def launch_in(command: Command) -> Launch | None:
         is_command = before in _RUNS_NEXT_WORD and re.fullmatch(rf"[a-z{UNKNOWN}][\w-]*", after)
         if re.fullmatch(r"(.*/)?trl(\.cli)?", word) and (is_command or after in _TRL_COMMANDS):
             return _launch(f"trl/scripts/{after.replace('-', '_')}.py", command, place + 2)
+        if re.fullmatch(r"(.*/)?vllm", word) and after == "serve":
+            return _launch(VLLM_SERVER, command, place + 2)
         if launching and unmarked(before) in ("-m", "--module") and not word.startswith(_LAUNCHER_MODULES):
             return _launch(word.replace(".", "/") + ".py", command, place + 1)
         if word.endswith(".py") and "=" not in word and (launching or before in _RUNS_NEXT_WORD):

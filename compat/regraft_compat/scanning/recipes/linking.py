@@ -14,8 +14,8 @@ from regraft_compat.disk import Refused
 from regraft_compat.scanning import installs
 from regraft_compat.scanning.files import FileKind, module_name, read_source
 from regraft_compat.scanning.inventory import Recipe, Usage
-from regraft_compat.scanning.recipes.launches import Launch, launch_in
-from regraft_compat.scanning.recipes.parsers import Parser, Setting, any_of, of_trl_script
+from regraft_compat.scanning.recipes.launches import VLLM_SERVER, Launch, launch_in
+from regraft_compat.scanning.recipes.parsers import VLLM_SERVE, Parser, Setting, any_of, of_trl_script
 from regraft_compat.scanning.recipes.scripts import commands_in, examples_in
 from regraft_compat.scanning.recipes.shell import UNKNOWN
 from regraft_compat.scanning.recipes.yaml_keys import read_keys
@@ -113,6 +113,8 @@ class Linker:
     def _parser_for(self, launch: Launch, origin: Path) -> Parser | None:
         if module := launch.trl_module:
             return of_trl_script(module)
+        if launch.script == VLLM_SERVER:
+            return VLLM_SERVE
         if launch.script == UNKNOWN or not (launch.flags or launch.recipe or launch.is_open):
             return None
         scripts = self._find(launch.script, origin)

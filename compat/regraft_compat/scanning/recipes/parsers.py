@@ -8,7 +8,7 @@ from itertools import product
 from typing import NamedTuple
 
 from regraft_compat.claims.names import Keyword
-from regraft_compat.claims.options import Option, dataclass_arguments
+from regraft_compat.claims.options import Option, ServeFlag, dataclass_arguments
 from regraft_compat.claims.strings import Accepts
 from regraft_compat.scanning.values import Imported, LocalClass, Location, Thing, Upstream, Use, Value
 from regraft_compat.symbols import syntax
@@ -38,13 +38,18 @@ class Parser:
         """Where a name may be meant for something else, it counts only if some release has it."""
         for name, where, values in settings:
             is_own = name in self.own or (flags and name.removeprefix("no_") in self.own)
-            if self.classes and not is_own and (flags or name != "env"):
+            if self is VLLM_SERVE:
+                yield Use(ServeFlag("vllm", keyword=name.replace("-", "_")), "member", True, where)
+            elif self.classes and not is_own and (flags or name != "env"):
                 claim = Option(self.classes[0], others=self.classes[1:], keyword=name, flag=flags)
                 yield Use(claim, "call" if self.exact and certain else "member", True, where)
                 for cls, value in product(self.classes, filter(_CHOICE.fullmatch, values)):
                     if not cls.islower():
                         accepts = Accepts(cls, keyword=name, value=value)
                         yield Use(accepts, "member", Keyword(cls, keyword=name), where)
+
+
+VLLM_SERVE = Parser(("serve",), ())  # a plug-in may add flags
 
 
 def of_trl_script(module: str) -> Parser:
