@@ -3,7 +3,7 @@
 from regraft.trainers import TRAINERS
 from regraft.upstream.bodies import trained
 from regraft_compat.checks.training import FURTHER_SUITES
-from regraft_compat.claims.bodies import digests_by_saving
+from regraft_compat.claims.validated import digests_by_optimization
 from regraft_compat.project.config import for_checking
 from regraft_compat.sources.catalog import Access, Catalog
 from tools import ROOT, results
@@ -21,6 +21,6 @@ def trained_digests() -> str:
             continue
         version, trained_on = result["versions"]["trl"], {case["trainer"] for case in result["cases"]}
         for spec in (spec for spec in TRAINERS.values() if spec.name in trained_on):
-            if found := digests_by_saving(spec, catalog.find("trl", version), catalog.cache):
+            if found := digests_by_optimization(spec, catalog.find("trl", version), catalog.cache):
                 trainers[spec.target][version] = frozenset().union(*found.values())
     return trained.serialised(trainers)

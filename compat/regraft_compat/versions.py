@@ -1,6 +1,6 @@
-"""Versions, windows and runs of consecutive releases.
+"""Versions, version ranges and runs of consecutive releases.
 
-A window is a version specifier, or several with `||` between them, of which a version needs to fit one.
+A version range is written as a specifier, or as several with `||` between them, of which one must fit.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -11,65 +11,65 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 
-def alternatives(window: str) -> list[str]:
-    return [part.strip() for part in window.split("||")]
+def alternatives(specifier: str) -> list[str]:
+    return [part.strip() for part in specifier.split("||")]
 
 
-def either(windows: Iterable[str]) -> str:
+def either(specifiers: Iterable[str]) -> str:
     """The union. A range that only adds bounds to another adds nothing to it."""
-    ranges = {frozenset(map(str, SpecifierSet(part))): part for w in windows for part in alternatives(w)}
+    ranges = {frozenset(map(str, SpecifierSet(part))): part for w in specifiers for part in alternatives(w)}
     return " || ".join(part for bounds, part in ranges.items() if not any(other < bounds for other in ranges))
 
 
-def all_of(windows: Iterable[str]) -> str | None:
+def all_of(specifiers: Iterable[str]) -> str | None:
     """The intersection, or None if the bounds exclude each other."""
     ranges = [""]
-    for window in dict.fromkeys(windows):
-        joined = (str(SpecifierSet(",".join(pair))) for pair in product(ranges, alternatives(window)))
+    for specifier in dict.fromkeys(specifiers):
+        joined = (str(SpecifierSet(",".join(pair))) for pair in product(ranges, alternatives(specifier)))
         ranges = [part for part in dict.fromkeys(joined) if _is_possible(part)]
     return either(ranges) if ranges else None
 
 
-def _is_possible(window: str) -> bool:
-    lowest, highest = bottom(window), _top(window)
+def _is_possible(specifier: str) -> bool:
+    lowest, highest = bottom(specifier), _top(specifier)
     return lowest is None or highest is None or (lowest, True) <= highest
 
 
-def bottom(window: str) -> Version | None:
+def bottom(specifier: str) -> Version | None:
     """The lower bound, if every range has one."""
     bounds = [
         max((Version(s.version) for s in SpecifierSet(_unbounded(part)) if s.operator != "!="), default=None)
-        for part in alternatives(window)
+        for part in alternatives(specifier)
     ]
     return None if None in bounds else min(filter(None, bounds))
 
 
-def _top(window: str) -> tuple[Version, bool] | None:
+def _top(specifier: str) -> tuple[Version, bool] | None:
     """The upper bound of one range, and whether it is inside."""
     return min(
-        ((Version(s.version), s.operator == "<=") for s in SpecifierSet(_bounds(window))), default=None
+        ((Version(s.version), s.operator == "<=") for s in SpecifierSet(_bounds(specifier))), default=None
     )
 
 
-def _highest(window: str) -> str:
-    return max(alternatives(window), key=lambda part: (_top(part) is None, _top(part) or ()))
+def _highest(specifier: str) -> str:
+    return max(alternatives(specifier), key=lambda part: (_top(part) is None, _top(part) or ()))
 
 
-def floor(window: str) -> str:
-    """What remains of a window if its highest range loses its upper bounds."""
-    highest = _highest(window)
-    return either(_unbounded(part) if part == highest else part for part in alternatives(window))
+def floor(specifier: str) -> str:
+    """What remains of a version range if its highest range loses its upper bounds."""
+    highest = _highest(specifier)
+    return either(_unbounded(part) if part == highest else part for part in alternatives(specifier))
 
 
 @cache
-def ceiling(window: str) -> str:
-    """The part of a window that bounds it from above."""
-    return _bounds(_highest(window))
+def ceiling(specifier: str) -> str:
+    """The part of a version range that bounds it from above."""
+    return _bounds(_highest(specifier))
 
 
-def _unbounded(window: str) -> str:
+def _unbounded(specifier: str) -> str:
     bounds = []
-    for spec in SpecifierSet(window):
+    for spec in SpecifierSet(specifier):
         if spec.operator in ("~=", "==", "==="):
             bounds.append(f">={Version(spec.version.removesuffix('.*')).public}")
         elif spec.operator not in ("<", "<="):
@@ -77,9 +77,9 @@ def _unbounded(window: str) -> str:
     return ",".join(sorted(bounds))
 
 
-def _bounds(window: str) -> str:
+def _bounds(specifier: str) -> str:
     bounds = []
-    for spec in SpecifierSet(window):
+    for spec in SpecifierSet(specifier):
         if spec.operator in ("<", "<="):
             bounds.append(str(spec))
         elif spec.operator == "~=" or (spec.operator == "==" and spec.version.endswith(".*")):
@@ -103,7 +103,7 @@ def describe(chosen: Collection[str], ordered: Sequence[str]) -> str:
     return ", ".join(map(span, runs(chosen, ordered)))
 
 
-def as_window(chosen: Collection[str], ordered: Sequence[str]) -> str:
+def as_range(chosen: Collection[str], ordered: Sequence[str]) -> str:
     """A specifier that picks `chosen` out of `ordered`, open at either end that it reaches."""
     places = [place for place, version in enumerate(ordered) if version in chosen]
     first, last = places[0], places[-1]
@@ -112,7 +112,7 @@ def as_window(chosen: Collection[str], ordered: Sequence[str]) -> str:
     return ",".join(parts + [f"<{following}" for following in ordered[last + 1 : last + 2]])
 
 
-def public_window(specifiers: SpecifierSet) -> str | None:
+def public_range(specifiers: SpecifierSet) -> str | None:
     """`==2.11.0+cu128` names a build of 2.11.0, which has that release's source."""
     parts = []
     for each in specifiers:

@@ -80,7 +80,7 @@ def test_the_release_in_a_bots_pull_request_is_run_from_an_index_with_credential
     assert "s3cret" not in outcome.stdout + outcome.stderr
 
 
-def test_companions_are_todays_or_those_of_the_releases_day(tested, index):
+def test_dependencies_are_todays_or_those_of_the_releases_day(tested, index):
     index.publish("helper", "1.1", {"helper.py": "raise ImportError"}, day="2025-06-01")
     today = cap(tested, "--to", "1.4")
     assert today.status == 3 and "does not pass with lib 1.3, which the project allows" in today.stderr

@@ -70,7 +70,7 @@ def test_each_kind_of_pin_fires_and_stays_quiet(pinned, pin, message):
         ),
     ],
 )
-def test_windows_and_known_breaks_must_be_true(pinned, limit, more, statuses):
+def test_version_ranges_and_known_breaks_must_be_true(pinned, limit, more, statuses):
     outcome = pinned(f"symbol = 'lib.lost'; {limit}", more=more).run("check")
     assert list(outcome.statuses("pin").values()) == statuses
     assert outcome.status == ("broken" in statuses)
@@ -85,7 +85,7 @@ def test_a_break_above_the_cap_warns_unless_strict_or_asked_about(pinned):
     assert project.run("check", "--strict").status == project.run("check", "--against", "lib=2.0").status == 1
 
 
-def test_a_release_that_imports_what_its_allowed_companion_lacks(pinned, index):
+def test_a_release_that_imports_what_its_allowed_dependency_lacks(pinned, index):
     index.publish(
         "addon", "1.0", {"addon/__init__.py": "from . import a", "addon/a.py": "from lib import lost"}
     )
@@ -99,7 +99,7 @@ def test_a_release_that_imports_what_its_allowed_companion_lacks(pinned, index):
     assert "allows lib 2.0, which lacks what it imports: lib.lost (in addon.a)" in outcome.stdout
 
 
-def test_a_base_class_comes_from_the_companion_of_the_releases_day(project, index):
+def test_a_base_class_comes_from_the_dependency_of_the_releases_day(project, index):
     index.publish("lib", "1.0", {"lib/__init__.py": upstream.OLD}, day="2025-01-01")
     for version, day in (("1.0", "2025-02-01"), ("2.0", "2025-04-01")):
         index.publish(

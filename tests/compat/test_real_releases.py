@@ -61,10 +61,12 @@ def test_an_edit_of_a_patched_method_is_a_break(on_real_index, copy, old, new, c
     assert cause in outcome.stdout
 
 
-def test_every_pin_without_a_window_can_fail(on_real_index, copy):
-    """A pin with a window is seen to fail outside it."""
+def test_every_pin_without_a_version_range_can_fail(on_real_index, copy):
+    """A pin with a version range is seen to fail outside it."""
     listed = [
-        p for p in for_checking().pins if p.group == "pins" and p.forms[0].module == "trl" and not p.window
+        p
+        for p in for_checking().pins
+        if p.group == "pins" and p.forms[0].module == "trl" and not p.version_range
     ]
     names = {pin.name: {form.symbol.rpartition(".")[2] for form in pin.forms} for pin in listed}
     sources = {path: path.read_text() for path in copy.rglob("*.py")}

@@ -354,7 +354,7 @@ def test_warnings_count_only_when_strict(project):
     }
 
 
-def test_a_companion_that_the_project_allows_is_checked(project, index):
+def test_a_dependency_that_the_project_allows_is_checked(project, index):
     index.publish("peft", "0.17.0", {"peft/__init__.py": "from transformers import HybridCache"})
     index.publish("transformers", "4.57.0", {"transformers/__init__.py": "class HybridCache: ..."})
     index.publish("transformers", "5.0.0", {"transformers/__init__.py": ""})
@@ -393,7 +393,7 @@ def test_written_pins_check_what_the_scan_did(project):
     }
 
 
-def test_an_untracked_companion_is_left_out_of_each_of_several_ranges(project, index):
+def test_an_untracked_dependency_is_left_out_of_each_of_several_ranges(project, index):
     index.publish("peft", "0.17.0", {"peft/__init__.py": "from transformers import HybridCache"})
     index.publish("transformers", "4.57.0", {"transformers/__init__.py": "class HybridCache: ..."})
     index.publish("transformers", "3.0.0", {"transformers/__init__.py": ""})

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 
 from regraft.core.caps import within
-from regraft_compat.claims.companions import Companion, ImportedBy
+from regraft_compat.claims.dependencies import DependencyImports, ImportedBy
 from regraft_compat.claims.evaluation import Claim, Evaluator, Verdicts
 from regraft_compat.claims.inheritance import ForeignBase, Heritage
 from regraft_compat.claims.names import Call, Exists, Keyword
@@ -31,10 +31,10 @@ from regraft_compat.sources.files import Release
 from regraft_compat.versions import ceiling
 
 # Following every import of a large package would mean reading most of it, in each release.
-COMPANIONS = {"trl": ("transformers", "peft", "accelerate"), "peft": ("transformers", "accelerate")}
+DEPENDENCIES = {"trl": ("transformers", "peft", "accelerate"), "peft": ("transformers", "accelerate")}
 
 
-def with_companions(
+def with_dependencies(
     evaluator: Evaluator, uses: Sequence[Use], declared: Collection[str], chosen: Collection[str] = ()
 ) -> list[Use]:
     """`chosen` are the packages under check, if not all that the project uses or declares."""
@@ -66,12 +66,12 @@ def _with_checks_lifted(catalog: Catalog, uses: Sequence[Use]) -> list[Use]:
     return [replace(use, guard=substitute(use.guard, plain)) if use.guard in checked else use for use in uses]
 
 
-def _inherited(evaluator: Evaluator, uses: Sequence[Use], companions: Collection[str]) -> list[Use]:
-    """A field or a method that a class has from a companion is a use of each allowed release of that."""
+def _inherited(evaluator: Evaluator, uses: Sequence[Use], dependencies: Collection[str]) -> list[Use]:
+    """A field or a method that a class has from a dependency is a use of each allowed release of that."""
     heirs: dict[str, list[tuple[Use, Heritage]]] = {}
     for use in _by_class(uses):
         package = evaluator.package_of(use.claim)
-        if not set(COMPANIONS.get(package, ())).isdisjoint(companions) and (cls := _class_of(use)):
+        if not set(DEPENDENCIES.get(package, ())).isdisjoint(dependencies) and (cls := _class_of(use)):
             heirs.setdefault(package, []).append((use, Heritage(cls)))
     found: list[Use] = []
     for package, own in heirs.items():
@@ -86,7 +86,7 @@ def _inherited(evaluator: Evaluator, uses: Sequence[Use], companions: Collection
             for use, heritage in own:
                 if value := verdicts[heritage].value:
                     found += _moved_to(ForeignBase(*value), use, release, verdicts)
-    return [use for use in dict.fromkeys(found) if evaluator.package_of(use.claim) in companions]
+    return [use for use in dict.fromkeys(found) if evaluator.package_of(use.claim) in dependencies]
 
 
 def _by_class(uses: Sequence[Use]) -> Iterator[Use]:
@@ -142,7 +142,7 @@ def _moved_to(base: ForeignBase, use: Use, release: Release, verdicts: Verdicts)
         return moved(atom) or (isinstance(atom, Claim) and bool(verdicts[atom].holds))
 
     if claim := moved(use.claim):
-        guard = both(substitute(use.guard, in_this_release), VersionTest(claim.module, "", base.window))
+        guard = both(substitute(use.guard, in_this_release), VersionTest(claim.module, "", base.specifier))
         if guard is not False:
             # The name may be one that the class itself has dropped, and that its base never had.
             yield replace(
@@ -154,14 +154,14 @@ def _importers(uses: Sequence[Use], with_peft: bool) -> Iterator[tuple[str, Use,
     """Each name whose loading or calling imports from other packages, with a use of it and those packages."""
     first: dict[str, Use] = {}
     for use in uses:
-        if use.role == "import" and use.guard is True and use.claim.module in COMPANIONS:
+        if use.role == "import" and use.guard is True and use.claim.module in DEPENDENCIES:
             # All of peft loads with any of it. TRL loads what a name needs, and peft if it is installed.
             first.setdefault("peft" if with_peft else "", use)
             first.setdefault("peft" if use.claim.module == "peft" else use.claim.symbol, use)
         elif isinstance(use.claim, Call) and use.claim.module == "transformers":
             yield use.claim.symbol, use, ("peft",)
     yield from (
-        (symbol, use, COMPANIONS[symbol.partition(".")[0]]) for symbol, use in first.items() if symbol
+        (symbol, use, DEPENDENCIES[symbol.partition(".")[0]]) for symbol, use in first.items() if symbol
     )
 
 
@@ -169,13 +169,17 @@ def imports_of(uses: Sequence[Use], involved: Collection[str]) -> Iterator[Use]:
     """What each release of a package imports from the others that the project uses or declares."""
     for symbol, use, sources in _importers(uses, with_peft=False):
         yield from (
-            replace(use, claim=Companion(symbol, companion=name)) for name in sources if name in involved
+            replace(use, claim=DependencyImports(symbol, companion=name))
+            for name in sources
+            if name in involved
         )
 
 
-def _imported(uses: Sequence[Use], importers: Collection[str], companions: Collection[str]) -> Iterator[Use]:
+def _imported(
+    uses: Sequence[Use], importers: Collection[str], dependencies: Collection[str]
+) -> Iterator[Use]:
     """The same from the other side, where the importers are not under check themselves."""
     for symbol, use, sources in _importers(uses, with_peft=True):
         if symbol.partition(".")[0] in importers:
-            claims = (ImportedBy(name, importer=symbol) for name in sources if name in companions)
+            claims = (ImportedBy(name, importer=symbol) for name in sources if name in dependencies)
             yield from (replace(use, claim=claim) for claim in claims)

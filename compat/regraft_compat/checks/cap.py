@@ -80,10 +80,10 @@ class _Search:
 
     def __init__(self, config: Config, evaluator: Evaluator, name: str, to: str | None) -> None:
         self.config, self.evaluator, self.catalog, self.name = config, evaluator, evaluator.catalog, name
-        self.window = config.packages[name].supported
-        bound, stable = versions.ceiling(self.window), self.catalog.stable(name)
+        self.specifier = config.packages[name].supported
+        bound, stable = versions.ceiling(self.specifier), self.catalog.stable(name)
         if not (admitted := [release for release in stable if within(release.version, bound)]):
-            raise BadUsage(f"the index has no release of {name}{self.window}")
+            raise BadUsage(f"the index has no release of {name}{self.specifier}")
         self.current = self.before = admitted[-1]
         self.target = self.catalog.find(name, to) if to else None
         if self.target and self.target not in self.catalog.listed(name):
@@ -112,7 +112,7 @@ class _Search:
         if floor:
             since = min(
                 training.public(self.config.packages[self.name].since),
-                versions.bottom(self.window) or self.current.order,
+                versions.bottom(self.specifier) or self.current.order,
             )
             self.older = self.catalog.tracked(self.name, str(since))
             self.older = [release for release in self.older if release.order <= self.current.order]
@@ -141,7 +141,7 @@ class _Search:
         start = self.current if self.rises else None
         old, errors = {}, self.evidence.errors
         if not report.cap and not self.target:  # those of the release that has the fewest
-            old = min(map(errors, path if versions.bottom(self.window) else path[::-1]), key=len)
+            old = min(map(errors, path if versions.bottom(self.specifier) else path[::-1]), key=len)
         elif self.rises or self.first in self.catalog.supported(self.name)[: self.first != self.target]:
             old = {key: each for key, each in errors(self.before).items() if key in errors(self.first)}
         self.evidence.old, report.broken_now = {*old}, [*old.values()]
@@ -182,7 +182,7 @@ class _Search:
         good = [list(run) for bad, run in groupby(self.path, lambda r: bool(self._problems(r))) if not bad]
         if not good:
             return self.path[-1:], None
-        run = good[0] if versions.bottom(self.window) else good[-1]
+        run = good[0] if versions.bottom(self.specifier) else good[-1]
         if first := self.path.index(run[0]):
             self.catalog.warn(f"the range allows {self.path[first - 1]}, which does not pass; try --floor")
         place = self.runner.newest_that_passes(run) if self.runner else 0
@@ -267,7 +267,9 @@ class _Search:
             where = f" with {versions.describe(report.untrained, listed)}" if report.untrained else ""
             notes.append(f"whether the project runs or trains{where} (--run tries it)")
         notes.append("what the command does not exercise" if self.runner else "indirect requirements")
-        others = {r for r in self.catalog.stable(self.name) if within(r.version, self.window)} - {*self.path}
+        others = {r for r in self.catalog.stable(self.name) if within(r.version, self.specifier)} - {
+            *self.path
+        }
         if others - {*self.older, *[self.current] * self.rises} and (report.cap or self.target):
             notes.append(f"other releases of {self.name} in the range (`regraft scan` checks them)")
         counts = {
@@ -299,7 +301,7 @@ class _Search:
             version = self._installable(proven(self.safe))
             if version is None or report.asked not in (None, version):
                 version, report.refusal = None, self._why_not(demanded)
-        floor, lowest = report.floor, versions.bottom(self.window)
+        floor, lowest = report.floor, versions.bottom(self.specifier)
         if floor and demanded and lowest:  # it sinks only over releases that were trained
             below = [release for release in self.lower if release.order < lowest]
             floor = floor if not below else next((r.version for r in reversed(proven(below))), None)

@@ -166,7 +166,7 @@ def _judge_releases(
     pins: dict[str, list[Pin]] = defaultdict(list)
     for pin in config.pins:
         pins[evaluator.package_of(pin.forms[0])].append(pin)
-    uses = across.with_companions(evaluator, source.uses, config.declared, {r.package for r in releases})
+    uses = across.with_dependencies(evaluator, source.uses, config.declared, {r.package for r in releases})
     uses = usage.without_own_methods(evaluator, uses, releases)
     claims = {
         name: [
@@ -244,7 +244,7 @@ def _with_new_homes(evaluator: Evaluator, rows: list[Row]) -> list[Row]:
     """Where a lost name went is looked up once, in the last release that lacks it."""
 
     def is_loss(release: Release, pin: Pin, verdict: Verdict) -> bool:
-        return verdict.kind == Kind.REMOVED and within(release.version, pin.window)
+        return verdict.kind == Kind.REMOVED and within(release.version, pin.version_range)
 
     last = {verdict.subject: release for release, pin, verdict in rows if is_loss(release, pin, verdict)}
     homes = moves.locate(evaluator, ((release, symbol) for symbol, release in last.items()))
@@ -266,8 +266,8 @@ def _result(
     places: list[Location],
 ) -> Result:
     excuses = [f"known break: {entry.reason}" for entry in known if within(release.version, entry.versions)]
-    if not within(release.version, pin.window):
-        excuses.append(f"outside the pin's window {pin.window}")
+    if not within(release.version, pin.version_range):
+        excuses.append(f"outside the pin's version range {pin.version_range}")
     status: Status = "unknown" if verdict.holds is None else "ok" if verdict.holds else "broken"
     message = verdict.message
     if excuses and (status == "broken" or verdict.kind == Kind.GUARDED):

@@ -34,7 +34,7 @@ def _why_never(config: Config, catalog: Catalog, release: Release) -> str | None
     if catalog.index.settings.is_too_new(name, release.uploaded):
         return "exclude-newer is set to an earlier day"
     bases = [Range("", each, [], None) for each in declared.selections if each.is_base and each.lines]
-    holders = [each for each in reaching(config, name, version) if within(version, each.window)] or bases
+    holders = [each for each in reaching(config, name, version) if within(version, each.specifier)] or bases
     causes = [cause for each in holders for cause in _clashes(config, catalog, release, each)]
     return lost_pythons(config, release, None, version) or (causes[0] if causes and all(causes) else None)
 
@@ -42,7 +42,7 @@ def _why_never(config: Config, catalog: Catalog, release: Release) -> str | None
 def reaching(config: Config, package: str, version: str) -> list[Range]:
     """The project's ranges that do not end below this version."""
     found = ranges.ranges(config.declarations, package).get(package, [])
-    return [each for each in found if within(version, ceiling(each.window))]
+    return [each for each in found if within(version, ceiling(each.specifier))]
 
 
 def lost_pythons(config: Config, release: Release, before: Release | None, current: str) -> str | None:
@@ -93,16 +93,18 @@ def _clashes(config: Config, catalog: Catalog, release: Release, one: Range) -> 
     }
     tracked = [name for name in catalog.packages if name in roles["requires"] and name != release.package]
     beside = (
-        {name: each for name, each in windows.items() if name not in roles["overrides"]}
-        for windows in ranges.beside(one, config.declarations.python)
+        {name: each for name, each in specifiers.items() if name not in roles["overrides"]}
+        for specifiers in ranges.beside(one, config.declarations.python)
     )
-    return [_clash(catalog, release, windows, tracked) for windows in beside]
+    return [_clash(catalog, release, specifiers, tracked) for specifiers in beside]
 
 
-def _clash(catalog: Catalog, release: Release, windows: Mapping[str, str], tracked: list[str]) -> str | None:
+def _clash(
+    catalog: Catalog, release: Release, specifiers: Mapping[str, str], tracked: list[str]
+) -> str | None:
     """Each tracked package needs a release that suits this one, the project, and what this one requires."""
     narrowed = {}
-    for name, ours in windows.items():
+    for name, ours in specifiers.items():
         theirs = requirement_on(release.open().requires, name) or ""
         if name != release.package and (both := all_of([ours, theirs]) if theirs else ours) is None:
             return f"{release} requires {name}{theirs}, but the project requires {name}{ours}"

@@ -16,7 +16,7 @@ from regraft_compat.project.config import MATRIX_FILE, Config
 from regraft_compat.project.editing import edit_toml
 from regraft_compat.project.tables import pin_table
 from regraft_compat.sources.files import Release
-from regraft_compat.versions import as_window
+from regraft_compat.versions import as_range
 
 
 def write_pins(config: Config, report: ScanReport) -> tuple[Path, int]:
@@ -39,7 +39,7 @@ def write_pins(config: Config, report: ScanReport) -> tuple[Path, int]:
         names.add(name)
         first = min(place for each in uses for place in each.places)
         where = replace(first, file=Path(os.path.relpath(first.file, config.root)).as_posix())
-        only = as_window(
+        only = as_range(
             {release.version for release in verdicts}, report.versions(next(iter(verdicts)).package)
         )
         pins.append(Pin(name, (claim,), why=f"used at {where}", only=only))

@@ -50,7 +50,7 @@ def scan(
     )
     for own, uses in groups.items():
         if own:
-            packages = {name: replace(catalog.packages[name], supported=window) for name, window in own}
+            packages = {name: replace(catalog.packages[name], supported=specifier) for name, specifier in own}
             installed = Evaluator(Catalog(catalog.packages | packages, catalog.access))
             declared = replace(config, declared=config.declared | dict(own), declarations=Declarations())
             moves = any(use.where.file not in source.installs for use in uses)  # with the project's caps
@@ -88,13 +88,13 @@ def _judge(
     catalog, report = evaluator.catalog, ScanReport(strict=False)
     checks = {atom for use in found_uses for atom in atoms(use.guard) if isinstance(atom, Required)}
     direct = {evaluator.package_of(use.claim) for use in found_uses}
-    beneath = {name for each in direct for name in across.COMPANIONS.get(each, ())} & {
+    beneath = {name for each in direct for name in across.DEPENDENCIES.get(each, ())} & {
         *direct,
         *config.declared,
     }
     catalog.prefetch(names := beneath - {*dict(against)} if against else beneath | direct)
     installable.narrow(config, catalog, names)
-    found_uses = across.with_companions(evaluator, found_uses, config.declared, dict(against))
+    found_uses = across.with_dependencies(evaluator, found_uses, config.declared, dict(against))
     used = {evaluator.package_of(use.claim) for use in found_uses}
     targets = [*against] or [(name, "") for name in catalog.packages if name in used]
     report.other_packages = sorted(used - {name for name, _ in targets})

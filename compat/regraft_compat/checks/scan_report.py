@@ -9,7 +9,7 @@ from regraft_compat.checks.judged import Judged
 from regraft_compat.checks.suppressions.baseline import Entry
 from regraft_compat.checks.suppressions.known import pin_namer
 from regraft_compat.claims import moves
-from regraft_compat.claims.companions import Companion
+from regraft_compat.claims.dependencies import DependencyImports
 from regraft_compat.claims.evaluation import Claim, Evaluator, Verdict
 from regraft_compat.claims.names import Call, NotDeprecated
 from regraft_compat.errors import Exit
@@ -75,7 +75,7 @@ def collect_findings(report: ScanReport, config: Config, evaluator: Evaluator) -
                 for place in each.places:
                     drifts[place, verdict.subject or each.claim.symbol, kind][release] = verdict.message
                     claims.setdefault((place, verdict.subject or each.claim.symbol, kind), each.claim)
-            elif verdict.holds is None and not isinstance(each.claim, NotDeprecated | Companion):
+            elif verdict.holds is None and not isinstance(each.claim, NotDeprecated | DependencyImports):
                 opaque.update(each.places)
     report.opaque = len(opaque)
     order = {
@@ -103,12 +103,12 @@ def collect_findings(report: ScanReport, config: Config, evaluator: Evaluator) -
 
 
 def _kind_of_finding(each: Judged, verdict: Verdict) -> Kind | None:
-    if verdict.kind == Kind.GUARDED and isinstance(each.claim, NotDeprecated | Companion):
+    if verdict.kind == Kind.GUARDED and isinstance(each.claim, NotDeprecated | DependencyImports):
         return None
     if verdict.holds is None:
         return None if usage.is_undecidable_by_nature(each.claim, verdict) else Kind.UNKNOWN
     # A lost name and a lost keyword each have a use of their own, which reports them.
-    if verdict.kind == Kind.REMOVED and isinstance(each.claim, NotDeprecated | Companion):
+    if verdict.kind == Kind.REMOVED and isinstance(each.claim, NotDeprecated | DependencyImports):
         return None
     if verdict.kind == Kind.KEYWORD and isinstance(each.claim, Call):
         return None

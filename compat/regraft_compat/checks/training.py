@@ -26,7 +26,7 @@ FURTHER_SUITES = ("families", "options", "random")  # regraft's own folders. The
 
 
 @dataclass
-class Trained:
+class Results:
     passed: set[Version] = field(default_factory=set)
     failed: set[Version] = field(default_factory=set)
     stale: set[Version] = field(default_factory=set)  # `cap --run` passed with these, on other code
@@ -42,9 +42,9 @@ def public(version: str) -> Version:
     return Version(Version(version).public)
 
 
-def read(config: Config, package: str, warn: Callable[[str], None]) -> Trained:
+def read(config: Config, package: str, warn: Callable[[str], None]) -> Results:
     """A failure counts against the package that its file is named for."""
-    trained, source = Trained(), cache(partial(source_digest, config))
+    trained, source = Results(), cache(partial(source_digest, config))
     is_shipped = config.training.resolve().is_relative_to(shipped_matrix().resolve())
     folders = ["", _RUNS, *(FURTHER_SUITES if config.is_regraft else ())]
     for path in sorted(path for folder in folders for path in (config.training / folder).glob("*.json")):

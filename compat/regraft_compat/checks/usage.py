@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from regraft_compat.checks import witnesses
+from regraft_compat.checks import other_releases
 from regraft_compat.checks.judged import Judged
 from regraft_compat.claims.evaluation import Claim, Evaluator, Verdict, Verdicts
 from regraft_compat.claims.loose_anchors import HasPlace, LooseAnchor
@@ -36,7 +36,10 @@ def without_own_methods(evaluator: Evaluator, uses: Sequence[Use], releases: Ite
     learn(wanted, releases)
     open_bases = [base for base in known if wanted[base] - known[base]]
     packages = sorted(set(map(evaluator.package_of, open_bases)))
-    learn(open_bases, [release for name in packages for release in witnesses.one_per_series(evaluator, name)])
+    learn(
+        open_bases,
+        [release for name in packages for release in other_releases.one_per_series(evaluator, name)],
+    )
     kept = []
     for use in uses:
         if isinstance(claim := use.claim, Override):
@@ -55,7 +58,7 @@ def _without_misplaced_anchors(evaluator: Evaluator, uses: Sequence[Use], packag
     questions: dict[Release, set[Claim]] = {}
     for name in packages.intersection(map(evaluator.package_of, places)):
         own: set[Claim] = {place for place in places.values() if evaluator.package_of(place) == name}
-        questions |= dict.fromkeys(witnesses.one_per_series(evaluator, name), own)
+        questions |= dict.fromkeys(other_releases.one_per_series(evaluator, name), own)
     answers = evaluator.ask_all(questions).values()
     found = {
         place for verdicts in answers for place, verdict in verdicts.items() if verdict.holds is not False
@@ -120,7 +123,7 @@ def judge(evaluator: Evaluator, uses: Sequence[Use], answers: Mapping[Release, V
             isinstance(atom, Keyword) and atom.keyword == claim.keyword for atom in atoms(guard)
         )
         judged.append(Judged(claim, role, places, verdicts, unsure, optional, is_tested))
-    witnesses.weigh(evaluator, judged)
+    other_releases.weigh(evaluator, judged)
     for each in judged:
         for release in each.unsure & each.verdicts.keys():
             if (verdict := each.verdicts[release]).holds is False:

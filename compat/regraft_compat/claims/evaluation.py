@@ -55,7 +55,7 @@ class Claim(ABC):
 
 
 class Context:
-    """One release, with the companions that it would have been installed with."""
+    """One release, with the dependencies that it would have been installed with."""
 
     def __init__(self, release: Release, evaluator: "Evaluator") -> None:
         self.release, self.evaluator, self.catalog = release, evaluator, evaluator.catalog
@@ -83,7 +83,7 @@ class Context:
                 self._files[module] = self.release.open()
             else:
                 self.consult(package.name)
-                self._files[module] = self.catalog.companion(self.release, package.name).open()
+                self._files[module] = self.catalog.dependency(self.release, package.name).open()
         return self._files[module]
 
 
@@ -103,7 +103,7 @@ class Evaluator:
         folders = [Path(__file__).parents[1] / name for name in ("claims", "symbols", "sources")]
         code = code_digest(*folders, *map(Path, [*regraft.core.__path__, *regraft.rewriting.__path__]))
         self._code = digest(code, *Kind, str(sys.version_info[:2]))
-        self._saving = threading.Lock()
+        self._storing = threading.Lock()
 
     def package_of(self, claim: Claim) -> str:
         return self.catalog.by_module[claim.module].name
@@ -167,7 +167,7 @@ class Evaluator:
             verdicts.append(verdict)
         context.close()
         if fresh:
-            with self._saving:
+            with self._storing:
                 kept = self._load(release)
                 kept["consulted"].update(context.consulted)
                 kept["verdicts"].update(fresh)

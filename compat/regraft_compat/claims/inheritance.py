@@ -11,7 +11,7 @@ from regraft_compat.symbols.classes import lineage
 
 class ForeignBase(NamedTuple):
     symbol: str
-    window: str  # the releases of its package that this release allows
+    specifier: str  # the releases of its package that this release allows
     own_names: list[str]  # what the class has without that base
     own_fields: list[str] | None  # None if it writes its own constructor
 
@@ -36,8 +36,8 @@ class Heritage(Claim):
                 names.update(base.facts["fields"], members)
                 constructs |= "__init__" in members
             elif package := context.catalog.by_module.get(base.name.partition(".")[0]):
-                window = requirement_on(context.release.open().requires, package.name, optional=True) or ""
+                specifier = requirement_on(context.release.open().requires, package.name, optional=True) or ""
                 return Verdict(
-                    True, value=[base.name, window, sorted(names), None if constructs else sorted(fields)]
+                    True, value=[base.name, specifier, sorted(names), None if constructs else sorted(fields)]
                 )
         return Verdict(True)

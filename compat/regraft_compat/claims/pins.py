@@ -7,9 +7,8 @@ from regraft.patching import PATCHES
 from regraft.rewriting import Patch
 from regraft.trainers import TRAINERS
 from regraft.upstream import releases, views
-from regraft_compat.claims.bodies import Trained, knowledge
-from regraft_compat.claims.companions import Companion, ImportedBy
 from regraft_compat.claims.containers import Container
+from regraft_compat.claims.dependencies import DependencyImports, ImportedBy
 from regraft_compat.claims.evaluation import Claim
 from regraft_compat.claims.instances import Attribute
 from regraft_compat.claims.logic import AllOf, AnyOf, Implies
@@ -29,6 +28,7 @@ from regraft_compat.claims.overrides import Override
 from regraft_compat.claims.renames import NotRenamed
 from regraft_compat.claims.rewrites import Fits
 from regraft_compat.claims.strings import Accepts, HasKey
+from regraft_compat.claims.validated import Validated, knowledge
 
 Status = Literal["ok", "broken", "expected", "unknown"]
 
@@ -49,7 +49,7 @@ KINDS: dict[str, type[Claim]] = {
     "override": Override,
     "anchor": Anchor,
     "loose-anchor": LooseAnchor,
-    "companion": Companion,
+    "companion": DependencyImports,
     "imported-by": ImportedBy,
 }
 
@@ -60,7 +60,7 @@ class Pin:
     forms: tuple[Claim, ...]  # any one of them will do
     group: str = "pins"  # its row in the grid
     why: str = ""
-    window: str = ""  # exactly the releases in which it holds
+    version_range: str = ""  # exactly the releases in which it holds
     only: str = ""  # the releases in which it is needed; the others are not checked
 
 
@@ -111,16 +111,14 @@ def patch_pins() -> list[Pin]:
     for name in sorted(set(TRAINERS) - {patch.name for patch in PATCHES}):
         absent = Patch(name=name, why="", trainers=(), rules=())
         pins.append(Pin(f"patch:{name}", (Fits("trl", patch=absent, earlier=(), required=True),), name))
-    return pins + view_pins() + saving_pins()
+    return pins + view_pins() + optimization_pins()
 
 
-def saving_pins() -> list[Pin]:
+def optimization_pins() -> list[Pin]:
     known = knowledge()
-    why = (
-        "A saving is exact only beside the code that it was trained with. `nox -s release` trains a release."
-    )
+    why = "An optimization is exact only beside validated code. `nox -s release` validates a release."
     pins = [
-        Pin(f"savings:{name}", (Trained("trl", trainer=name, knowledge=known),), "savings", why)
+        Pin(f"savings:{name}", (Validated("trl", trainer=name, knowledge=known),), "savings", why)
         for name in TRAINERS
     ]
     claim = NotRenamed("trl", attributes=tuple(views.attributes()), knowledge=known)
@@ -129,11 +127,11 @@ def saving_pins() -> list[Pin]:
 
 def view_pins() -> list[Pin]:
     pins = []
-    for symbol, window in views.attributes():
+    for symbol, specifier in views.attributes():
         pin = Pin(symbol, (Exists(symbol, own=True),), why="regraft reads or sets it.", only=_needed(symbol))
         # A PeftModel hands unknown names on to its base, so no release can be shown to lack one.
         is_forwarded = symbol.startswith("peft.PeftModel.")
-        pins.append(replace(pin, only=window) if is_forwarded else replace(pin, window=window))
+        pins.append(replace(pin, only=specifier) if is_forwarded else replace(pin, version_range=specifier))
     return pins
 
 

@@ -16,8 +16,8 @@ from regraft.core.caps import within
 from regraft.trainers import TRAINERS
 from regraft.upstream.bodies import trained
 from regraft.upstream.bodies.outlines import Outline
-from regraft_compat.claims.bodies import published, reading
 from regraft_compat.claims.evaluation import HOLDS, Claim, Context, Verdict
+from regraft_compat.claims.validated import published, reading
 from regraft_compat.kinds import Kind
 from regraft_compat.sources.files import Release
 from regraft_compat.symbols import syntax
@@ -25,9 +25,9 @@ from regraft_compat.symbols import syntax
 
 @dataclass(frozen=True, kw_only=True)
 class NotRenamed(Claim):
-    """Against the last trained release, no line has only a new name in place of one of the attributes."""
+    """Against the last validated release, no line has only a new name in place of one of the attributes."""
 
-    attributes: tuple[tuple[str, str], ...]  # dotted names, with their windows
+    attributes: tuple[tuple[str, str], ...]  # dotted names, with their version ranges
     knowledge: str
 
     def evaluate(self, context: Context) -> Verdict:
@@ -37,9 +37,9 @@ class NotRenamed(Claim):
         if not earlier or (base := published(context, str(max(earlier)))).id == release.id:
             return HOLDS
         by_owner: dict[str, set[str]] = {}
-        for symbol, window in self.attributes:
+        for symbol, specifier in self.attributes:
             owner, _, name = symbol.rpartition(".")
-            if within(release.version, window):
+            if within(release.version, specifier):
                 by_owner.setdefault(owner, set()).add(name)
         renames = {
             problem: None

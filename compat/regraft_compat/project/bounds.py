@@ -8,7 +8,7 @@ from regraft.core.caps import within
 from regraft_compat.project.config import Config
 from regraft_compat.project.editing import BOUND, CannotEdit, edited
 from regraft_compat.project.files import read_bytes, replace_file
-from regraft_compat.project.ranges import declared_windows
+from regraft_compat.project.ranges import declared_ranges
 from regraft_compat.project.requirements import read_declarations
 from regraft_compat.versions import bottom, ceiling, floor
 
@@ -17,17 +17,17 @@ def move(
     config: Config, name: str, current: str, cap: str | None, lowest: str | None, warn: Callable[[str], None]
 ) -> list[str]:
     """All or nothing. The result names the files that changed."""
-    window, lines = config.packages[name].supported, config.declarations.lines(name)
+    specifier, lines = config.packages[name].supported, config.declarations.lines(name)
 
     def change(bounds: str) -> str:
         own = ceiling(bounds)
         # A first cap goes on each open range. A range that ends below the current cap keeps its end.
-        if cap and (own and within(current, own) if ceiling(window) else not own):
+        if cap and (own and within(current, own) if ceiling(specifier) else not own):
             bounds = _with_cap(bounds, cap)
         start = bottom(bounds)
         # A range that starts above both the old floor and the new one keeps its start.
         if lowest and within(lowest, ceiling(bounds)):
-            moves = start in (None, bottom(window)) or not within(str(start), f">={lowest}")
+            moves = start in (None, bottom(specifier)) or not within(str(start), f">={lowest}")
             return _with_floor(bounds, lowest) if moves else bounds
         return bounds
 
@@ -38,7 +38,7 @@ def move(
         for path, content in after.items():
             replace_file(path, content)
             written.append(path)
-        now = declared_windows(read_declarations(config.root)).get(name, "")
+        now = declared_ranges(read_declarations(config.root)).get(name, "")
         if missing := [version for version in (cap, lowest) if version and not within(version, now)]:
             raise CannotEdit("; ".join([f"{name}{now} would still exclude {missing[0]}", *left]))
     except BaseException:

@@ -10,13 +10,13 @@ from packaging.version import InvalidVersion, Version
 
 import regraft
 from regraft.core import caps
-from regraft_compat.claims.companions import Companion
+from regraft_compat.claims.dependencies import DependencyImports
 from regraft_compat.claims.pins import KnownBreak, Pin, patch_pins
 from regraft_compat.errors import BadUsage, nearest_hint
 from regraft_compat.project.declarations import Declarations, Line, Selection
 from regraft_compat.project.files import read_toml
 from regraft_compat.project.formats.tree import Tree
-from regraft_compat.project.ranges import declared_windows
+from regraft_compat.project.ranges import declared_ranges
 from regraft_compat.project.requirements import find_root, read_declarations
 from regraft_compat.project.tables import Place, read_pin
 from regraft_compat.scanning.version_checks import required_by
@@ -56,8 +56,8 @@ class Config:
                 return package.name
         name = canonicalize_name(name)
         caveats = tuple(dict.fromkeys([*self.declarations.caveats[""], *self.declarations.caveats[name]]))
-        window = self.declared.get(name, "")
-        self.packages[name] = Package(name, name.replace("-", "_"), supported=window, caveats=caveats)
+        specifier = self.declared.get(name, "")
+        self.packages[name] = Package(name, name.replace("-", "_"), supported=specifier, caveats=caveats)
         return name
 
     def tracked(self, name: str) -> str:
@@ -132,7 +132,7 @@ def for_project(start: Path, file: Path | None = None) -> Config:
 
 def _defaults(matrix: Path, root: Path, declarations: Declarations) -> Config:
     config = Config(
-        root, root / RESULTS_FOLDER, declared=declared_windows(declarations), declarations=declarations
+        root, root / RESULTS_FOLDER, declared=declared_ranges(declarations), declarations=declarations
     )
     _read(config, read_toml(matrix / "packages.toml"), Place(matrix / "packages.toml"))
     config.configured, config.shipped_branches = False, set().union(*config.upcoming.values())
@@ -150,7 +150,7 @@ def _own(matrix: Path, checkout: Path | None) -> Config:
 
 
 def _installed_caps(root: Path) -> Declarations:
-    lines = [Line(name, str(window), root, ()) for name, window in caps.supported().items()]
+    lines = [Line(name, str(specifier), root, ()) for name, specifier in caps.supported().items()]
     return Declarations([Selection("", lines, is_base=True)])
 
 
@@ -167,7 +167,7 @@ def _read(config: Config, table: Any, place: Place) -> None:
     for number, entry in enumerate(table.get("known", []), 1):
         here = place.inside(f"known[{number}]")
         here.check(entry, {"pin": str, "versions": str, "reason": str}, ("pin", "versions", "reason"))
-        config.known.append(KnownBreak(entry["pin"], here.window(entry, "versions"), entry["reason"]))
+        config.known.append(KnownBreak(entry["pin"], here.version_range(entry, "versions"), entry["reason"]))
     for path in (folder / name for name in place.strings(table, "scan")):
         if not path.exists():
             place.fail(f"scan names {path}, which does not exist")
@@ -208,7 +208,7 @@ def _add_pin(config: Config, entry: object, place: Place, names: set[str]) -> No
             f"{module!r} is not tracked{nearest_hint(module, modules)}; add [packages.{module}] to track it"
         )
     for form in pin.forms:
-        if isinstance(form, Companion) and form.companion not in config.packages:
+        if isinstance(form, DependencyImports) and form.companion not in config.packages:
             place.fail(
                 f"companion {form.companion!r} is not tracked{nearest_hint(form.companion, config.packages)}"
             )

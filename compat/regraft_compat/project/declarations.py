@@ -11,7 +11,7 @@ from packaging.utils import canonicalize_name
 from regraft_compat.sources.catalog import parse_requirement
 from regraft_compat.sources.settings import Settings
 from regraft_compat.sources.urls import printable
-from regraft_compat.versions import public_window
+from regraft_compat.versions import public_range
 
 Keys = tuple[str | int, ...]
 Role = Literal["requires", "constrains", "overrides"]
@@ -20,7 +20,7 @@ Role = Literal["requires", "constrains", "overrides"]
 @dataclass(frozen=True)
 class Line:
     name: str
-    window: str
+    specifier: str
     file: Path
     spot: Keys | range  # the keys that lead to it in a TOML file, or its lines in any other
     marker: str = ""
@@ -57,8 +57,8 @@ class Declarations:
     def parse(self, text: str, file: Path, spot: Keys | range, **more: Any) -> list[Line]:
         """If the text is no requirement, the package that it seems to name gets a caveat."""
         requirement = parse_requirement(text)
-        window = public_window(requirement.specifier) if requirement else None
-        if requirement is None or window is None:
+        specifier = public_range(requirement.specifier) if requirement else None
+        if requirement is None or specifier is None:
             if word := re.match(r"\w[\w.-]*", text):
                 problem = f"{file}: {printable(text)!r} is not a valid requirement, so it is left out"
                 self.caveats[canonicalize_name(word[0])].append(problem)
@@ -67,7 +67,7 @@ class Declarations:
         if requirement.url:
             self.note_url(name, requirement.url, file)
         extras = tuple(sorted(requirement.extras))
-        return [Line(name, window, file, spot, marker, extras, requirement.url or "", **more)]
+        return [Line(name, specifier, file, spot, marker, extras, requirement.url or "", **more)]
 
     def note_url(self, name: str, url: str, file: Path) -> None:
         self.caveats[name].append(

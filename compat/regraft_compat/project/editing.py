@@ -15,7 +15,7 @@ from regraft_compat.disk import encoding_of
 from regraft_compat.project.declarations import Keys, Line
 from regraft_compat.project.files import read_bytes, replace_file
 from regraft_compat.project.formats import poetry
-from regraft_compat.versions import alternatives, public_window
+from regraft_compat.versions import alternatives, public_range
 
 BOUND = r"([<>=!~]=?=?)([ \t]*)([\w.*+!]+)"
 _BOUNDS = rf"{BOUND}(?:[ \t]*,[ \t]*{BOUND})*"
@@ -41,7 +41,7 @@ def edit_toml(path: Path) -> Iterator[tomlkit.TOMLDocument]:
 
 def edited(lines: Sequence[Line], change: Change) -> dict[Path, bytes]:
     """The new content of each file in which one of these lines changes. Nothing is written."""
-    changing = [line for line in lines if any(change(part) != part for part in alternatives(line.window))]
+    changing = [line for line in lines if any(change(part) != part for part in alternatives(line.specifier))]
     if not (editable := [line for line in changing if not line.fixed and not line.url]):
         fixed = (f"{line.file} cannot be edited: {line.fixed or 'it names a URL'}" for line in changing)
         raise CannotEdit(next(fixed, "no requirement in the project's files has that bound"))
@@ -51,7 +51,7 @@ def edited(lines: Sequence[Line], change: Change) -> dict[Path, bytes]:
         encoding = "utf-16-be" if before.startswith(b"\xfe\xff") else encoding_of(before)
         text = before.decode(encoding, "surrogateescape")
         # One line may be read twice: as a requirement, and through `-c`. An edit moves what is to its right.
-        own = {(line.spot, line.column, line.window): line for line in editable if line.file == file}
+        own = {(line.spot, line.column, line.specifier): line for line in editable if line.file == file}
         for line in sorted(own.values(), key=lambda line: -line.column):
             if isinstance(line.spot, range):
                 text = _in_rows(text, line, line.spot, change)
@@ -72,11 +72,11 @@ def _in_toml(text: str, line: Line, keys: Keys, change: Change) -> str:
 
 def _in_poetry(constraint: str, change: Change) -> str:
     def edit(part: re.Match[str]) -> str:
-        ranges = alternatives(poetry.window_of(part[0]))
-        windows = [",".join(sorted(each.split(","), reverse=True)) for each in ranges]  # the floor first
+        ranges = alternatives(poetry.range_of(part[0]))
+        specifiers = [",".join(sorted(each.split(","), reverse=True)) for each in ranges]  # the floor first
         if re.fullmatch(_BOUNDS, part[0]) and not re.match(r"[=~](?!=)", part[0]):
             return change(part[0])
-        return part[0] if [*map(change, windows)] == windows else " || ".join(map(change, windows))
+        return part[0] if [*map(change, specifiers)] == specifiers else " || ".join(map(change, specifiers))
 
     return re.sub(r"[^|\s](?:[^|]*[^|\s])?", edit, constraint or "*")
 
@@ -95,7 +95,8 @@ def _in_requirement(text: str, line: Line, change: Change) -> str:
     found = [
         match
         for match in pattern.finditer(text)
-        if _same(match["bounds"] or "", line.window) and "#" not in text[: match.start()].rpartition("\n")[2]
+        if _same(match["bounds"] or "", line.specifier)
+        and "#" not in text[: match.start()].rpartition("\n")[2]
     ]
     if not found:
         raise CannotEdit(
@@ -105,8 +106,8 @@ def _in_requirement(text: str, line: Line, change: Change) -> str:
     return text[:start] + change(text[start:end]) + text[end:]
 
 
-def _same(bounds: str, window: str) -> bool:
+def _same(bounds: str, specifier: str) -> bool:
     try:
-        return public_window(SpecifierSet(bounds)) == window
+        return public_range(SpecifierSet(bounds)) == specifier
     except ValueError:
         return False

@@ -32,11 +32,11 @@ _REPLACED = {"UV_INDEX", "UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL
 _REPLACED |= {"UV_CONFIG_FILE", "UV_NO_CONFIG", "SSL_CLIENT_CERT"}
 _KEYS = {"constrains": "constraint-dependencies", "overrides": "override-dependencies"}
 # A command proves nothing unless it imports the release, so each of the environment's processes runs this.
-_WITNESS = """
+_IMPORT_LOGGER = """
 import os, sys
 from importlib.machinery import PathFinder
 
-class Witness:
+class ImportLogger:
     def find_spec(self, name, path=None, target=None):
         if name == {module!r}:
             from importlib.metadata import version
@@ -47,7 +47,7 @@ class Witness:
             with open({mark!r}, "a", encoding="utf-8") as mark:
                 print(version({name!r}) if is_ours else origin or "elsewhere", file=mark)
 
-sys.meta_path.insert(0, Witness())
+sys.meta_path.insert(0, ImportLogger())
 """
 
 
@@ -80,9 +80,11 @@ class Environment:
             self._prefix,
         )
         site = next(self._prefix.glob("[Ll]ib/**/site-packages"))
-        witness = _WITNESS.format(name=self._package.name, module=self._package.module, mark=str(self._mark))
-        (site / "_regraft_witness.py").write_text(witness, "utf-8")
-        (site / "_regraft_witness.pth").write_text("import _regraft_witness\n")
+        logger = _IMPORT_LOGGER.format(
+            name=self._package.name, module=self._package.module, mark=str(self._mark)
+        )
+        (site / "_regraft_imports.py").write_text(logger, "utf-8")
+        (site / "_regraft_imports.pth").write_text("import _regraft_imports\n")
 
     def install(
         self, version: str, selections: Sequence[Selection], more: Sequence[str], day: str
@@ -227,7 +229,7 @@ def _find_uv() -> str:
 
 def _text(line: Line) -> str:
     """A requirement cannot say "or", so the newest of several ranges stands."""
-    source = f" @ {line.url} " if line.url else alternatives(line.window)[-1]
+    source = f" @ {line.url} " if line.url else alternatives(line.specifier)[-1]
     return f"{line.name}[{','.join(line.extras)}]{source}" + f"; {line.marker}" * bool(line.marker)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from regraft_compat.claims.companions import Companion
+from regraft_compat.claims.dependencies import DependencyImports
 from regraft_compat.claims.evaluation import Claim
 from regraft_compat.claims.logic import AllOf, AnyOf, Implies
 
@@ -42,7 +42,7 @@ def read_forms(
     def symbol_of(parts: list[Claim], is_nested: bool) -> str:
         if len({part.module for part in parts}) > 1:
             fail("all forms in any_of, all_of, if and then must be in one package")
-        if is_nested and any(isinstance(part, Companion) for part in parts):
+        if is_nested and any(isinstance(part, DependencyImports) for part in parts):
             fail("a companion pin cannot be part of all_of or if; give it a pin of its own")
         return parts[-1].symbol
 

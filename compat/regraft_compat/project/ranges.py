@@ -30,16 +30,17 @@ class Machine(NamedTuple):
 
 
 class Range(NamedTuple):
-    window: str
+    specifier: str
     selection: Selection
     lines: list[Line]  # all of the selection's for this package
     machine: Machine | None  # None if it has no marker, or one that fits no machine that is tried
 
 
-def declared_windows(declared: Declarations) -> dict[str, str]:
+def declared_ranges(declared: Declarations) -> dict[str, str]:
     """By package, all that some installation of the project may get."""
     return {
-        name: either(dict.fromkeys(each.window for each in found)) for name, found in ranges(declared).items()
+        name: either(dict.fromkeys(each.specifier for each in found))
+        for name, found in ranges(declared).items()
     }
 
 
@@ -56,20 +57,20 @@ def ranges(declared: Declarations, only: str | None = None) -> dict[str, list[Ra
 
 def _stated(found: list[Range]) -> list[Range]:
     """A bare name leaves the range to other files. Beside a range in its own file, it means "any"."""
-    bounding = {line.file for each in found if each.window for line in each.lines}
+    bounding = {line.file for each in found if each.specifier for line in each.lines}
 
     def is_open(each: Range) -> bool:
         return all(line.file in bounding for line in each.lines)
 
-    return [each for each in found if each.window or not bounding or is_open(each)]
+    return [each for each in found if each.specifier or not bounding or is_open(each)]
 
 
 def _under_the_cap(found: list[Range]) -> list[Range]:
     """A side file that only sets a floor does not lift the project's own cap."""
-    own = either(each.window for each in found if not each.selection.is_side_file)
+    own = either(each.specifier for each in found if not each.selection.is_side_file)
     return [
-        each._replace(window=all_of([each.window, ceiling(own)]) or each.window)
-        if each.selection.is_side_file and not ceiling(each.window)
+        each._replace(specifier=all_of([each.specifier, ceiling(own)]) or each.specifier)
+        if each.selection.is_side_file and not ceiling(each.specifier)
         else each
         for each in found
     ]
@@ -88,7 +89,9 @@ def _ranges(lines: list[Line], selection: Selection, python: str) -> Iterator[Ra
         active = [line for line in lines if line.marker in holding]
         if any(line.role == "requires" or not needed for line in active):
             yield from (
-                Range(window, selection, lines, each) for window in _windows(active) for each in machines
+                Range(specifier, selection, lines, each)
+                for specifier in _admitted(active)
+                for each in machines
             )
 
 
@@ -108,24 +111,24 @@ def _outcomes(markers: frozenset[str], python: str) -> dict[frozenset[str], list
     return {holding: list(machines.values()) for holding, machines in outcomes.items()}
 
 
-def _windows(lines: Sequence[Line]) -> list[str]:
+def _admitted(lines: Sequence[Line]) -> list[str]:
     """What these lines admit together. If they exclude each other, each is checked by itself."""
     overrides = [line for line in lines if line.role == "overrides"]
-    windows = [line.window for line in overrides or lines]
-    together = _together(tuple(windows))
-    return windows if together is None else [together]
+    specifiers = [line.specifier for line in overrides or lines]
+    together = _together(tuple(specifiers))
+    return specifiers if together is None else [together]
 
 
 _together = cache(all_of)
 
 
-def pythons(window: str, mentions: str = "") -> list[str]:
+def pythons(specifier: str, mentions: str = "") -> list[str]:
     """The Python releases that are tried: the ends of each series, and those that the texts name."""
     named = [
-        [*map(int, found.split(".")), 0] for found in re.findall(r"\b3(?:\.\d+)+", f"{window} {mentions}")
+        [*map(int, found.split(".")), 0] for found in re.findall(r"\b3(?:\.\d+)+", f"{specifier} {mentions}")
     ]
     near = [f"3.{minor + step}.{patch}" for _, minor, patch, *_ in named for step in (0, 1)]
-    return [version for version in sorted({*_PYTHONS, *near}, key=Version) if within(version, window)]
+    return [version for version in sorted({*_PYTHONS, *near}, key=Version) if within(version, specifier)]
 
 
 @cache
@@ -145,9 +148,9 @@ _marker = cache(Marker)
 
 
 def beside(one: Range, python: str) -> Iterator[dict[str, str]]:
-    """The windows of all that is installed with this range, on each machine where it applies."""
+    """The version ranges of all that is installed with this range, on each machine where it applies."""
     markers = frozenset(line.marker for line in one.selection.lines)
     here = [frozenset(marker for marker in markers if applies(marker, one.machine))] if one.machine else None
     for holding in here or _outcomes(markers, python):
         active = by_name(line for line in one.selection.lines if line.marker in holding)
-        yield {name: either(_windows(lines)) for name, lines in sorted(active.items())}
+        yield {name: either(_admitted(lines)) for name, lines in sorted(active.items())}

@@ -54,7 +54,7 @@ class Place:
                 self.fail(f"the key {key!r} is missing")
         return table
 
-    def window(self, table: Mapping[str, Any], key: str) -> str:
+    def version_range(self, table: Mapping[str, Any], key: str) -> str:
         try:
             SpecifierSet(table.get(key, ""))
         except InvalidSpecifier:
@@ -76,7 +76,12 @@ def read_pin(table: object, place: Place) -> Pin:
     forms = read_forms(shared | combined, lambda keys: _read_claim(keys, place), place.fail)
     name = table.get("name", label(forms[0]))
     return Pin(
-        name, forms, "pins", table.get("why", ""), place.window(table, "window"), place.window(table, "only")
+        name,
+        forms,
+        "pins",
+        table.get("why", ""),
+        place.version_range(table, "window"),
+        place.version_range(table, "only"),
     )
 
 

@@ -10,7 +10,7 @@ from regraft_compat import versions
 from regraft_compat.reports.document import MARKS, Document, Grid, State, printable
 
 _COLORS = dict(zip(MARKS, ("bright_black", "green", "magenta", "yellow", "red"), strict=True))
-_LEGEND = ". holds   - known break or outside its window   ! warning   X broken   ? unknown"
+_LEGEND = ". holds   - known break or outside its version range   ! warning   X broken   ? unknown"
 
 
 _MOST_LINES = 46  # of entries, so that a brief report fits a screen

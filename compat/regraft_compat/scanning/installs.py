@@ -9,7 +9,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from regraft_compat.scanning.recipes.shell import Command
-from regraft_compat.versions import either, public_window
+from regraft_compat.versions import either, public_range
 
 _METADATA = re.compile(rb"(?m)^# /// script[ \t\r]*\n((?:#(?! ///).*\n)*+)# ///[ \t\r]*$")  # PEP 723
 
@@ -36,13 +36,13 @@ def _installed(words: list[str]) -> Iterator[str]:
 
 def ranges_in(requirements: Iterable[str]) -> dict[str, str]:
     """Of several ranges of a package, any may be the one that is installed."""
-    windows: dict[str, str] = {}
+    specifiers: dict[str, str] = {}
     for text in requirements:
         try:
             requirement = Requirement(text)
         except InvalidRequirement:
             continue
-        if window := public_window(requirement.specifier):
+        if specifier := public_range(requirement.specifier):
             name = canonicalize_name(requirement.name)
-            windows[name] = either([windows.get(name, window), window])
-    return windows
+            specifiers[name] = either([specifiers.get(name, specifier), specifier])
+    return specifiers

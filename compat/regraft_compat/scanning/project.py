@@ -60,9 +60,13 @@ def _unheard(problem: str) -> None:
     """About a file that is only consulted."""
 
 
-def where_installed(use: Use, windows: dict[str, str]) -> Use:
-    window = windows.get(use.claim.module.replace("_", "-"))
-    return replace(use, guard=both(use.guard, VersionTest(use.claim.module, "", window))) if window else use
+def where_installed(use: Use, specifiers: dict[str, str]) -> Use:
+    specifier = specifiers.get(use.claim.module.replace("_", "-"))
+    return (
+        replace(use, guard=both(use.guard, VersionTest(use.claim.module, "", specifier)))
+        if specifier
+        else use
+    )
 
 
 def _read_code(usage: Usage, documents: list[Path], modules: Collection[str], named: set[Path]) -> None:

@@ -73,10 +73,10 @@ class Catalog:
         self._fingerprints.pop(package.name, None)
 
     @contextmanager
-    def supposing(self, name: str, window: str) -> Iterator[None]:
-        """For this long, the project is taken to require this window."""
+    def supposing(self, name: str, specifier: str) -> Iterator[None]:
+        """For this long, the project is taken to require this version range."""
         declared = self.packages[name]
-        self.restrict(replace(declared, supported=window))
+        self.restrict(replace(declared, supported=specifier))
         try:
             yield
         finally:
@@ -96,7 +96,9 @@ class Catalog:
         """What an installer would consider: a yanked release or a pre-release only if the project asks."""
         package, listed = self.packages[name], self.listed(name)
         if package not in self._stable:
-            asked = {r for window in alternatives(package.supported) for r in _asked_for(window, listed)}
+            asked = {
+                r for specifier in alternatives(package.supported) for r in _asked_for(specifier, listed)
+            }
             self._stable[package] = [
                 r for r in listed if r in asked or not (r.yanked or r.order.is_prerelease)
             ]
@@ -119,11 +121,11 @@ class Catalog:
 
     def supported(self, name: str) -> list[Release]:
         """Those that the project allows. They are older than `since` only if none is newer."""
-        window = self.packages[name].supported
+        specifier = self.packages[name].supported
         for releases in (self.from_floor(name), self.stable(name)):
-            if allowed := [release for release in releases if within(release.version, window)]:
+            if allowed := [release for release in releases if within(release.version, specifier)]:
                 return allowed
-        raise Unavailable(f"the index has no release of {name}{window}, which the project requires")
+        raise Unavailable(f"the index has no release of {name}{specifier}, which the project requires")
 
     def find(self, name: str, place: str, anonymous: bool = False) -> Release:
         """`place` is a version, a folder, an archive or git+URL@REF, which git may fetch `anonymous`ly."""
@@ -140,10 +142,10 @@ class Catalog:
 
     def allowed(self, release: Release, name: str) -> list[Release]:
         """The stable releases of another package that this release's own requirements admit."""
-        window = requirement_on(release.open().requires, name, optional=True) or ""
-        return [other for other in self.stable(name) if within(other.version, window)]
+        specifier = requirement_on(release.open().requires, name, optional=True) or ""
+        return [other for other in self.stable(name) if within(other.version, specifier)]
 
-    def companion(self, release: Release, name: str) -> Release:
+    def dependency(self, release: Release, name: str) -> Release:
         """The release of another package that an installer would have picked on this one's day."""
         allowed = self.allowed(release, name) or self.stable(name)
         if not allowed:
@@ -153,7 +155,7 @@ class Catalog:
         return ([other for other in allowed if other.uploaded[:10] <= day] or allowed[:1])[-1]
 
     def fingerprint(self, name: str) -> str:
-        """Changes if the choice of a companion from this package might."""
+        """Changes if the choice of a dependency from this package might."""
         if name not in self._fingerprints:
             ids = (release.id for release in self.stable(name))
             self._fingerprints[name] = digest(repr(self.packages[name]), *ids)
@@ -212,24 +214,24 @@ class Catalog:
         return max(reversed(releases), key=scores.__getitem__)
 
 
-def _asked_for(window: str, listed: list[Release]) -> list[Release]:
+def _asked_for(specifier: str, listed: list[Release]) -> list[Release]:
     """By PEP 440 and PEP 592: pre-releases if one is named or nothing else fits, a yanked one if pinned."""
-    specifiers = SpecifierSet(window)
+    specifiers = SpecifierSet(specifier)
     pinned = any(each.operator in ("==", "===") and "*" not in each.version for each in specifiers)
     usable = {release.order: release for release in listed if pinned or not release.yanked}
-    return [usable[version] for version in specifiers.filter(usable)] if window else []
+    return [usable[version] for version in specifiers.filter(usable)] if specifier else []
 
 
 def requirement_on(requires: Iterable[str], name: str, optional: bool = False) -> str | None:
-    """The window that a list of requirements sets on a package; with `optional`, also through extras."""
+    """The version range that these requirements set on a package; with `optional`, also through extras."""
     required: list[str] = []
     by_extras: list[str] = []
     for requirement in filter(None, map(parse_requirement, requires)):
         if canonicalize_name(requirement.name) == name:
             applies = not requirement.marker or requirement.marker.evaluate({"extra": ""})
             (required if applies else by_extras).append(str(requirement.specifier))
-    windows = required or (by_extras[:1] if optional else [])
-    return ",".join(filter(None, windows)) if windows else None
+    specifiers = required or (by_extras[:1] if optional else [])
+    return ",".join(filter(None, specifiers)) if specifiers else None
 
 
 @lru_cache(4096)

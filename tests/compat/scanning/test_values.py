@@ -202,7 +202,7 @@ def test_a_value_that_only_the_trainer_looks_at(project):
     finds_what_is_marked(project, source)
 
 
-def test_an_inherited_field_is_checked_in_each_allowed_release_of_the_companion(project):
+def test_an_inherited_field_is_checked_in_each_allowed_release_of_the_dependency(project):
     def errors(source, *requirements, flags=()):
         project.require("trl==1.0.0", *requirements)
         project.write({"code.py": f"import trl\n{source}"})
@@ -220,7 +220,7 @@ def test_an_inherited_field_is_checked_in_each_allowed_release_of_the_companion(
     assert errors("try:\n trl.DPOConfig(warmup_ratio=0.1)\nexcept TypeError:\n pass", "transformers") == []
 
 
-def test_a_release_under_check_must_have_what_its_companions_import(project, index):
+def test_a_release_under_check_must_have_what_its_dependencies_import(project, index):
     index.publish("peft", "0.17.0", {"peft/__init__.py": "from transformers import Cache"})
     index.publish("peft", "0.18.0", {"peft/__init__.py": "from transformers import Engine"})
     project.write({"code.py": "import trl"})

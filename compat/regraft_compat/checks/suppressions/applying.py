@@ -32,10 +32,10 @@ class Coverage:
     def has(self, path: Path) -> bool:
         return any(path.resolve().is_relative_to(given.resolve()) for given in self.paths)
 
-    def reaches(self, package: str, window: str) -> bool:
+    def reaches(self, package: str, specifier: str) -> bool:
         """A suppression may be for releases above the cap, which only some scans check."""
         checked = self.versions.get(package)
-        return self.whole_range and (not checked or within(checked[-1], versions.floor(window)))
+        return self.whole_range and (not checked or within(checked[-1], versions.floor(specifier)))
 
     def judges(self, baseline: Baseline, entry: Entry) -> bool:
         path = baseline.path.parent / entry.file
@@ -66,7 +66,7 @@ class Suppressor:
                 self._report(
                     ignore.where, "", Kind.IDLE_IGNORE, f"this comment has no effect: {ignore.fault}"
                 )
-            elif is_read and self.coverage.reaches(ignore.package, ignore.window):
+            elif is_read and self.coverage.reaches(ignore.package, ignore.specifier):
                 self._report(ignore.where, "", Kind.IDLE_IGNORE, "this comment suppresses nothing; remove it")
         return left
 
@@ -136,8 +136,8 @@ class Suppressor:
         self.idle.append(Finding(where, symbol, kind, "", [], message))
 
 
-def _within(window: str, reason: str) -> Callable[[Finding, str], str | None]:
-    return lambda finding, version: reason if within(version, window) else None
+def _within(specifier: str, reason: str) -> Callable[[Finding, str], str | None]:
+    return lambda finding, version: reason if within(version, specifier) else None
 
 
 def _line_with(pin: str, config: Config) -> Location:

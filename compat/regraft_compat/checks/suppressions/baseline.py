@@ -12,7 +12,7 @@ from regraft_compat.checks.findings import Finding
 from regraft_compat.errors import BadUsage
 from regraft_compat.project.files import read_text, replace_file
 from regraft_compat.project.tables import Place
-from regraft_compat.versions import as_window
+from regraft_compat.versions import as_range
 
 BASELINE_FILE = "regraft-baseline.json"
 _SCHEMA = 1
@@ -50,10 +50,10 @@ class Baseline:
         entries = []
         for key, same in self.group(findings).items():
             listed, broken = checked(same[0].package), {v for finding in same for v in finding.versions}
-            window = as_window(broken, listed)
+            specifier = as_range(broken, listed)
             if listed[0] in broken:
-                window = f">={listed[0]},{window}".rstrip(",")
-            entries.append(Entry(*key, window, len(same)))
+                specifier = f">={listed[0]},{specifier}".rstrip(",")
+            entries.append(Entry(*key, specifier, len(same)))
         return entries
 
 
@@ -73,7 +73,7 @@ def read_baseline(path: Path) -> Baseline:
     for number, entry in enumerate(stored["findings"], 1):
         here = place.inside(f"findings[{number}]")
         given = here.check(_only(entry, types), types, tuple(types))
-        here.window(given, "versions")
+        here.version_range(given, "versions")
         entries.append(Entry(**given))
     return Baseline(path, entries)
 

@@ -23,7 +23,7 @@ class Ignore:
     reason: str
     names: tuple[str, ...] = ()  # kinds of finding, or the ends of symbols
     package: str = ""
-    window: str = ""
+    specifier: str = ""
     fault: str = ""  # why it has no effect
 
     def covers(self, line: int, kind: str, symbol: str, package: str, version: str) -> bool:
@@ -33,7 +33,7 @@ class Ignore:
             and line in self.lines
             and (is_named or not self.names)
             and self.package in ("", package)
-            and within(version, self.window)
+            and within(version, self.specifier)
         )
 
 
@@ -52,7 +52,7 @@ def _ignore(where: Location, lines: range, selectors: str, rest: str) -> Ignore:
         return Ignore(where, lines, "", fault="it gives no reason; write `# regraft: ignore REASON`")
     if reason.startswith("["):
         return Ignore(where, lines, reason, fault="its bracket is not closed")
-    names, package, window = [], "", ""
+    names, package, specifier = [], "", ""
     for selector in re.split(r"[\s,]+(?=[A-Za-z_]|--)", selectors.strip(" ,")):
         if re.fullmatch(r"[\w.-]*", selector):
             names.append(selector.removeprefix("--").replace("-", "_"))
@@ -65,5 +65,5 @@ def _ignore(where: Location, lines: range, selectors: str, rest: str) -> Ignore:
             )
         if package:
             return Ignore(where, lines, reason, fault="it has more than one range")
-        package, window = canonicalize_name(requirement.name), str(requirement.specifier)
-    return Ignore(where, lines, reason, tuple(filter(None, names)), package, window)
+        package, specifier = canonicalize_name(requirement.name), str(requirement.specifier)
+    return Ignore(where, lines, reason, tuple(filter(None, names)), package, specifier)

@@ -9,7 +9,7 @@ from packaging.utils import canonicalize_name
 from regraft_compat.project.declarations import Declarations, Keys, Line
 from regraft_compat.project.formats.tree import Tree
 from regraft_compat.sources.settings import Location, Settings
-from regraft_compat.versions import alternatives, either, public_window
+from regraft_compat.versions import alternatives, either, public_range
 
 _POETRY = ("tool", "poetry")
 
@@ -20,14 +20,14 @@ def read(tree: Tree, found: Declarations) -> tuple[list[Line], dict[str, list[Li
     tables: dict[str, Keys] = {"dev": (*_POETRY, "dev-dependencies")}
     tables |= {name: (*_POETRY, "group", name, "dependencies") for name in tree.get(dict, *_POETRY, "group")}
     main = [*_table(tree, found, (*_POETRY, "dependencies"), sources)]
-    found.python = found.python or either(line.window for line in main if line.name == "python")
+    found.python = found.python or either(line.specifier for line in main if line.name == "python")
     groups = {name: [*_table(tree, found, keys, sources)] for name, keys in tables.items()}
     return [line for line in main if line.name != "python"], {
         n: lines for n, lines in groups.items() if lines
     }
 
 
-def window_of(constraint: str) -> str:
+def range_of(constraint: str) -> str:
     """Raises ValueError if it is not valid."""
     from poetry.core.constraints.version import parse_constraint
 
@@ -36,7 +36,7 @@ def window_of(constraint: str) -> str:
         raise ValueError(constraint)
     # poetry-core prints a constraint as specifiers, but an exact version without its operator.
     parts = [f"=={part}" if part[0].isdigit() else part for part in alternatives(str(parsed)) if part != "*"]
-    return either(public_window(SpecifierSet(part)) or "" for part in parts)
+    return either(public_range(SpecifierSet(part)) or "" for part in parts)
 
 
 def _table(tree: Tree, found: Declarations, table: Keys, sources: dict[str, Location]) -> Iterator[Line]:
@@ -47,7 +47,7 @@ def _table(tree: Tree, found: Declarations, table: Keys, sources: dict[str, Loca
             more: dict[str, Any] = entry if isinstance(entry, dict) else {}
             spot = (*keys, "version") if entry is more else keys
             try:
-                window, marker = window_of(tree.get(str, *spot)), _marker(more)
+                specifier, marker = range_of(tree.get(str, *spot)), _marker(more)
             except ValueError:
                 tree.fail(keys, "has a constraint that is not valid")
             if url := _url(tree, more):
@@ -55,7 +55,7 @@ def _table(tree: Tree, found: Declarations, table: Keys, sources: dict[str, Loca
             if location := sources.get(str(more.get("source")).lower()):
                 found.indexes = found.indexes.over(Settings(pinned=((name, location),)))
             extras = tuple(map(str, tree.get(list, *keys, "extras"))) if more else ()
-            yield Line(name, window, tree.file, spot, marker, extras, url, poetry=True)
+            yield Line(name, specifier, tree.file, spot, marker, extras, url, poetry=True)
 
 
 def _marker(entry: dict[str, Any]) -> str:

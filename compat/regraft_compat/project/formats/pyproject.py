@@ -52,11 +52,11 @@ def read(path: Path, found: Declarations) -> None:
         includes.setdefault(key, [])
         includes[key] += [("extra", extra) for line in lines if line.name == own for extra in line.extras]
     found.selections.append(select("", [], is_base=True))
-    spelt = {(kind, str(canonicalize_name(name))): (kind, name) for kind, name in lists}
+    by_canonical_name = {(kind, str(canonicalize_name(name))): (kind, name) for kind, name in lists}
     for key in lists:
         reached = [key]
         for each in reached:
-            others = (spelt.get((kind, canonicalize_name(name))) for kind, name in includes[each])
+            others = (by_canonical_name.get((kind, canonicalize_name(name))) for kind, name in includes[each])
             reached += [other for other in dict.fromkeys(others) if other and other not in reached]
         found.selections.append(select(key[1], [line for each in reached for line in lists[each]]))
 

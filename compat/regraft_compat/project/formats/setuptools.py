@@ -90,7 +90,7 @@ def read_py(path: Path, found: Declarations, otherwise: list[Line]) -> None:
         parsed = (
             line for text in valid for line in found.parse(text.content, path, text.rows, column=text.column)
         )
-        return [line for line in parsed if bare or line.window]  # most lone words are no requirement
+        return [line for line in parsed if bare or line.specifier]  # most lone words are no requirement
 
     try:
         tree = syntax.parse(syntax.decode(read_bytes(path)))

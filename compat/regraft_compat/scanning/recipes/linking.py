@@ -42,8 +42,8 @@ class Linker:
         for path, kind in documents.items():
             if kind in _HAVE_COMMANDS:
                 self._read_commands(path, kind)
-            elif kind == "python" and (windows := installs.by_metadata(_content(path))):
-                self._usage.installs[str(path)] = windows
+            elif kind == "python" and (specifiers := installs.by_metadata(_content(path))):
+                self._usage.installs[str(path)] = specifiers
         recipes = {path.resolve(): path for path, kind in documents.items() if kind == "recipe"}
         if recipes:
             self._link_from_elsewhere({path.resolve() for path in documents})
@@ -63,8 +63,8 @@ class Linker:
             usage.unread.append(f"{path} {error}")
             usage.read.discard(str(path))
             return
-        if kind == "notebook" and (windows := installs.by_commands(command for _, command in commands)):
-            usage.installs[str(path)] = windows
+        if kind == "notebook" and (specifiers := installs.by_commands(command for _, command in commands)):
+            usage.installs[str(path)] = specifiers
         for cell, command in commands:
             if not (launch := launch_in(command)):
                 continue

@@ -43,7 +43,7 @@ def weigh(evaluator: Evaluator, judged: list[Judged]) -> None:
             _keep_losses(each, past, supported)
         else:
             if each.role in _MAY_BE_ITS_OWN:
-                _drop_unwitnessed(each, past)
+                _drop_own_names(each, past)
             if _may_wait(each) and any(
                 v.holds and within(r.version, supported) for r, v in (past | each.verdicts).items()
             ):
@@ -57,7 +57,9 @@ def _needs_evidence(each: Judged) -> bool:
     if any(verdict.value == UNREAD for verdict in verdicts):
         return True
     if each.role in _MAY_BE_ITS_OWN and not any(verdict.holds is False for verdict in verdicts):
-        return bool(_unwitnessed(each.verdicts, {}))  # what is undecided stays so, however few are checked
+        return bool(
+            _without_precedent(each.verdicts, {})
+        )  # what is undecided stays so, however few are checked
     is_doubtful = each.role in (*_MAY_BE_ITS_OWN, *_MAY_MISS, "model") or _may_wait(each)
     return is_doubtful and any(verdict.holds is False for verdict in verdicts)
 
@@ -86,9 +88,9 @@ def _excuse_older(each: Judged, past: Evidence, kind: Kind, consequence: str) ->
             )
 
 
-def _drop_unwitnessed(each: Judged, past: Evidence) -> None:
+def _drop_own_names(each: Judged, past: Evidence) -> None:
     fault = next((verdict for verdict in past.values() if verdict.kind == Kind.FAULT), None)
-    for release in _unwitnessed(each.verdicts, past):
+    for release in _without_precedent(each.verdicts, past):
         del each.verdicts[release]
         each.verdicts |= {release: fault} if fault else {}
 
@@ -139,7 +141,7 @@ def _drop_other_spellings(patches: list[Judged]) -> None:
                     each.verdicts = {r: v for r, v in each.verdicts.items() if r not in works[id(cover)]}
 
 
-def _unwitnessed(verdicts: dict[Release, Verdict], others: dict[Release, Verdict]) -> list[Release]:
+def _without_precedent(verdicts: dict[Release, Verdict], others: dict[Release, Verdict]) -> list[Release]:
     """The releases in which a use fails, but nothing shows that it ever depended on upstream."""
 
     def depends(verdict: Verdict) -> bool:
@@ -150,7 +152,7 @@ def _unwitnessed(verdicts: dict[Release, Verdict], others: dict[Release, Verdict
     called = _earliest(evidence, lambda verdict: depends(verdict) and verdict.value != MENTIONED)
     present = _earliest(evidence, lambda verdict: verdict.value == IDLE)
 
-    def is_witnessed(release: Release, verdict: Verdict) -> bool:
+    def has_precedent(release: Release, verdict: Verdict) -> bool:
         # Anyone may call a method, so its being idle is a break only if the class once called it.
         # An edited copy states the version that it was made from, hence <=.
         since = called if verdict.value == IDLE else present
@@ -159,7 +161,7 @@ def _unwitnessed(verdicts: dict[Release, Verdict], others: dict[Release, Verdict
     failing = (
         (r, verdict) for r, verdict in verdicts.items() if not verdict.holds and verdict.kind != Kind.FAULT
     )
-    return [release for release, verdict in failing if not is_witnessed(release, verdict)]
+    return [release for release, verdict in failing if not has_precedent(release, verdict)]
 
 
 def _earliest(verdicts: Mapping[Release, Verdict], test: Callable[[Verdict], bool]) -> Version | None:

@@ -1,4 +1,4 @@
-"""What `check` says of code that savings rely on. These need the package index."""
+"""What `check` says of code that optimizations rely on. These need the package index."""
 
 import pickle
 from dataclasses import replace
@@ -9,7 +9,7 @@ import pytest
 from regraft.trainers import TRAINERS
 from regraft_compat.checks import own_usage
 from regraft_compat.checks.check import Result, scan_project
-from regraft_compat.claims.bodies import digests_by_saving, savings_in
+from regraft_compat.claims.validated import digests_by_optimization, optimizations_in
 from regraft_compat.project.config import for_checking
 from regraft_compat.sources.cache import Cache
 from regraft_compat.sources.catalog import Access, Catalog
@@ -36,7 +36,7 @@ def edited(on_real_index, catalog):
     return check
 
 
-def test_a_changed_body_is_unknown_with_its_diff_and_its_savings(edited):
+def test_a_changed_method_is_unknown_with_its_diff_and_its_optimizations(edited):
     line = "generate_every = self.args.steps_per_generation * self.num_iterations"
     outcome = edited((GRPO, line, f"{line} * 2"), version="1.21.0")
     [result] = outcome.with_status("unknown")
@@ -68,19 +68,24 @@ def test_an_attribute_that_is_renamed_in_one_place_is_a_guess(edited):
 def test_each_method_that_a_trainers_patch_rewrites_is_relied_on(catalog, version):
     release = catalog.find("trl", version)
     for spec in TRAINERS.values():
-        found = digests_by_saving(spec, release, catalog.cache)
+        found = digests_by_optimization(spec, release, catalog.cache)
         for patch in spec.patches:
-            names = {name for saving in found if saving.patch == patch.name for name, _ in found[saving]}
+            names = {
+                name
+                for optimization in found
+                if optimization.patch == patch.name
+                for name, _ in found[optimization]
+            }
             targets = {rule.target for rule in patch.rules_for({"trl": version})}
             assert {target.partition("_trainer.")[2] for target in targets} <= names
 
 
-def test_a_saving_applies_where_its_patch_has_rules(catalog):
+def test_an_optimization_applies_where_its_patch_has_rules(catalog):
     spec = TRAINERS["dpo"]
     [patch] = spec.patches
     late = replace(spec, patches=(replace(patch, rules=patch.rules_for({"trl": "1.20.0"})),))
-    assert savings_in(late, catalog.find("trl", "1.20.0")) == list(spec.savings)
-    assert savings_in(late, catalog.find("trl", "0.18.2")) == []
+    assert optimizations_in(late, catalog.find("trl", "1.20.0")) == list(spec.savings)
+    assert optimizations_in(late, catalog.find("trl", "0.18.2")) == []
 
 
 def test_regrafts_own_usage_is_scanned_once_and_a_foreign_entry_runs_nothing(on_real_index, tmp_path):

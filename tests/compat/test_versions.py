@@ -1,4 +1,4 @@
-"""Which versions a window holds, for the caps, the rules and the harness alike."""
+"""Which versions a version range holds, for the caps, the rules and the harness alike."""
 
 import pytest
 from packaging.specifiers import SpecifierSet
@@ -9,7 +9,7 @@ from regraft_compat import versions
 
 
 @pytest.mark.parametrize(
-    ("version", "window", "inside"),
+    ("version", "specifier", "inside"),
     [
         ("1.2.0.dev0", ">=1.2.0", True),
         ("1.2.0.dev0", "<1.2.0", False),
@@ -29,10 +29,10 @@ from regraft_compat import versions
         ("1.2.0rc1", ">=1.2.0rc2", False),
     ],
 )
-def test_a_build_counts_as_its_release_and_a_post_release_as_a_later_one(version, window, inside):
-    rule = Rule(name="rule", target="lib.f", window=window, anchor="a", replacement="b", why="")
-    assert caps.within(version, window) is inside
-    assert caps.within(version, SpecifierSet(window)) is inside
+def test_a_build_counts_as_its_release_and_a_post_release_as_a_later_one(version, specifier, inside):
+    rule = Rule(name="rule", target="lib.f", window=specifier, anchor="a", replacement="b", why="")
+    assert caps.within(version, specifier) is inside
+    assert caps.within(version, SpecifierSet(specifier)) is inside
     assert rule.covers(version) is inside
 
 
@@ -46,10 +46,10 @@ def test_what_is_above_the_cap(monkeypatch, version, above):
 
 
 def test_several_ranges_have_gaps_and_one_cap():
-    window = versions.either(["~=2.1.0", "==1.0", ">=1.2,<2", ">=1.2,<2,!=1.5"])
-    inside = [v for v in ("0.9", "1.0", "1.1", "1.5", "2.0", "2.1.7", "2.2") if caps.within(v, window)]
+    specifier = versions.either(["~=2.1.0", "==1.0", ">=1.2,<2", ">=1.2,<2,!=1.5"])
+    inside = [v for v in ("0.9", "1.0", "1.1", "1.5", "2.0", "2.1.7", "2.2") if caps.within(v, specifier)]
     assert inside == ["1.0", "1.5", "2.1.7"]
-    assert (versions.ceiling(window), str(versions.bottom(window))) == ("<2.2", "1.0")
-    assert [caps.within(v, versions.floor(window)) for v in ("1.1", "2.0", "3.0")] == [False, False, True]
-    assert versions.all_of([window, ">=1.9"]).count("||") == 1
+    assert (versions.ceiling(specifier), str(versions.bottom(specifier))) == ("<2.2", "1.0")
+    assert [caps.within(v, versions.floor(specifier)) for v in ("1.1", "2.0", "3.0")] == [False, False, True]
+    assert versions.all_of([specifier, ">=1.9"]).count("||") == 1
     assert versions.all_of(["<2", ">=2"]) is None

@@ -1,4 +1,4 @@
-"""Whether a release imports what a companion that it allows does not have."""
+"""Whether a release imports what a dependency that it allows does not have."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from regraft_compat.symbols.resolver import Resolver
 
 
 @dataclass(frozen=True, kw_only=True)
-class Companion(Claim):
+class DependencyImports(Claim):
     """Importing the symbol works with the first and the last allowed release of each major version."""
 
     companion: str
@@ -75,7 +75,7 @@ class Imports(Claim):
 
 @dataclass(frozen=True, kw_only=True)
 class ImportedBy(Claim):
-    """`Companion` from the other side: the symbol is a package, and has what loading `importer` needs.
+    """From the other side: the symbol is a package, and has what loading `importer` needs.
 
     That is the importer's newest release that the project allows and that allows this release.
     """
@@ -88,10 +88,10 @@ class ImportedBy(Claim):
         if package is None:
             return Verdict(None, f"{self.importer} is not in a tracked package")
         context.consult(package.name)
-        window = catalog.packages[package.name].supported
-        supported = [r for r in catalog.stable(package.name) if within(r.version, window)]
-        windows = ((r, requirement_on(r.open().requires, release.package, True)) for r in supported[::-1])
-        importer = next((r for r, window in windows if within(release.version, window or "")), None)
+        specifier = catalog.packages[package.name].supported
+        supported = [r for r in catalog.stable(package.name) if within(r.version, specifier)]
+        specifiers = ((r, requirement_on(r.open().requires, release.package, True)) for r in supported[::-1])
+        importer = next((r for r, specifier in specifiers if within(release.version, specifier or "")), None)
         if importer is None:
             return Verdict(True, f"no supported release of {package.name} allows it")
         question = Imports(self.importer, source=self.symbol)

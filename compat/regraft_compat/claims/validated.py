@@ -1,4 +1,4 @@
-"""Whether a trained release had the bodies that a trainer's savings rely on, as run time asks it too."""
+"""Whether a validated release had the source that a trainer's optimizations rely on."""
 
 import ast
 import difflib
@@ -23,26 +23,30 @@ from regraft_compat.symbols import syntax
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trained(Claim):
+class Validated(Claim):
     trainer: str
     knowledge: str  # `knowledge()`, so that no verdict outlives it
 
     def evaluate(self, context: Context) -> Verdict:
         spec, release = TRAINERS[self.trainer], context.release
-        if not savings_in(spec, release):
+        if not optimizations_in(spec, release):
             return Verdict(True, kind=Kind.NOT_NEEDED)
         releases = trained.trained_releases(spec.target)
         if not releases:
-            return Verdict(None, f"{spec.title} was trained on no release", Kind.UNVALIDATED, spec.target)
-        found = digests_by_saving(spec, release, context.catalog.cache)
-        doubted = [saving for saving in found if trained.compare(found[saving], releases).differing]
+            return Verdict(None, f"{spec.title} has no validated release", Kind.UNVALIDATED, spec.target)
+        found = digests_by_optimization(spec, release, context.catalog.cache)
+        doubted = [
+            optimization for optimization in found if trained.compare(found[optimization], releases).differing
+        ]
         if not doubted:
             return Verdict(True)
-        comparison = trained.compare(frozenset().union(*(found[saving] for saving in doubted)), releases)
+        comparison = trained.compare(
+            frozenset().union(*(found[optimization] for optimization in doubted)), releases
+        )
         message = (
-            f"no trained release has this code; the nearest, {release.package} {comparison.nearest}, "
+            f"no validated release has this code; the nearest, {release.package} {comparison.nearest}, "
             f"differs in {', '.join(comparison.differing)}\n"
-            f"in doubt, and off at run time: {'; '.join(saving.name for saving in doubted)}"
+            f"in doubt, and off at run time: {'; '.join(optimization.name for optimization in doubted)}"
         )
         try:
             nearest = published(context, str(comparison.nearest))
@@ -54,7 +58,7 @@ class Trained(Claim):
 
 @cache
 def knowledge() -> str:
-    """A digest of the declarations, of the trained releases' bodies and of the code that reads bodies."""
+    """A digest of the declarations, of the validated releases' source and of the code that reads it."""
     return digest(_reader(), trained.FILE.read_bytes(), repr(TRAINERS))
 
 
@@ -66,10 +70,10 @@ def published(context: Context, version: str) -> Release:
         raise Unavailable(str(error)) from None
 
 
-def savings_in(spec: TrainerSpec, release: Release) -> list[Saving]:
-    """A saving applies where its patch has rules."""
+def optimizations_in(spec: TrainerSpec, release: Release) -> list[Saving]:
+    """An optimization applies where its patch has rules."""
     patches = {patch.name for patch in spec.patches if patch.rules_for({release.package: release.version})}
-    return [saving for saving in spec.savings if saving.patch in patches]
+    return [optimization for optimization in spec.savings if optimization.patch in patches]
 
 
 @contextmanager
@@ -84,9 +88,11 @@ def reading(release: Release, target: str) -> Iterator[Class]:
         raise Unavailable(f"{file} of {release} cannot be parsed: {syntax.why_unparsable(error)}") from None
 
 
-def digests_by_saving(spec: TrainerSpec, release: Release, kept: Cache) -> dict[Saving, trained.Digests]:
-    savings = savings_in(spec, release)
-    declared = [(saving.methods, saving.alone) for saving in savings]
+def digests_by_optimization(
+    spec: TrainerSpec, release: Release, kept: Cache
+) -> dict[Saving, trained.Digests]:
+    optimizations = optimizations_in(spec, release)
+    declared = [(optimization.methods, optimization.alone) for optimization in optimizations]
 
     def compute() -> list[list[tuple[str, str]]]:
         with reading(release, spec.target) as cls:
@@ -94,7 +100,7 @@ def digests_by_saving(spec: TrainerSpec, release: Release, kept: Cache) -> dict[
 
     found = kept.remember("bodies", f"{_reader()} {release.id} {spec.target} {declared}", compute)
     sets = (frozenset((name, digest) for name, digest in pairs) for pairs in found)
-    return dict(zip(savings, sets, strict=True))
+    return dict(zip(optimizations, sets, strict=True))
 
 
 @cache
@@ -102,11 +108,13 @@ def _reader() -> str:
     return code_digest(Path(bodies.__file__).parent)
 
 
-def _diff(target: str, savings: list[Saving], names: Collection[str], old: Release, new: Release) -> str:
+def _diff(
+    target: str, optimizations: list[Saving], names: Collection[str], old: Release, new: Release
+) -> str:
     def side(release: Release) -> dict[str, tuple[str, list[str]]]:
         """Each name's heading and lines."""
         with reading(release, target) as cls:
-            found = dict.fromkeys(body for s in savings for body in cls.closure(s.methods, s.alone))
+            found = dict.fromkeys(body for s in optimizations for body in cls.closure(s.methods, s.alone))
         shown = {}
         for name in names:
             statements = [statement for body in found if body.name == name for statement in body.statements]
