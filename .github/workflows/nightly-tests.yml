@@ -13,6 +13,8 @@ jobs:
     name: ${{ matrix.name }}
     runs-on: ubuntu-latest
     timeout-minutes: 180
+    env:
+      UV_TORCH_BACKEND: cpu # the simulated CUDA device needs a CPU build of torch
     strategy:
       fail-fast: false
       matrix:

@@ -15,6 +15,8 @@ jobs:
   ci:
     runs-on: ubuntu-latest
     timeout-minutes: 90
+    env:
+      UV_TORCH_BACKEND: cpu # the simulated CUDA device needs a CPU build of torch
     steps:
       - uses: actions/checkout@v4
         with:
