@@ -34,10 +34,10 @@ jobs:
           - name: 200 mutants of TRL
             arguments: mutants -- --seed "$GITHUB_RUN_NUMBER"
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
       - run: python -m pip install "nox[uv]"

@@ -18,10 +18,10 @@ jobs:
     env:
       UV_TORCH_BACKEND: cpu # the simulated CUDA device needs a CPU build of torch
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
       - run: .ci/run
