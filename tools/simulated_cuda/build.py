@@ -42,17 +42,12 @@ def _compile(torch: Path, library: Path) -> None:
             "The simulated CUDA device is compiled with g++, which is not on PATH. Install it."
         )
     print("Compiling the simulated CUDA device, once for this build of torch.", file=sys.stderr)
-    has_new_abi = b"__cxx11" in (torch / "lib" / "libc10.so").read_bytes()
+    c10 = (torch / "lib" / "libc10.so").resolve()  # conda keeps libraries and headers outside the package
+    has_new_abi = b"__cxx11" in c10.read_bytes()
     partial = library.with_suffix(".partial")
-    command = [compiler, *_FLAGS, f"-D_GLIBCXX_USE_CXX11_ABI={has_new_abi:d}", f"-I{torch / 'include'}"]
-    command += [
-        str(_SOURCES / "library.cpp"),
-        "-o",
-        str(partial),
-        f"-L{torch / 'lib'}",
-        "-lc10",
-        "-ltorch_cpu",
-    ]
+    command = [compiler, *_FLAGS, f"-D_GLIBCXX_USE_CXX11_ABI={has_new_abi:d}", str(_SOURCES / "library.cpp")]
+    command += [f"-I{torch / 'include'}", f"-I{c10.parents[1] / 'include'}", "-o", str(partial)]
+    command += [f"-L{torch / 'lib'}", "-lc10", "-ltorch_cpu"]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"g++ could not compile the simulated CUDA device:\n{done.stderr}")

@@ -30,6 +30,16 @@ class Graph:
     def capture_end(self) -> None:
         native.end_capture(self._captured("capture_end"))
 
+    # From torch 2.14, Python ends a capture in these steps.
+    capture_end_pre = capture_end
+    _has_graph_exec = True
+
+    def instantiate(self) -> None:
+        self._captured("instantiate")
+
+    def capture_end_post(self) -> None:
+        pass
+
     def replay(self) -> None:
         native.replay(self._captured("replay"))
 
