@@ -70,7 +70,14 @@ def test_only_the_assistants_turns_are_trained_on():
     assert counts["computed tokens"] < 0.6 * counts["padded tokens"]
 
 
-def test_documents_are_not_parted_in_a_model_that_ignores_their_positions():
+def test_documents_are_not_parted_in_a_model_that_ignores_their_positions(monkeypatch):
+    from transformers.masking_utils import create_causal_mask
+    from transformers.models.opt import modeling_opt
+
+    def as_before_transformers_5_27_1(*arguments, position_ids=None, **options):
+        return create_causal_mask(*arguments, **options)
+
+    monkeypatch.setattr(modeling_opt, "create_causal_mask", as_before_transformers_5_27_1, raising=False)
     _, patched = same_run(SFT.but(model_type="opt", options=FLAT), "stock")
     assert "the documents in a packed row see each other" in said(patched)
 

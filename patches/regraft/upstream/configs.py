@@ -32,6 +32,7 @@ class OnlineArgs(Args, Protocol):
 class GRPOArgs(OnlineArgs, Protocol):
     model_init_kwargs: dict[str, Any] | str | None
     temperature: float
+    generation_kwargs: Annotated[dict[str, Any] | None, Window(">=0.19.0")]
     beta: float
     loss_type: str
     scale_rewards: str | bool
