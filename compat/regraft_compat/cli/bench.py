@@ -80,7 +80,8 @@ def command(
     These download a model:
       smollm2-grpo smollm2-dpo
 
-    Exits 1 if two runs differ, and 3 if one fails or a named one is left out.
+    Exits 1 if two runs differ. Exits 3 if one fails, a named one is left out,
+    or a fast path that `parity` should have checked did not run.
     """
     if config and (workloads or model or data):
         raise click.UsageError(
@@ -146,4 +147,5 @@ def _status(document: dict[str, Any], is_default: bool) -> Exit:
     runs = [result[side] for result in document["workloads"] for side in ("stock", "patched")]
     runs.append(document["launches"] or {})
     is_missing = any("error" in run for run in runs + checks) or (document["left_out"] and not is_default)
-    return Exit.UNDETERMINED if is_missing else Exit.HOLDS
+    is_unknown = any(result.get("agree") is None for result in document["parity"])
+    return Exit.UNDETERMINED if is_missing or is_unknown else Exit.HOLDS

@@ -10,9 +10,10 @@ import torch
 from click.testing import CliRunner
 from torch.utils.checkpoint import checkpoint
 
+from regraft.engine.devices import selfcheck
 from regraft.engine.head import softmax
 from regraft.tools import trials
-from regraft.tools.bench import chart, comparing, heads, isolation, parity, runs, texts, workloads
+from regraft.tools.bench import chart, comparing, heads, isolation, runs, texts, workloads
 from regraft.tools.bench.products import ProductClock
 from regraft.tools.trials import Case
 from regraft.tools.trials.models import load_model
@@ -116,11 +117,6 @@ def test_measuring_switches_no_saving_off():
     )
 
 
-def test_parity_does_not_pass_on_stock_code(monkeypatch):
-    monkeypatch.setenv("REGRAFT_DISABLE", "all")
-    assert parity._result("dpo", *parity._exact(TINY))["differences"] == ["the packed path did not run"]
-
-
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_recomputed_products_are_not_counted(reentrant):
     model, counts = load_model(TINY), []
@@ -151,6 +147,13 @@ def test_heads_compute_the_same_gradient(loss, in_process):
         if "error" in liger
         else liger["gradient_error"] < 1e-5
     )
+
+
+def test_a_head_whose_kernel_fell_back_is_not_timed_as_regrafts(in_process, as_gpu, monkeypatch):
+    monkeypatch.setattr(selfcheck, "_faults", {})
+    monkeypatch.setattr(selfcheck, "_fault", lambda _: "it is wrong")
+    *_, ours = heads.compare(heads.Problem("dpo", False, 4, 6, 8, 50))
+    assert "it is wrong" in ours["error"] and "seconds" not in ours
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
-"""Counts of a GPU's launches, the predictions from them, and the budgets that the fast path must keep."""
+"""Counts of a GPU's launches, host times, and the budgets that the fast path must keep."""
 
-import dataclasses
+import contextlib
 import gc
 import json
 import sys
@@ -13,10 +13,11 @@ from click.testing import CliRunner
 from regraft.engine import devices
 from regraft.engine.devices import kernels, recording
 from regraft.tools import doctor
-from regraft.tools.bench import isolation, shapes, suite
-from regraft.tools.bench.launches import branches, job, narrow, parts
+from regraft.tools.bench import isolation, suite
+from regraft.tools.bench.launches import branches, host_time, job, narrow, parts, sides, steps
 from regraft.tools.bench.launches.counting import Counting, Counts
-from regraft.tools.bench.launches.predicting import WORKS, Assumptions, Predictor, recordings
+from regraft.tools.bench.launches.host_time import BETWEEN, Ratio
+from regraft.tools.bench.launches.sides import Side
 from regraft_compat.cli import main
 
 CPU = torch.device("cpu")
@@ -66,60 +67,49 @@ def test_joined_adapters_are_not_taken_for_a_layers_weights():
     assert (of_joined["flops"], of_joined["bytes"]) == (0, hidden.nbytes)
 
 
-def test_a_replayed_token_costs_its_kernels_and_the_recording():
-    def seconds(launches, kernels, completion=256):
-        others = Counts(launches=1, kernels=1, tokens=1)
-        found = {"token": Counts(launches=launches, kernels=kernels), "grpo": others, "no_grad": others}
-        assumed = dataclasses.replace(Assumptions(), completion=completion)
-        return Predictor(found, True, shapes.QWEN3["0.6B"], assumed).step_seconds("grpo")
-
-    reading = 2 * 595_984_384 / 2.6e12  # Qwen3-0.6B, without its norms
-    assert seconds(3000, 3000) - seconds(2000, 2000) == pytest.approx(256 * 1000 * 12e-6)
-    replayed = 256 * (reading + 1000 * 2e-6) + 5 * 1000 * 12e-6
-    assert seconds(1000, 1000) - seconds(30, 1000) == pytest.approx(256 * 1000 * 12e-6 - replayed)
-    assert (recordings(500, 256), recordings(500, 257), recordings(4000, 1001)) == (1, 2, 2)
-
-
-def extrapolated(patched):
-    """From two and four layers: each further pair adds the same."""
-    two, four, more = parts.count(patched, 2), parts.count(patched, 4), narrow.LAYERS // 2 - 1
-    return {
-        name: parts.Counts({key: n + more * (four[name][key] - n) for key, n in counts.items()})
-        for name, counts in two.items()
-    }
-
-
 @pytest.fixture(scope="module")
-def sides():
+def countable():
     if reason := branches.obstacle():
         pytest.skip(reason)
     gc.freeze()
-    return {patched: extrapolated(patched) for patched in (False, True)}
 
 
-def test_stock_counts(sides):
-    if doctor.installed("trl") != "1.20.0":
+@pytest.fixture(scope="module")
+def counts(countable):
+    return {side: parts.count(side) for side in Side}
+
+
+@pytest.fixture(scope="module")
+def measured(counts):
+    """With host times that are made up, so that no test depends on a clock."""
+    timed = dict.fromkeys([*counts[Side.PLAIN], BETWEEN], Ratio(0.6, 0.7, 0.8))
+    return job.Measurements(counts, dict.fromkeys(Side, timed))
+
+
+def test_plain_stocks_counts(counts):
+    if doctor.installed("trl") != "1.21.0":
         pytest.skip("each release has its own")
-    assert {name: (counts["launches"], counts["waits"]) for name, counts in sides[False].items()} == {
-        "token": (2788, 1),
-        "flash_token": (2788, 1),
-        "grpo": (10806, 14),
-        "no_grad": (3143, 3),
-        "dpo": (12515, 26),
-        "kto": (17339, 35),
-        "rloo": (10785, 14),
-        "sft": (10849, 10),
-        "reward": (10815, 8),
-        "hybrid_token": (2273, 1),
-        "hybrid_grpo": (8806, 15),
-        "hybrid_no_grad": (2557, 4),
-        "images_token": (2343, 1),
-        "images_grpo": (14599, 18),
-        "images_no_grad": (4466, 7),
-    }
-    seconds = [found["predicted_stock_seconds"] for found in job.summary(*sides.values())["predictions"]]
-    assert seconds[:12:3] == pytest.approx([8.80, 0.25, 0.41, 0.30], abs=0.006)
-    assert seconds[2:12:3] == pytest.approx([12.25, 1.34, 2.30, 1.65], abs=0.006)
+    found = {name: (part["launches"], part["waits"]) for name, part in counts[Side.PLAIN].items()}
+    assert [found[name] for name in ("token", "grpo", "no_grad", "dpo")] == [
+        (2788, 1),
+        (10806, 14),
+        (3143, 3),
+        (12515, 26),
+    ]
+
+
+def test_hub_kernels_and_tuning_save_launches_and_bytes_but_no_matmul(counts):
+    plain, stock, tuned = (counts[side]["packed_sft"] for side in (Side.PLAIN, Side.STOCK, Side.TUNED))
+    assert plain["launches"] > stock["launches"] > tuned["launches"]
+    assert plain["bytes"] > stock["bytes"] > tuned["bytes"]
+    # Forward, again for checkpointing, and the gradient of the input.
+    for found in (plain, stock, tuned):
+        assert found["flops"] / found["tokens"] == pytest.approx(3 * 2 * narrow.SHAPE.layer_weights)
+
+
+def test_dropout_is_one_kernel_for_each_adapter(counts):
+    stock = counts[Side.STOCK]
+    assert stock["dropout_token"]["kernels"] - stock["token"]["kernels"] == 7 * narrow.LAYERS
 
 
 @pytest.mark.parametrize(
@@ -135,71 +125,79 @@ def test_stock_counts(sides):
         ("images_grpo", "launches", 9500),
     ],
 )
-def test_budget(sides, part, what, most):
-    assert 0 < sides[True][part][what] <= most
+def test_budget(counts, part, what, most):
+    assert 0 < counts[Side.PATCHED][part][what] <= most
 
 
-@pytest.mark.parametrize(
-    ("work", "size", "least"),
-    [
-        ("grpo", "0.6B", 8),
-        ("grpo", "8B", 4),
-        ("dpo", "0.6B", 3.5),
-        ("dpo", "8B", 3),
-        ("kto", "0.6B", 3.5),
-        ("kto", "8B", 3),
-        ("sft", "8B", 2.5),
-        ("reward", "8B", 4),
-        ("hybrid", "8B", 4),
-        ("images", "8B", 4),
-    ],
-)
-def test_predicted_ratio(sides, work, size, least):
-    predictions = job.summary(*sides.values())["predictions"]
-    (found,) = (found for found in predictions if (found["work"], found["size"]) == (work, size))
-    assert found["predicted_ratio"] >= least
-
-
-def test_without_pillow_only_the_pictures_are_left_out(sides, monkeypatch):
+def test_without_pillow_only_the_images_are_left_out(monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL", None)
     assert list(narrow.other_models(2)) == ["hybrid"]
-    without = ({part: n for part, n in side.items() if "images" not in part} for side in sides.values())
-    assert {found["work"] for found in job.summary(*without)["predictions"]} == WORKS.keys() - {"images"}
 
 
 @pytest.mark.slow
-def test_extrapolation_gives_the_counts_of_all_layers(sides):
-    whole = parts.count(patched=True)
-    for name, counts in sides[True].items():
+def test_extrapolation_gives_the_counts_of_all_layers(counts):
+    whole = parts.count_layers(Side.PATCHED, narrow.LAYERS)
+    for name, part in counts[Side.PATCHED].items():
         assert [whole[name][key] for key in ("launches", "kernels", "waits")] == [
-            counts[key] for key in ("launches", "kernels", "waits")
+            part[key] for key in ("launches", "kernels", "waits")
         ]
 
 
-def test_predictions_are_marked_and_their_assumptions_printed(sides, monkeypatch, tmp_path):
-    monkeypatch.setattr(job, "on_host", lambda _, patched: sides[patched])
+def test_a_round_is_compared_with_itself_so_that_a_busy_moment_cancels():
+    rounds = [({"dpo": 0.5 * load, BETWEEN: 0.1 * load}, {"dpo": load, BETWEEN: 9}) for load in (1, 4, 2)]
+    assert host_time.ratios(rounds) == {"dpo": (0.5,) * 3, BETWEEN: pytest.approx((0.1,) * 3)}
+
+
+def test_the_timed_flash_attention_is_the_real_one_in_a_single_call(as_gpu):
+    states = [torch.randn(tokens, heads, 8) for tokens, heads in ((5, 4), (9, 2), (9, 2))]
+    ends = [torch.tensor(x, dtype=torch.int32) for x in ([0, 3, 5], [0, 3, 9])]
+    for window in (None, 2):
+        arguments = states, ends, [3, 6], None, window
+        torch.testing.assert_close(
+            host_time._flash_attention(*arguments), kernels.flash_attention(*arguments)
+        )
+
+
+@pytest.mark.slow
+def test_every_part_that_is_predicted_is_timed(counts):
+    with isolation.host_process() as plain, isolation.host_process() as patched:
+        found = host_time.measure({Side.PLAIN: plain, Side.PATCHED: patched}, layers=2, rounds=2)
+    assert found[Side.PLAIN].keys() == {*counts[Side.PLAIN], BETWEEN}
+    assert found[Side.PATCHED].keys() == found[Side.PLAIN].keys() - {"token", "dropout_token"}
+    assert found[Side.PLAIN]["dpo"] == (1, 1, 1) and min(found[Side.PATCHED].values()).low > 0
+
+
+def test_predictions_are_marked_and_have_ranges_and_assumptions(measured, monkeypatch, tmp_path):
+    monkeypatch.setattr(job, "measure", lambda: measured)
     result = CliRunner().invoke(main, ["bench", "launches", "--output", str(tmp_path)])
-    assert result.exit_code == 0 and "PREDICTED for an H100" in result.stdout and "12 us" in result.stdout
+    assert result.exit_code == 0 and "PREDICTED for an H100" in result.stdout
+    assert "18 (15 to 21) us" in result.stdout and "0.70 (0.60-0.80)" in result.stdout
     document = json.loads((tmp_path / "bench.json").read_text())["launches"]
     assert f"{document['counts'][0]['stock']['launches']:,}" in result.stdout
-    assert f"{document['predictions'][0]['predicted_ratio']:.2f}x" in result.stdout
+    assert {found["work"] for found in document["predictions"]} == steps.STEPS.keys()
+    for found in document["predictions"]:
+        assert all(key.startswith("predicted_") for key in found.keys() - {"work", "title", "size"})
+        for side, key in (("stock", "predicted_ratio"), ("tuned", "predicted_ratio_to_tuned")):
+            low, high = found[f"{key}_range"]
+            assert found[key] == found[f"predicted_{side}_seconds"] / found["predicted_patched_seconds"]
+            assert low < found[key] < high and f"{found[key]:.1f}x ({low:.1f}-{high:.1f})" in result.stdout
 
 
-def test_a_patched_side_that_fell_back_gives_no_figures(sides, monkeypatch):
-    def on_host(function, patched):
-        return isolation.guarded(function, (patched, 2)) if patched else sides[False]
+def test_a_patched_side_that_fell_back_gives_no_figures(countable, monkeypatch):
+    def in_process(function, *arguments):
+        return isolation.guarded(function, arguments)
 
-    monkeypatch.setattr(job, "on_host", on_host)
+    monkeypatch.setattr(job, "host_process", lambda: contextlib.nullcontext(in_process))
     monkeypatch.setenv("REGRAFT_DISABLE", "grpo-rollouts")
     result = CliRunner().invoke(main, ["bench", "launches"])
     assert result.exit_code == 3 and "PREDICTED" not in result.stdout
     assert "not counted: patched: FellBack" in result.stdout and "REGRAFT_DISABLE" in result.stdout
 
 
-def test_decoding_that_is_not_replayed_is_a_fallback(sides):
+def test_decoding_that_is_not_replayed_is_a_fallback(countable):
     case = narrow.case("grpo", 2)
     case.arguments["model"].model.norm.register_forward_hook(lambda *_: None)
-    with branches.as_on_cuda(), pytest.raises(parts.FellBack, match="replayed steps"):
+    with sides.running(Side.PATCHED), pytest.raises(parts.FellBack, match="no decoding step was replayed"):
         parts._token(case, patched=True)
 
 

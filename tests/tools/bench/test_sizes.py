@@ -89,8 +89,23 @@ def test_the_limit_counts_products_and_readings_of_the_weights():
 def test_a_shape_that_cannot_run_is_left_out_with_its_reason(free, bfloat16, reason, monkeypatch):
     monkeypatch.setattr(card, "free_bytes", lambda: free)
     monkeypatch.setattr(card, "has_bfloat16", lambda: bfloat16)
-    result = bench("grpo-8b")
+    result = bench("grpo-8b", "--set", "dtype=bfloat16")
     assert result.exit_code == 3 and "grpo-8b: left out: " in result.stdout and reason in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("bfloat16", "settings", "wanted"),
+    [
+        (True, {}, ("bfloat16", True, False)),
+        (True, {"dtype": "float16", "fp16": True}, ("float16", False, True)),
+        (False, {}, ("float16", False, True)),
+        (False, {"dtype": "float32", "bf16": False}, ("float32", False, False)),
+    ],
+)
+def test_half_precision_is_the_gpus_own_unless_it_is_set(bfloat16, settings, wanted, monkeypatch):
+    monkeypatch.setattr(card, "has_bfloat16", lambda: bfloat16)
+    case = suite.built_in(["dpo-0.6b"], settings)["dpo-0.6b"]
+    assert (case.dtype, case.options["bf16"], case.options.get("fp16", False)) == wanted
 
 
 def test_the_default_on_a_gpu_has_a_budget(monkeypatch):

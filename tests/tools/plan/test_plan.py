@@ -48,6 +48,31 @@ def test_an_adapter_has_the_size_that_peft_gives_it():
     assert "reference model" not in parts
 
 
+@pytest.mark.parametrize("trainer", ["grpo", "kto"])
+def test_settings_that_vary_by_layer_are_read_from_each_layer(trainer):
+    if not hasattr(transformers.PretrainedConfig, "per_layer_config"):
+        pytest.skip("this transformers has one config for all layers")
+
+    def activations(**last_layer):
+        experts = {
+            "enable_moe_block": True,
+            "num_experts": 8,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 512,
+        }
+        config = transformers.AutoConfig.for_model(
+            "gemma4_text",
+            num_hidden_layers=6,
+            per_layer_config={5: {"head_dim": 512} | last_layer},
+            **experts,
+        )
+        config.save_pretrained("model")
+        return plan(f"--trainer {trainer} {LORA}")["parts"]["activations"]
+
+    assert activations() < min(activations(head_dim=2048), activations(intermediate_size=2**15))
+    assert activations(top_k_experts=8) >= activations()
+
+
 def test_verdicts_follow_the_card():
     peak = plan(f"--trainer kto {LORA}")["peak_bytes"] / GIB
     verdicts = [

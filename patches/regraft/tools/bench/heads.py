@@ -1,11 +1,13 @@
 """The head alone, from hidden states to a loss and back: regraft's against the others that run here."""
 
 import importlib
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -13,6 +15,7 @@ from torch import Tensor
 from regraft.engine.devices import card
 from regraft.engine.head import tiled_head
 from regraft.engine.head.softmax import LogitTransform, Request
+from regraft.tools.bench import precision
 from regraft.tools.bench.isolation import Failed, Scale, isolated
 
 _BETA = 0.1
@@ -28,7 +31,7 @@ class Problem:
     vocabulary: int
 
     def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
-        device, dtype = card.device(), torch.bfloat16 if card.is_present() else torch.float32
+        device, dtype = card.device(), getattr(torch, precision.half() if card.is_present() else "float32")
         torch.manual_seed(0)
         hidden = torch.randn(self.rows, self.length, self.hidden, device=device, dtype=dtype)
         weight = torch.randn(self.vocabulary, self.hidden, device=device, dtype=dtype).div_(self.hidden**0.5)
@@ -65,16 +68,18 @@ def compare(problem: Problem) -> Iterator[dict[str, Any]]:
 
 def _measure(name: str, problem: Problem, times: int) -> tuple[float, int | None, Tensor]:
     hidden, weight, targets = problem.tensors()
+    loss_scale = targets.numel() if hidden.dtype == torch.float16 else 1  # or the gradients would underflow
 
     def once() -> float:
         hidden.grad = weight.grad = None
         card.synchronize()
         start = time.perf_counter()
-        _CONTENDERS[name](problem.loss, hidden, weight, targets).backward()
+        (loss_scale * _CONTENDERS[name](problem.loss, hidden, weight, targets)).backward()
         card.synchronize()
         return time.perf_counter() - start
 
-    once()  # compiles, and checks kernels
+    with mock.patch.dict(os.environ, REGRAFT_STRICT="1"):  # a fallback's time would not be regraft's
+        once()  # compiles, and checks kernels
     hidden.grad = weight.grad = None
     scale = Scale()
     seconds = statistics.median(once() for _ in range(times))

@@ -50,28 +50,39 @@ def apart(purpose: Purpose, function: Callable[..., Result], *arguments: Any) ->
     return _in_new_process(purpose, function, arguments, may_fork=not card.is_present())
 
 
-def on_host(function: Callable[..., Result], *arguments: Any) -> Result:
-    """In a new process that sees no GPU."""
-    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
-        return _in_new_process("time", function, arguments)
+@contextlib.contextmanager
+def host_process() -> Iterator[Callable[..., Any]]:
+    """A function that calls others in one new process, which sees no GPU."""
+    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""), _process("time") as call:
+        yield call
 
 
 def _in_new_process(
     purpose: Purpose, function: Callable[..., Result], arguments: tuple[Any, ...], may_fork: bool = True
 ) -> Result:
+    with _process(purpose, may_fork) as call:
+        return call(function, *arguments)
+
+
+@contextlib.contextmanager
+def _process(purpose: Purpose, may_fork: bool = True) -> Iterator[Callable[..., Any]]:
     if sys.platform == "linux" and may_fork:  # each process is forked from one that has done the imports
         context: Any = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["regraft", *_PRELOADED])
     else:
         context = multiprocessing.get_context("spawn")
-    with (
-        tempfile.TemporaryDirectory(prefix="regraft-bench-") as folder,
-        ProcessPoolExecutor(1, context) as pool,
-    ):
+
+    def call(function: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return pickle.loads(pool.submit(_in_child, purpose, folder, function, arguments).result())
         except BrokenExecutor:
             raise Failed("its process died; the usual cause is too little memory") from None
+
+    with (
+        tempfile.TemporaryDirectory(prefix="regraft-bench-") as folder,
+        ProcessPoolExecutor(1, context) as pool,
+    ):
+        yield call
 
 
 def _in_child(

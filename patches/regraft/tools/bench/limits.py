@@ -7,8 +7,13 @@ from dataclasses import dataclass
 import torch
 
 from regraft.engine.devices import card
+from regraft.tools.bench import precision
 from regraft.tools.bench.shapes import Shape
 from regraft.tools.trials import Case
+
+Work = Callable[[], object]
+
+_LONG_ENOUGH_SECONDS = 2e-3
 
 
 @dataclass(frozen=True)
@@ -18,19 +23,33 @@ class Rates:
 
 
 def probe() -> Rates:
-    """A fraction of a second. On a card the copy is several times the size of any cache."""
-    side, size = (8192, 2**29) if card.is_present() else (256, 2**24)
-    dtype = torch.bfloat16 if card.has_bfloat16() else torch.float16
-    # Random factors: a card draws less power for zeros, and so runs faster than it does in training.
+    """A fraction of a second. The largest copy is several times the size of any GPU's cache."""
+    side, matmul_seconds = _largest((256, 1024, 4096, 8192), _matmul)
+    size, copy_seconds = _largest((2**24, 2**27, 2**29), _copy)
+    return Rates(2 * side**3 / matmul_seconds, 2 * size / copy_seconds)
+
+
+def _largest(sizes: tuple[int, ...], make: Callable[[int], Work]) -> tuple[int, float]:
+    """The first size that takes long enough to hide the launch, or else the last, with its seconds."""
+    for size in sizes:
+        if (seconds := _seconds(make(size))) > _LONG_ENOUGH_SECONDS:
+            break
+    return size, seconds
+
+
+def _matmul(side: int) -> Work:
+    dtype = getattr(torch, precision.half())
+    # Random factors: a GPU draws less power for zeros, and so runs faster than it does in training.
     left, right, product = torch.randn(3, side, side, dtype=dtype, device=card.device())
+    return lambda: torch.mm(left, right.T, out=product)
+
+
+def _copy(size: int) -> Work:
     source, target = torch.ones(2, size // 4, device=card.device())
-    return Rates(
-        2 * side**3 / _seconds(lambda: torch.mm(left, right.T, out=product)),
-        2 * size / _seconds(lambda: target.copy_(source)),
-    )
+    return lambda: target.copy_(source)
 
 
-def _seconds(work: Callable[[], object], times: int = 10) -> float:
+def _seconds(work: Work, times: int = 10) -> float:
     def once() -> float:
         start = card.moment()
         for _ in range(times):

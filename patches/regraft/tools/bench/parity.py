@@ -1,12 +1,21 @@
 """Tiny models, stock against patched, on this device's own kernels."""
 
 import importlib.util
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
+from unittest import mock
+
+import torch
 
 from regraft.core import notices
+from regraft.engine import devices
 from regraft.engine.devices import card
 from regraft.tools import trials
-from regraft.tools.trials import Case
+from regraft.tools.bench import fast_paths, precision
+from regraft.tools.bench.isolation import Failed, guarded
+from regraft.tools.trials import Case, Run
 from regraft.trainers import TRAINERS
 from regraft.upstream import releases
 
@@ -20,55 +29,87 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     },
 }
 _ON_ALL_FAMILIES = ("grpo", "dpo", "kto")  # the others run the same kernels
+_COMPLETION = (1, 24)  # shorter rollouts may end before a capture would pay
+_LOSS_SCALE = 2.0**6  # float16's usual first scale overflows, and the only step would be skipped
+
+Compared = tuple[Run, Run, list[str], list[str]]  # stock, patched, their differences, and what did not run
 
 
-def check() -> list[dict[str, Any]]:
+def check(hub_kernels: bool = False) -> list[dict[str, Any]]:
+    base = Case("dpo", hidden=64, hub_kernels=hub_kernels, options={"gradient_checkpointing": True})
     cases = {
-        f"{trainer} {family}": Case(
-            trainer, family, hidden=64, options={"gradient_checkpointing": True}, **more
-        )
+        f"{trainer} {family}": base.but(trainer=trainer, model_type=family, **more)
         for trainer in TRAINERS
         for family, more in _FAMILIES.items()
         if releases.has(TRAINERS[trainer].window) and (trainer in _ON_ALL_FAMILIES or family == "mistral")
     }
-    results = [_result(f"{name} float32", *_exact(case)) for name, case in cases.items()]
-    # Flash kernels run in half precision only. GRPO is left out: rounding would change what it samples.
-    backends = [
-        "sdpa",
-        *["flash_attention_2"] * bool(card.is_present() and importlib.util.find_spec("flash_attn")),
+    results = [
+        _tried(f"{name} float32", _exact, case.but(completion=_COMPLETION) if case.spec.samples else case)
+        for name, case in cases.items()
     ]
+    # Flash kernels run in half precision only. GRPO is left out: rounding would change what it samples.
+    has_flash = card.is_present() and card.has_bfloat16() and importlib.util.find_spec("flash_attn")
     for name in ("dpo mistral", "kto qwen2"):
         results += [
-            _result(f"{name} bfloat16 {backend}", *_rounded(cases[name], backend)) for backend in backends
+            _tried(f"{name} {precision.half()} {backend}", _rounded, cases[name].but(steps=1), backend)
+            for backend in (("sdpa", "flash_attention_2") if has_flash else ("sdpa",))
         ]
     return results
 
 
-def _exact(case: Case) -> tuple[trials.Run, trials.Run, list[str]]:
-    stock, patched = trials.train_both(case)
-    return stock, patched, trials.differences(stock, patched)
+def _tried(name: str, compare: Callable[..., Compared], *arguments: Any) -> dict[str, Any]:
+    """A case that raises does not hide the others."""
+    try:
+        return _result(name, *guarded(compare, arguments))
+    except Failed as failure:
+        return {"name": name, "error": str(failure)}
 
 
-def _rounded(case: Case, backend: str) -> tuple[trials.Run, trials.Run, list[str]]:
+def _exact(case: Case) -> Compared:
+    stock, (patched, not_run) = _train(case, patched=False), _train_patched(case)
+    return stock, patched, trials.differences(stock, patched), not_run
+
+
+def _rounded(case: Case, backend: str) -> Compared:
     """The patched run may be no further from float32 than twice as far as the stock one."""
-    exact = trials.train(case.but(steps=1), patched=False)
-    stock, patched = trials.train_both(case.but(steps=1, attention=backend).with_options(bf16=True))
+    exact = _train(case, patched=False)
+    case = case.but(attention=backend).with_options(**{precision.AUTOCAST_OPTIONS[precision.half()]: True})
+    stock, (patched, not_run) = _train(case, patched=False), _train_patched(case)
     theirs, ours = trials.update_error(exact, stock), trials.update_error(exact, patched)
+    if not theirs < 0.5:  # twice that would admit a run that learns nothing
+        raise ArithmeticError(f"stock's own update is {theirs:.1e} from float32's, so the case shows nothing")
     fault = f"the update is {ours:.1e} from float32's, where stock's is {theirs:.1e}"
-    return stock, patched, [] if ours <= 2 * theirs else [fault]
+    return stock, patched, [] if ours <= 2 * theirs else [fault], not_run
 
 
-def _result(name: str, stock: trials.Run, patched: trials.Run, differences: list[str]) -> dict[str, Any]:
+def _train(case: Case, *, patched: bool) -> Run:
+    with tempfile.TemporaryDirectory(prefix="regraft-bench-") as folder:
+        run = trials.build(case, Path(folder), patched=patched)
+        if run.trainer.accelerator.scaler is not None:
+            run.trainer.accelerator.scaler = torch.amp.GradScaler(init_scale=_LOSS_SCALE)
+        return trials.measure(run)
+
+
+def _train_patched(case: Case) -> tuple[Run, list[str]]:
+    with mock.patch.object(notices, "warn", wraps=notices.warn) as warn:  # every fallback goes through it
+        run = _train(case, patched=True)
+    replays = case.spec.samples and devices.acts_as_gpu(card.device())
+    not_run = fast_paths.not_run(case.trainer, replays=replays)
+    warnings = (call.args for call in warn.call_args_list)
+    not_run += [f"{topic}: {text}" for topic, text in warnings if fast_paths.is_about(topic, case.trainer)]
+    return run, list(dict.fromkeys(not_run))
+
+
+def _result(
+    name: str, stock: Run, patched: Run, differences: list[str], not_run: list[str]
+) -> dict[str, Any]:
+    """Stock code agrees with itself, so a run that fell back leaves the answer unknown."""
     notes = [f"{topic}: {text}" for topic, texts in notices.notes.items() for text in texts]
-    # Stock code agrees with itself, so a run that fell back shows nothing.
-    differences += [note for note in notes if "failed its self-check" in note]
-    if not patched.report[stock.case.trainer].counts.get("packed"):
-        differences.append("the packed path did not run")
-    error = trials.update_error(stock, patched)
+    is_wrong = bool(differences) or any("failed its self-check" in note for note in notes)
     return {
         "name": name,
-        "agree": not differences,
-        "update_error": error,
-        "differences": differences,
-        "notes": notes,
+        "agree": False if is_wrong else None if not_run else True,
+        "update_error": trials.update_error(stock, patched),
+        "differences": differences + not_run,
+        "notes": [note for note in notes if note not in not_run],
     }

@@ -22,6 +22,7 @@ from accelerate.state import AcceleratorState
 import regraft
 from regraft import patching
 from regraft.features.controls import config, options
+from regraft.features.repairs import sampling as sampling_repairs
 from regraft.tools import trials
 from regraft.tools.bench import runs
 from regraft.tools.bench.budget import UNLIMITED, Budget
@@ -152,6 +153,7 @@ class _Made(BaseException):
 
 def _trainer(script: Script, patched: bool, path: str) -> Any:
     regraft.unpatch()
+    patching.apply(sampling_repairs.PATCHES)
     if patched:
         regraft.patch()
     elif script.has_controls:

@@ -50,6 +50,11 @@ class Shape:
         return 2 * (self.layer_weights + self.head_weights)
 
     @property
+    def cache_bytes(self) -> int:
+        """Of one token's keys and values."""
+        return 2 * 2 * self.layers * self.keys
+
+    @property
     def weight_bytes(self) -> int:
         return self.token_bytes + (0 if self.tied else 2 * self.head_weights)
 

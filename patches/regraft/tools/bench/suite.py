@@ -14,7 +14,18 @@ import transformers
 from regraft.engine import devices
 from regraft.engine.devices import card
 from regraft.tools import config_file, doctor
-from regraft.tools.bench import comparing, heads, limits, parity, pictures, scripts, texts, workloads
+from regraft.tools.bench import (
+    comparing,
+    heads,
+    hub_kernels,
+    limits,
+    parity,
+    pictures,
+    precision,
+    scripts,
+    texts,
+    workloads,
+)
 from regraft.tools.bench.budget import SPENT, UNLIMITED, Budget
 from regraft.tools.bench.isolation import Failed, isolated
 from regraft.tools.bench.launches import branches
@@ -99,6 +110,10 @@ def run(
     """`announce` hears each job's name before it starts, with the document so far."""
     document: Document = {"schema": SCHEMA, "machine": _machine(), "parity": [], "workloads": [], "heads": []}
     document |= {"launches": None, "left_out": []}
+    if document["machine"]["hub_kernels"]["used"]:
+        jobs = {
+            name: job.but(hub_kernels=True) if isinstance(job, Case) else job for name, job in jobs.items()
+        }
     for name, case in jobs.items():
         if reason := _obstacle(name, case, budget):
             document["left_out"].append({"name": name, "reason": reason})
@@ -134,7 +149,7 @@ def _check(name: str, document: Document) -> None:
         document["heads"] = [result for problem in heads.problems() for result in heads.compare(problem)]
     else:
         try:
-            document["parity"] = isolated("time", parity.check)
+            document["parity"] = isolated("time", parity.check, document["machine"]["hub_kernels"]["used"])
         except Failed as failure:
             document["parity"] = [{"name": name, "error": str(failure)}]
 
@@ -184,6 +199,8 @@ def _machine() -> dict[str, Any]:
         "as_gpu": devices.stands_in(card.device()),
         "cores": os.cpu_count(),
         "threads": torch.get_num_threads(),
+        "half_precision": precision.half(),
+        "hub_kernels": dataclasses.asdict(hub_kernels.choose()),
         "rates": None,
         "versions": {name: version for name in packages if (version := doctor.installed(name))},
     }

@@ -9,6 +9,7 @@ from rich.table import Table
 
 Results = list[dict[str, Any]]
 
+_SIDES = ("plain", "stock", "tuned", "patched")  # of `launches`
 _AGREE = {True: "yes", False: "NO", None: "unknown"}
 
 
@@ -18,6 +19,8 @@ def show(document: dict[str, Any]) -> None:
     machine = document["machine"]
     console.print(f"{machine['device']}, {machine['threads']} of {machine['cores']} threads")
     console.print(", ".join(" ".join(package) for package in machine["versions"].items()), soft_wrap=True)
+    if machine["kind"] == "GPU":
+        console.print(_baseline(machine), soft_wrap=True)
     if document["parity"]:
         console.print(_parity(document["parity"]))
     sized = [result for result in document["workloads"] if result["limit_seconds"] or result["peers"]]
@@ -32,11 +35,20 @@ def show(document: dict[str, Any]) -> None:
         )
     if "counts" in (launches := document["launches"] or {}):
         console.print(_counts(launches))
+        console.print(_host_times(launches))
         console.print(_predictions(launches))
         for line in ("The predictions assume:", *launches["assumptions"]["in_words"]):
             console.print(line if line.endswith(":") else f"- {line}", soft_wrap=True)
     for line in dict.fromkeys(_remarks(document)):
         console.print("".join(filter(str.isprintable, line)), soft_wrap=True)
+
+
+def _baseline(machine: dict[str, Any]) -> str:
+    half, kernels = f"Half precision on this GPU is {machine['half_precision']}.", machine["hub_kernels"]
+    if kernels["used"]:
+        return f"{half} Stock has transformers' Hub kernels."
+    reason = "".join(filter(str.isprintable, kernels["reason"]))
+    return f"{half} Stock has no Hub kernels, because {reason}. Where it has them, expect a smaller gain."
 
 
 def _where_timed(machine: dict[str, Any]) -> str:
@@ -121,27 +133,44 @@ def _heads(results: Results) -> Table:
 
 
 def _counts(launches: dict[str, Any]) -> Table:
-    keys, sides = ("launches", "kernels", "waits"), ("stock", "patched")
-    table = _table(["counted"], [f"{key}\n{side}" for key in keys for side in sides])
-    table.title = "What a GPU would launch and wait for, counted on a CPU"
-    table.caption = launches["model"]
+    columns = [("launches", side) for side in _SIDES]
+    columns += [("kernels", "patched"), ("waits", "stock"), ("waits", "patched")]
+    table = _table(["counted"], [f"{key.replace('waits', 'syncs')}\n{side}" for key, side in columns])
+    table.title = "A GPU's launches, kernels and host syncs, counted on a CPU"
+    table.caption = (
+        f"{launches['model']}. Plain is stock without Hub kernels, and tuned is stock with flash attention "
+        "and fused MLPs."
+    )
     for part in launches["counts"]:
-        table.add_row(part["title"], *(f"{part[side][key]:,}" for key in keys for side in sides))
+        table.add_row(part["title"], *(_spell(part.get(side, {}).get(key), "{:,}") for key, side in columns))
+    return table
+
+
+def _host_times(launches: dict[str, Any]) -> Table:
+    table = _table(["measured"], list(_SIDES))
+    table.title = "Host time on that model, as a ratio to plain's: the median and the quartiles"
+    table.caption = "The last row is a ratio to plain's DPO micro-batch."
+    for part in launches["host_times"]:
+        ratios = (part.get(side) for side in _SIDES)
+        cells = ("{median:.2f} ({low:.2f}-{high:.2f})".format(**ratio) if ratio else "" for ratio in ratios)
+        table.add_row(part["title"], *cells)
     return table
 
 
 def _predictions(launches: dict[str, Any]) -> Table:
-    results = launches["predictions"]
-    hosts = [f"with {us} us\na launch" for us in results[0]["predicted_ratio_by_launch_us"]]
-    figures = [f"predicted\n{heading}" for heading in ("stock s", "patched s", "speedup")]
-    table = _table(["step", "Qwen3"], [*figures, *hosts])
-    table.title = f"PREDICTED for an {launches['predicted_for']} from those counts, not measured"
-    for result in results:
-        ratios = result["predicted_ratio"], *result["predicted_ratio_by_launch_us"].values()
+    sides = _SIDES[1:]
+    table = _table(
+        ["step", "Qwen3"], [*(f"{side}\ns" for side in sides), "speedup\nover stock", "over tuned"]
+    )
+    table.title = f"PREDICTED for an {launches['predicted_for']} from those figures, not measured"
+    for result in launches["predictions"]:
         table.add_row(
             *(result["title"], result["size"]),
-            *(f"{result[f'predicted_{side}_seconds']:.2f}" for side in ("stock", "patched")),
-            *(f"{ratio:.2f}x" for ratio in ratios),
+            *(f"{result[f'predicted_{side}_seconds']:.2f}" for side in sides),
+            *(
+                "{:.1f}x ({:.1f}-{:.1f})".format(result[key], *result[f"{key}_range"])
+                for key in ("predicted_ratio", "predicted_ratio_to_tuned")
+            ),
         )
     return table
 

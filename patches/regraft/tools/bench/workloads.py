@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from regraft.engine.devices import card
-from regraft.tools.bench import pictures, shapes, texts
+from regraft.tools.bench import pictures, precision, shapes, texts
 from regraft.tools.bench.shapes import Shape
 from regraft.tools.trials import Case
 from regraft.tools.trials.training import classes
@@ -64,11 +64,11 @@ def built_in(gpu: bool) -> dict[str, Case]:
 
 
 def qwen3() -> dict[str, Case]:
-    """The steps that `launches` predicts. In the order in which a short time budget should go to them."""
+    """In the order in which a short time budget should go to them."""
     cases = {}
     for trainers in ("grpo", "dpo"), ("kto",), ("rloo", "sft", "reward"):
         for size, trainer in itertools.product([*shapes.QWEN3, "tiny"], trainers):
-            case = _base(trainer, gpu=True).but(dtype="bfloat16", spread=0.02, accumulation=1)
+            case = _base(trainer, gpu=True).but(dtype=precision.half(), spread=0.02, accumulation=1)
             if size == "tiny":
                 case = case.but(batch=4, generations=4, prompt=(8, 16), completion=(4, 12))
             else:
@@ -88,8 +88,8 @@ def obstacle(case: Case) -> str | None:
     shape, free = Shape.of(case), card.free_bytes()
     if free is None:
         return None if shape == shapes.TINY else "it needs a GPU; `launches` predicts it without one"
-    if case.dtype == "bfloat16" and not card.has_bfloat16():
-        return "this GPU has no bfloat16; try --set dtype=float16 --set bf16=false --set fp16=true"
+    if (case.dtype == "bfloat16" or case.options.get("bf16")) and not card.has_bfloat16():
+        return "this GPU has no bfloat16; without the settings dtype and bf16, it trains in float16"
     weights = shape.weight_bytes * getattr(torch, case.dtype).itemsize // 2
     needed = 1.25 * weights + 2**30  # a low estimate: a side that needs more fails, and says so
     if needed > free:
@@ -132,6 +132,8 @@ def with_settings(case: Case, settings: Mapping[str, Any]) -> Case:
             )
     if case.dtype not in ("float32", "bfloat16", "float16"):
         raise ValueError(f"dtype must be float32, bfloat16 or float16, not {case.dtype!r}")
+    if chosen := settings.keys() & {"bf16", "fp16"}:  # the user's choice replaces the default
+        return case.with_options(**dict.fromkeys({"bf16", "fp16"} - chosen, False))
     return case
 
 
@@ -144,7 +146,8 @@ def _checked(name: str, value: Any, kind: type) -> Any:
 
 
 def _base(trainer: str, gpu: bool) -> Case:
-    options = {"learning_rate": 1e-3, "gradient_checkpointing": True, "bf16": gpu}
+    options = {"learning_rate": 1e-3, "gradient_checkpointing": True, "bf16": False}
+    options[precision.AUTOCAST_OPTIONS[precision.half()]] = gpu
     options["gradient_checkpointing_kwargs"] = {"use_reentrant": False}  # type: ignore[assignment]
     lora = {"r": 16, "init_lora_weights": True}
     return Case(trainer, steps=3, reward_levels=100, lora_options=lora, options=options)

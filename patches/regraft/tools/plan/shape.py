@@ -62,6 +62,8 @@ def measure(config: Any, settings: Settings, scores_rows: bool = False) -> Shape
     head = model.get_output_embeddings()
     text = config.get_text_config()
     hidden = text.hidden_size
+    stored = text.to_dict()  # as an attribute, a setting that varies by layer raises
+    stored |= {alias: stored[name] for alias, name in text.attribute_map.items() if name in stored}
     attention = [_attention(module, hidden) for layer in layers for module in _attending(layer)]
     mixers = [module for layer in layers for module in _mixing(layer)]
     sample = next((layer for layer in reversed(layers) if _attending(layer)), layers[-1])
@@ -76,7 +78,7 @@ def measure(config: Any, settings: Settings, scores_rows: bool = False) -> Shape
         "layer_matrices": sum(weight.numel() for weight in layers.parameters() if weight.ndim > 1),
         "ties_head": head is not None and head.weight is table.weight and not settings.use_peft,
         "mixer_bytes": _kept_bytes(mixers[0], hidden, settings) if mixers else 0,
-        "inner": max(_inner(layer, hidden, text) for layer in layers),
+        "inner": max(_inner(layer, hidden, stored) for layer in layers),
         "packs_up_to": traits.read(model).packs_up_to,
     }
     weighed = weights.weigh(model, settings, scores_rows)
@@ -93,7 +95,7 @@ def measure(config: Any, settings: Settings, scores_rows: bool = False) -> Shape
         hidden=hidden,
         attention=tuple(attention),
         mixers=len(mixers),
-        inner_kept=3 if gated else 4 if getattr(text, "activation_function", "") == "gelu_new" else 1,
+        inner_kept=3 if gated else 4 if stored.get("activation_function") == "gelu_new" else 1,
         norms=sum({"q_norm": widest.queries, "k_norm": widest.keys}.get(name, hidden) for name in norms),
         attention_inputs=tuple(entry for in_attention, entry in trained if in_attention),
         mlp_inputs=tuple(entry for in_attention, entry in trained if not in_attention),
@@ -132,7 +134,7 @@ def _attention(module: nn.Module, hidden: int) -> Attention:
     return Attention(queries, keys, window if isinstance(window, int) else None)
 
 
-def _inner(layer: nn.Module, hidden: int, text: Any) -> int:
+def _inner(layer: nn.Module, hidden: int, stored: dict[str, Any]) -> int:
     """The inputs of the projections that lead back to the residual stream, outside the token mixers."""
     others = {module for part in (*_attending(layer), *_mixing(layer)) for module in part.modules()}
     dense, experts = {}, []
@@ -149,7 +151,7 @@ def _inner(layer: nn.Module, hidden: int, text: Any) -> int:
     if not experts:
         return sum(dense.values())
     counts = [getattr(module, "top_k", None) for module in layer.modules()]
-    counts += [getattr(text, name, None) for name in ("num_experts_per_tok", "top_k_experts")]
+    counts += [stored.get(name) for name in ("num_experts_per_tok", "top_k_experts")]
     visited = next((count for count in counts if isinstance(count, int)), 1)
     return sum(dense.values()) + visited * (min(experts) + hidden)  # each visit copies the token, in and out
 

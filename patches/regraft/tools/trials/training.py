@@ -68,6 +68,10 @@ def build(case: Case, output: Path, *, patched: bool) -> Run:
     with contextlib.nullcontext() if has_kernels else _without_hub_kernels():
         run = Run(case, trainer_class(args=config, **arguments), completions=completions)
     run.trainer.remove_callback(transformers.PrinterCallback)
+    if run.trainer.accelerator.scaler is not None:  # loss scaling refuses float16 gradients
+        for weight in run.trainer.model.parameters():
+            if weight.requires_grad and weight.dtype == torch.float16:
+                weight.data = weight.data.float()
     return run
 
 

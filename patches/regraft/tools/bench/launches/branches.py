@@ -46,9 +46,15 @@ def as_on_cuda() -> Iterator[None]:
         mock.patch.dict(os.environ, REGRAFT_AS_GPU="1", REGRAFT_STRICT="1"),
         mock.patch("trl.trainer.utils._use_triton", lambda _: True),  # it then scores only labelled tokens
         mock.patch.object(costs.Sizes, "joins", lambda *_: True),  # as KTO does on a real model of this depth
+        mock.patch.object(torch.nn.functional, "dropout", _dropout),
         mock.patch.multiple(flash, _lazy_imports=lambda *_, **__: loaded, _loaded_implementation=None),
     ):
         yield
+
+
+def _dropout(hidden: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """One kernel each way, as on CUDA."""
+    return torch.native_dropout(hidden, p, True)[0] if training and p else hidden
 
 
 def _dense(

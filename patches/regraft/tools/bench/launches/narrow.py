@@ -8,33 +8,46 @@ import torch
 import transformers
 
 from regraft.tools.bench import pictures
+from regraft.tools.bench.shapes import Shape
 from regraft.tools.trials import Case
 from regraft.tools.trials.data import EOS, PAD, word
 from regraft.trainers import TRAINERS
 
 LAYERS, HIDDEN, RANK, VOCABULARY = 28, 64, 16, 1009
 ROWS = 8
+SHAPE = Shape(LAYERS, HIDDEN, HIDDEN, 3 * HIDDEN, False, HIDDEN // 2, HIDDEN // 2, VOCABULARY)
+PREDICTED_RUNS = ("grpo", "dpo", "packed_sft", "dropout_grpo", "dropout_packed_sft")
 DESCRIPTION = (
     f"Qwen3 of {LAYERS} layers and width {HIDDEN}, bfloat16, LoRA of rank {RANK} on all linear layers, "
     f"gradient checkpointing, batches of {ROWS}"
 )
 
 
-def case(trainer: str, layers: int, attention: str = "sdpa") -> Case:
-    return Case(
+def case(run: str, layers: int, attention: str = "sdpa", rows: int = ROWS) -> Case:
+    """`run` is a trainer, after `dropout_` for TRL's default LoRA dropout and `packed_` for packing."""
+    *variants, trainer = run.split("_")
+    found = Case(
         trainer,
         vocabulary=VOCABULARY,
-        lora_options={"r": RANK, "init_lora_weights": True},
+        lora_options={"r": RANK, "init_lora_weights": True, "lora_dropout": 0.05 * ("dropout" in variants)},
         completion=(1, 5),
         rows=_rows(trainer),
         rewards=[_alternating],
-        batch=ROWS,
+        batch=rows,
         accumulation=1,
-        generations=ROWS,
+        generations=rows,
         seed=42,
         options={"bf16": True, "use_cpu": True, "gradient_checkpointing": True, "learning_rate": 1e-6},
         arguments={"model": _model(layers, attention, TRAINERS[trainer].classifies)},
     )
+    if "packed" in variants:
+        return found.but(batch=1).with_options(packing=True, max_length=15 * rows, completion_only_loss=False)
+    return found
+
+
+def part_of(run: str, part: str) -> str:
+    """A part's name, with the variants of the run that it is from."""
+    return "_".join([*run.split("_")[:-1], part])
 
 
 def other_models(layers: int) -> dict[str, Case]:

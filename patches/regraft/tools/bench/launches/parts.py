@@ -3,7 +3,7 @@
 import itertools
 import statistics
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -12,11 +12,11 @@ from unittest import mock
 import torch
 
 import regraft
-from regraft.core import notices
-from regraft.engine.layers import fusion
 from regraft.tools import trials
-from regraft.tools.bench.launches import branches, narrow
+from regraft.tools.bench import fast_paths
+from regraft.tools.bench.launches import branches, narrow, sides
 from regraft.tools.bench.launches.counting import Counting, Counts
+from regraft.tools.bench.launches.sides import Side
 from regraft.tools.trials import Case
 from regraft.trainers import TRAINERS
 from regraft.upstream.trainers import GRPOTrainer, Trainer
@@ -30,12 +30,17 @@ NAMES = {
     "kto": "KTO micro-batch",
     "rloo": "RLOO micro-batch",
     "sft": "SFT micro-batch",
+    "packed_sft": "Packed SFT micro-batch",
     "reward": "Reward micro-batch",
+    "dropout_token": "Decoded token, dropout",
+    "dropout_grpo": "GRPO micro-batch, dropout",
+    "dropout_no_grad": "Pass without gradients, dropout",
+    "dropout_packed_sft": "Packed SFT micro-batch, dropout",
     "hybrid_token": "A hybrid's decoded token",
     "hybrid_grpo": "A hybrid's GRPO micro-batch",
-    "images_grpo": "GRPO micro-batch with a picture",
+    "images_grpo": "GRPO micro-batch with an image",
 }
-_TOKENS, _COUNTED_TOKENS = 24, 5  # by then a decoding step has been recorded and checked
+_TOKENS, _COUNTED_TOKENS = 24, 5  # by then a decoding step has been captured and checked
 
 Parts = dict[str, Counts]
 
@@ -48,17 +53,30 @@ class _Sampled(Exception):
     """The rollouts are over, and the rest of the step is not needed."""
 
 
-def count(patched: bool, layers: int = narrow.LAYERS) -> Parts:
-    with branches.as_on_cuda():
-        found = {
-            "token": _token(narrow.case("grpo", layers), patched),
-            "flash_token": _token(narrow.case("grpo", layers, "flash_attention_2"), patched),
-        }
-        for name in TRAINERS:
-            found |= _passes(narrow.case(name, layers), patched)
-        for model, case in narrow.other_models(layers).items():
-            its = {"token": _token(case, patched), **_passes(case, patched)}
-            found |= {f"{model}_{part}": counts for part, counts in its.items()}
+def count(side: Side) -> Parts:
+    """For all layers, from two and from four: each further pair adds the same, and probing it is slow."""
+    two, four, more = count_layers(side, 2), count_layers(side, 4), narrow.LAYERS // 2 - 1
+    return {
+        name: Counts({key: n + more * (four[name][key] - n) for key, n in counts.items()})
+        for name, counts in two.items()
+    }
+
+
+def count_layers(side: Side, layers: int) -> Parts:
+    """The plain and the tuned side have only the parts that the predictions need."""
+    patched, found = side is Side.PATCHED, Parts()
+    counts_all = side in (Side.STOCK, Side.PATCHED)
+    with sides.running(side):
+        for run in dict.fromkeys([*narrow.PREDICTED_RUNS, *(TRAINERS if counts_all else ())]):
+            its = _passes(narrow.case(run, layers, side.attention), patched)
+            if "grpo" in its:
+                its["token"] = _token(narrow.case(run, layers, side.attention), patched)
+            found |= {narrow.part_of(run, part): counts for part, counts in its.items()}
+        if counts_all:
+            found["flash_token"] = _token(narrow.case("grpo", layers, "flash_attention_2"), patched)
+            for model, case in narrow.other_models(layers).items():
+                its = {"token": _token(case, patched), **_passes(case, patched)}
+                found |= {f"{model}_{part}": counts for part, counts in its.items()}
     return found
 
 
@@ -70,7 +88,7 @@ def _passes(case: Case, patched: bool) -> Parts:
         if case.trainer == "grpo":
             found["no_grad"] = _without_gradients(trainer, counting)
     if patched:
-        _require(case.trainer, "packed")
+        require_fast_paths(case.trainer, replays=False)
     return found
 
 
@@ -80,13 +98,9 @@ def _built(case: Case, patched: bool) -> Iterator[Any]:
         yield trials.build(case, Path(folder), patched=patched).trainer
 
 
-def _require(patch: str, event: str) -> None:
-    report = regraft.report()[patch]
-    if not report.counts.get(event) or report.counts.get("stock") or report.counts.get("rows"):
-        raise FellBack(f"the fast path ({event}) did not run: {' '.join(str(report).split())}")
-    notes = notices.notes[fusion.TOPIC]
-    if not any(note.startswith("fused") for note in notes):
-        raise FellBack("; ".join(notes) or "no layer was fused")
+def require_fast_paths(trainer: str, *, replays: bool, scores: bool = True) -> None:
+    if not_run := fast_paths.not_run(trainer, replays=replays, scores=scores):
+        raise FellBack("; ".join(not_run))
 
 
 def _token(case: Case, patched: bool) -> Counts:
@@ -112,7 +126,7 @@ def _token(case: Case, patched: bool) -> Counts:
     ):
         trainer.train()
     if patched:
-        _require("grpo-rollouts", "replayed steps")
+        require_fast_paths("grpo", replays=True, scores=False)
     if len(marks) != _TOKENS:
         raise LookupError(f"generation made {len(marks)} draws, not {_TOKENS}")
     steps = list(itertools.pairwise(marks))[-_COUNTED_TOKENS:]
@@ -146,15 +160,19 @@ def _micro_batch(trainer: Trainer, counting: Counting) -> Counts:
     return found
 
 
-@torch.no_grad()
 def _without_gradients(trainer: GRPOTrainer, counting: Counting) -> Counts:
-    """As for the old policy or a reference."""
+    score = scoring_without_gradients(trainer)
+    score()  # the first call holds a probe
+    counting.counts.clear()
+    with counting.installed(branches.trls_kernels()):
+        score()
+    return counting.counts.copy()
+
+
+def scoring_without_gradients(trainer: GRPOTrainer) -> Callable[[], object]:
+    """Of the latest micro-batch, as for the old policy or a reference."""
     batch = trainer._buffered_inputs[0]
     ids, mask = (torch.cat([batch[f"prompt_{x}"], batch[f"completion_{x}"]], 1) for x in ("ids", "mask"))
     arguments = trainer.model, ids, mask, batch["completion_ids"].shape[1]
-    images = {name: batch[name] for name in ("pixel_values", "num_images") if name in batch}
-    trainer._get_per_token_logps_and_entropies(*arguments, **images)  # the first call holds a probe
-    counting.counts.clear()
-    with counting.installed(branches.trls_kernels()):
-        trainer._get_per_token_logps_and_entropies(*arguments, **images)
-    return counting.counts.copy()
+    images = {name: batch[name] for name in ("pixel_values", "num_images", "images") if name in batch}
+    return torch.no_grad()(lambda: trainer._get_per_token_logps_and_entropies(*arguments, **images))
