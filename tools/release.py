@@ -1,5 +1,6 @@
 """Take a new release of TRL in: lock it, show what changed, train it, record it and raise the caps."""
 
+import dataclasses
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ from regraft_compat.checks.cap import cap
 from regraft_compat.checks.check import check
 from regraft_compat.claims.evaluation import Evaluator
 from regraft_compat.errors import BadUsage
+from regraft_compat.kinds import Kind
 from regraft_compat.project import bounds
 from regraft_compat.project.config import for_checking, for_project
 from regraft_compat.reports import contents, terminal
@@ -17,7 +19,6 @@ from regraft_compat.sources.catalog import Access, Catalog
 from tools import ROOT, locks, results, smoke, tables
 
 SUITES = ("release", "options", "random")
-_RENAMES = "savings:attributes"
 
 
 def show_changes(version: str, renames_checked: bool) -> None:
@@ -27,13 +28,15 @@ def show_changes(version: str, renames_checked: bool) -> None:
         report = check(config, Evaluator(Catalog(config.packages, Access())), against=[("trl", version)])
     except BadUsage as error:
         raise click.ClickException(str(error)) from error
-    click.echo(terminal.render(contents.of_check(report)))
+    click.echo(terminal.render(dataclasses.replace(contents.of_check(report), is_full=True)))
     failing = [result for result in report.results if result.status in ("broken", "unknown")]
     obstacles = [r for r in failing if r.status == "broken" or r.fault or r.group != "savings"]
-    if obstacles := [r for r in obstacles if not (renames_checked and r.pin == _RENAMES and not r.fault)]:
+    # Training would not show a rename: regraft would go on reading a value that TRL no longer heeds.
+    renames = [] if renames_checked else [r for r in failing if r.kind is Kind.RENAMED]
+    if obstacles := obstacles + renames:
         # Again, since the diffs above can run to thousands of lines.
         lines = [f"  {r.pin}: {r.message.partition(chr(10))[0]}" for r in obstacles]
-        if any(r.pin == _RENAMES for r in obstacles):
+        if renames:
             lines.append("If those lines only look like renames, pass --renames-checked.")
         raise click.ClickException(
             "\n".join(["nothing was trained. Mend these, and run this again:", *lines])
