@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from regraft_compat.checks.judged import Judged
+from regraft_compat.checks.findings import Judged
 from regraft_compat.claims.evaluation import HOLDS, Evaluator, Verdict
 from regraft_compat.claims.names import Call, Default, Defaults
 from regraft_compat.errors import Unavailable

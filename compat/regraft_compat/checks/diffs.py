@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Sequence
 
-from regraft_compat.checks.judged import Judged
+from regraft_compat.checks.findings import Judged
 from regraft_compat.claims.evaluation import Evaluator
 from regraft_compat.claims.names import Anchor, Source
 from regraft_compat.claims.overrides import Override

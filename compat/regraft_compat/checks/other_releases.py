@@ -8,8 +8,9 @@ from itertools import groupby
 from packaging.version import Version
 
 from regraft.core.caps import within
-from regraft_compat.checks.judged import Judged
+from regraft_compat.checks.findings import Judged
 from regraft_compat.claims.evaluation import HOLDS, Claim, Evaluator, Verdict
+from regraft_compat.claims.instances import Attribute
 from regraft_compat.claims.names import UNREAD, Call, Keyword, NotDeprecated
 from regraft_compat.claims.overrides import IDLE, MENTIONED
 from regraft_compat.errors import Unavailable
@@ -43,9 +44,15 @@ def weigh(evaluator: Evaluator, judged: list[Judged]) -> None:
             _keep_losses(each, past, supported)
         else:
             if each.role in _MAY_BE_ITS_OWN:
-                _drop_own_names(each, past)
+                # A loaded model or config has names of its own, which a release above the cap may take up.
+                is_open = isinstance(each.claim, Attribute)
+                _drop_own_names(
+                    each,
+                    {r: v for r, v in past.items() if not is_open or within(r.version, ceiling(supported))},
+                )
             if _may_wait(each) and any(
-                v.holds and within(r.version, supported) for r, v in (past | each.verdicts).items()
+                v.holds is not False and within(r.version, supported)
+                for r, v in (past | each.verdicts).items()
             ):
                 _excuse_older(each, past, Kind.NEWER, _consequence(each))
             _fail_unread(each, past)
@@ -76,7 +83,7 @@ def _consequence(each: Judged) -> str:
 
 
 def _excuse_older(each: Judged, past: Evidence, kind: Kind, consequence: str) -> None:
-    first = _earliest(past | each.verdicts, lambda verdict: bool(verdict.holds))
+    first = _earliest(past | each.verdicts, lambda v: v.holds is not False and v.kind != Kind.FAULT)
     for release, verdict in each.verdicts.items():
         if verdict.holds is False and verdict.kind in _LACKS and first and release.order < first:
             message = (

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tomlkit
 
-from regraft_compat.checks.judged import Judged
+from regraft_compat.checks.findings import Judged
 from regraft_compat.checks.scan import ScanReport
 from regraft_compat.claims.evaluation import Claim, Verdict
 from regraft_compat.claims.names import NotDeprecated

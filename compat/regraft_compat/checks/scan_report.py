@@ -4,8 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from regraft_compat.checks import usage
-from regraft_compat.checks.findings import Finding
-from regraft_compat.checks.judged import Judged
+from regraft_compat.checks.findings import Finding, Judged
 from regraft_compat.checks.suppressions.baseline import Entry
 from regraft_compat.checks.suppressions.known import pin_namer
 from regraft_compat.claims import moves

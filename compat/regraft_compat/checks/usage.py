@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from regraft_compat.checks import other_releases
-from regraft_compat.checks.judged import Judged
+from regraft_compat.checks.findings import Judged
 from regraft_compat.claims.evaluation import Claim, Evaluator, Verdict, Verdicts
 from regraft_compat.claims.loose_anchors import HasPlace, LooseAnchor
 from regraft_compat.claims.names import Exists, Keyword

@@ -31,7 +31,11 @@ class Container(AboutName):
             and {each == "dict" for each in declared} == {self.container != "dict"}
         ):
             problem = f"is a {' or '.join(declared)}, and the project makes it a {self.container}"
-        for base in lineage(resolver, found.receiver) if found.receiver and self.container else ():
+        for base in (
+            lineage(resolver, found.receiver)
+            if found.receiver and self.container not in ("", *declared)
+            else ()
+        ):
             if isinstance(base, Found) and base.module and base.module.path and not problem:
                 by_class = resolver.store.attribute_methods(base.module.files, base.module.path)
                 called = by_class.get(str(base.facts["line"]), {}).get(found.name.rpartition(".")[2], ())

@@ -8,7 +8,7 @@ from packaging.utils import canonicalize_name
 
 from regraft_compat.checks.cap import CapReport, cap
 from regraft_compat.checks.runs import Tests
-from regraft_compat.cli.shared import Invocation, harness_command
+from regraft_compat.cli.shared import Invocation, harness_command, repeated
 from regraft_compat.errors import BadUsage
 from regraft_compat.project.config import for_project
 from regraft_compat.reports.cap import of_cap
@@ -17,30 +17,13 @@ from regraft_compat.reports.cap import of_cap
 @harness_command("cap", ("table", "json", "markdown", "html", "sarif", "github"), {}, of_cap)
 @click.argument("package")
 @click.option(
-    "--to", metavar="VERSION", help="Ask about this release. The exit status is 1 if it is not safe."
+    "--to", metavar="VERSION", help="List all that breaks by this release. If any, the status is 1."
 )
 @click.option("--floor", is_flag=True, help="Also find the oldest release that the project works with.")
 @click.option("--write", is_flag=True, help="Write the new bounds into the files that declare them.")
-@click.option(
-    "--run",
-    "command",
-    metavar="COMMAND",
-    help="Run this with each release, and bisect to the first that fails.",
-)
-@click.option(
-    "--extra",
-    "extras",
-    multiple=True,
-    metavar="NAME",
-    help="For --run: install this extra, group or requirements file. May be repeated.",
-)
-@click.option(
-    "--with",
-    "requirements",
-    multiple=True,
-    metavar="REQUIREMENT",
-    help="For --run: install this too. May be repeated.",
-)
+@click.option("--run", "command", metavar="COMMAND", help="Find the first release with which this fails.")
+@repeated("--extra", "extras", metavar="NAME", help="For --run: install this extra, group or file.")
+@repeated("--with", "requirements", metavar="REQUIREMENT", help="For --run: install this too.")
 @click.option("--python", metavar="PYTHON", help="For --run: a version or a path, as uv takes it.")
 @click.option("--dated", is_flag=True, help="For --run: install nothing newer than each release's own day.")
 @click.option("--every", is_flag=True, help="For --run: try each release in turn, without bisecting.")

@@ -1,16 +1,14 @@
 import click
 
 from regraft_compat.checks.check import CheckReport, check
-from regraft_compat.cli.shared import ALL_FORMATS, Invocation, against_option, harness_command
+from regraft_compat.cli.shared import ALL_FORMATS, Invocation, against_option, harness_command, repeated
 from regraft_compat.project.config import for_checking
 from regraft_compat.reports.contents import of_check
 
 
 @harness_command("check", ALL_FORMATS, {"results": []}, of_check)
 @against_option
-@click.option(
-    "--package", "packages", multiple=True, metavar="NAME", help="Only this package. May be repeated."
-)
+@repeated("--package", "packages", metavar="NAME", help="Only this package.")
 @click.option("--strict", is_flag=True, help="A break above the cap is an error, not a warning.")
 @click.option("--upcoming", is_flag=True, help="Also the upstream branches that the project lists.")
 def command(

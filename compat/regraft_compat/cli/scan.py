@@ -6,7 +6,7 @@ import click
 from regraft_compat.checks import pinfile
 from regraft_compat.checks.scan import ScanReport, scan
 from regraft_compat.checks.suppressions.baseline import BASELINE_FILE, Baseline, read_baseline, write_baseline
-from regraft_compat.cli.shared import ALL_FORMATS, Invocation, against_option, harness_command
+from regraft_compat.cli.shared import ALL_FORMATS, FILE, Invocation, against_option, harness_command
 from regraft_compat.errors import BadUsage, Unavailable
 from regraft_compat.project.config import for_project
 from regraft_compat.reports.document import plural, printable
@@ -19,12 +19,7 @@ from regraft_compat.reports.scan_contents import of_scan
 @click.option("--newer", is_flag=True, help="Also check the releases above the project's caps.")
 @click.option("--strict", is_flag=True, help="Warnings and undecided names count too.")
 @click.option("--write-pins", is_flag=True, help="Add what the code uses to the project's regraft.toml.")
-@click.option(
-    "--baseline",
-    "baseline_file",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help=f"The findings that are accepted. By default {BASELINE_FILE}, if the project has one.",
-)
+@click.option("--baseline", "baseline_file", type=FILE, help=f"Accepted findings, if not in {BASELINE_FILE}.")
 @click.option("--write-baseline", "accept", is_flag=True, help="Accept today's findings in the baseline.")
 def command(
     run: Invocation,

@@ -9,7 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +26,45 @@ from regraft_compat.sources.catalog import Access, Catalog
 
 ALL_FORMATS = ("table", "json", "markdown", "junit", "html", "sarif", "github")
 
-against_option = click.option(
-    "--against",
-    multiple=True,
-    metavar="PACKAGE=RELEASE",
-    help="Only this release: a version, a folder, a wheel or git+URL@REF. May be repeated.",
+FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+def repeated(*names: str, metavar: str, help: str, **more: Any) -> Callable:
+    return click.option(*names, multiple=True, metavar=metavar, help=f"{help} May be repeated.", **more)
+
+
+against_option = repeated(
+    "--against", metavar="PACKAGE=RELEASE", help="Only this release: a version, folder, wheel or git+URL@REF."
+)
+_OPTIONS = (
+    click.option("--verbose", "-v", is_flag=True, help="Show diffs and whole lists."),
+    click.option(
+        "--config",
+        type=click.Path(exists=True, dir_okay=False, path_type=Path),
+        help="A matrix file or a pyproject.toml.",
+    ),
+    click.option("--index-url", metavar="URL", help="The package index. By default, pip's or uv's."),
+    repeated(
+        "--send-credentials-to",
+        "credential_hosts",
+        metavar="HOST",
+        help="Let this host, which the project names, have variables and credentials.",
+    ),
+    click.option(
+        "--cache-dir",
+        type=click.Path(file_okay=False, path_type=Path),
+        envvar="REGRAFT_CACHE_DIR",
+        show_envvar=True,
+        help="Where releases and verdicts are kept.",
+    ),
+    click.option("--offline", is_flag=True, help="Use only what is in the cache."),
+    click.option(
+        "--timeout",
+        type=click.FloatRange(0, 3600, min_open=True),
+        default=Access.timeout,
+        metavar="SECONDS",
+        help="How long a silent server is waited for.",
+    ),
 )
 
 
@@ -50,69 +84,21 @@ def harness_command(
 ) -> Callable[[Callable], click.Command]:
     """Make a command of a function that returns a report. `empty` is its JSON when it gets no answer."""
 
+    choice = click.Choice(formats)
+    formatting = (
+        click.option("--format", "form", type=choice, default="table", help="How to print the report."),
+        repeated(
+            "--report", "reports", type=(choice, FILE), metavar="FORMAT FILE", help="Also write it to a file."
+        ),
+    )
+
     def decorate(answer: Callable) -> click.Command:
-        @click.option(
-            "--format", "form", type=click.Choice(formats), default="table", help="How to print the report."
-        )
-        @click.option(
-            "--report",
-            "reports",
-            type=(click.Choice(formats), click.Path(dir_okay=False, path_type=Path)),
-            multiple=True,
-            metavar="FORMAT FILE",
-            help="Also write the report to a file, in this format. May be repeated.",
-        )
-        @click.option(
-            "--config",
-            type=click.Path(exists=True, dir_okay=False, path_type=Path),
-            help="A matrix file or a pyproject.toml.",
-        )
-        @click.option(
-            "--index-url",
-            metavar="URL",
-            help="The package index. By default, the one that pip or uv is set to.",
-        )
-        @click.option(
-            "--cache-dir",
-            type=click.Path(file_okay=False, path_type=Path),
-            envvar="REGRAFT_CACHE_DIR",
-            show_envvar=True,
-            help="Where releases and verdicts are kept.",
-        )
-        @click.option(
-            "--send-credentials-to",
-            "hosts",
-            multiple=True,
-            metavar="HOST",
-            help="Let this host, which the project names, have variables and credentials. May be repeated.",
-        )
-        @click.option("--verbose", "-v", is_flag=True, help="Show diffs and whole lists.")
-        @click.option("--offline", is_flag=True, help="Use only what is in the cache.")
-        @click.option(
-            "--timeout",
-            type=click.FloatRange(0, 3600, min_open=True),
-            default=Access.timeout,
-            metavar="SECONDS",
-            help="How long a silent server is waited for.",
-        )
         @functools.wraps(answer)
-        def command(
-            form: str,
-            reports: Sequence[tuple[str, Path]],
-            config: Path | None,
-            index_url: str | None,
-            cache_dir: Path | None,
-            offline: bool,
-            verbose: bool,
-            timeout: float,
-            hosts: tuple[str, ...],
-            **own: Any,
-        ) -> None:
+        def command(form: str, reports: Sequence[tuple[str, Path]], verbose: bool, **own: Any) -> None:
+            access = Access(**{each.name: own.pop(each.name) for each in fields(Access) if each.name in own})
             gc.set_threshold(200_000, 20, 100)  # syntax trees are many small objects with no cycles
             try:
-                report = answer(
-                    Invocation(Access(index_url, cache_dir, offline, timeout, hosts), config), **own
-                )
+                report = answer(Invocation(access, own.pop("config")), **own)
                 document = describe(report)
                 document.is_full |= verbose
                 for wanted, file in reports:
@@ -140,7 +126,8 @@ def harness_command(
                     sys.exit(Exit.UNDETERMINED)
             sys.exit(report.exit)
 
-        return click.command(name)(command)
+        options = reversed([*formatting, *_OPTIONS])
+        return click.command(name)(functools.reduce(lambda f, option: option(f), options, command))
 
     return decorate
 

@@ -44,6 +44,8 @@ def _cause(result: Result) -> tuple[str, ...]:
         return result.package, lost[1]
     if keyword := re.search(r"takes no keyword (\w+)|^(\w+) is not a field", line):
         return (keyword[1] or keyword[2],)
+    if result.kind == Kind.OVERRIDE and result.places:  # of several bases
+        return result.kind, str(result.places[0])
     if result.kind in (Kind.UNVALIDATED, Kind.DEFAULT, Kind.DEPENDENCY):
         return result.package, result.kind, result.subject * (result.kind == Kind.DEFAULT)
     return result.package, line

@@ -8,6 +8,7 @@ from regraft_compat.scanning import attributes, containers, rewriters
 from regraft_compat.scanning.expressions import Expressions
 from regraft_compat.scanning.guards import assuming
 from regraft_compat.scanning.values import (
+    Constant,
     Imported,
     LocalFunction,
     LocalInstance,
@@ -75,7 +76,10 @@ class Bindings:
             state.guard = assuming(state.guard, Importable(folder[0]))  # for what this function goes on to do
             state.record(claim, "import", alias)
         else:
-            state.record(claim, "model" if _MODEL_CLASS.fullmatch(claim.symbol) else "import", alias)
+            # An import is put inside a function when not every user needs it.
+            state.record(
+                claim, "model" if _MODEL_CLASS.fullmatch(claim.symbol) else "import", alias, optional=True
+            )
 
     def _imported(self, dotted: str, relative: bool = False) -> Value:
         module, _, name = dotted.partition(".")
@@ -127,7 +131,8 @@ class Bindings:
             module = syntax.string(loaded.slice) or ""
             if module.partition(".")[0] in self._state.modules:  # the usual way to put a lost name back
                 self._state.record(Exists(f"{module}.{name}"), "polyfill", target)
-        if isinstance(stub := only(value), LocalFunction) and _does_nothing(stub.node):
+        stub = only(value)
+        if stub == Constant(None) or (isinstance(stub, LocalFunction) and _does_nothing(stub.node)):
             # It turns something off, and a release without that needs no turning off.
             self._state.probed.update(f"{thing.symbol}.{name}" for thing in things(owner, Upstream))
         if isinstance(instance := only(owner), LocalInstance) and is_worth_keeping(value):

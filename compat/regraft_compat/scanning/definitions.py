@@ -6,13 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from regraft_compat.claims.containers import Container
-from regraft_compat.scanning import (
-    calls,
-    following,
-    rewriters,
-    subclasses,
-    upstream_calls,
-)
+from regraft_compat.scanning import calls, following, rewriters, subclasses, upstream_calls
 from regraft_compat.scanning.expressions import Expressions
 from regraft_compat.scanning.guards import Guard, Required, assuming, conjuncts, negate
 from regraft_compat.scanning.sites import CallSite

@@ -3,27 +3,14 @@
 import ast
 from pathlib import Path
 
-from regraft_compat.scanning import (
-    anchors,
-    conditions,
-    containers,
-    following,
-    rewriters,
-)
+from regraft_compat.scanning import anchors, conditions, containers, following, rewriters
 from regraft_compat.scanning.bindings import Bindings
 from regraft_compat.scanning.definitions import Definitions
 from regraft_compat.scanning.expressions import Expressions
 from regraft_compat.scanning.guards import Guard, VersionTest, assuming, atoms, both, either, is_open, negate
 from regraft_compat.scanning.reach import IMPORT_ERRORS, module_unit
 from regraft_compat.scanning.state import Attempt, State
-from regraft_compat.scanning.values import (
-    Flag,
-    Items,
-    Value,
-    only,
-    things,
-    union,
-)
+from regraft_compat.scanning.values import Flag, Items, Value, only, things, union
 from regraft_compat.symbols import syntax
 from regraft_compat.symbols.syntax import Function
 

@@ -65,14 +65,16 @@ def read_attribute_methods(text: str) -> dict[str, dict[str, list[str]]]:
             nodes = [*ast.walk(method)]
             held = {syntax.dotted(n.targets[0]): n.value for n in nodes if isinstance(n, ast.Assign)}
             for call in (node for node in nodes if isinstance(node, ast.Call)):
-                is_check = syntax.dotted(call.func) in ("isinstance", "dict", "list", "set") and call.args
+                is_check = syntax.dotted(call.func) == "isinstance" and call.args
                 subject = call.args[0] if is_check else getattr(call.func, "value", None)
                 name = syntax.dotted(held.get(subject.id) if isinstance(subject, ast.Name) else subject)
                 owner, _, attribute = name.rpartition(".")
                 if owner in ("self", "cls"):
                     called[attribute].add(syntax.last_name(call))
-                    if syntax.dotted(call.func) == "isinstance" or (is_check and held.get(name) is call):
-                        checked.add(attribute)  # it takes several types, or converts them
+                    checked.update([attribute] if is_check else [])  # it takes several types
+            # It converts what it finds there, as in `self.names = set(self.names or [])`.
+            converted = (name for name, value in held.items() if name in map(syntax.dotted, ast.walk(value)))
+            checked.update(name.rpartition(".")[2] for name in converted)
         found[str(cls.lineno)] = {name: sorted(called[name]) for name in called.keys() - checked}
     return found
 

@@ -286,3 +286,15 @@ def test_calls_that_multiply_are_cut_short(project):
     source = f"import inspect, lib\nROWS = [{rows}]\ntext = inspect.getsource(lib.Trainer.loss)\n"
     project.write({"code.py": f"{source}{loops}     text.replace(old4, '')"})
     assert [f["kind"] for f in project.run("scan", ".").json["findings"]] == ["anchor"]
+
+
+def test_a_lazy_import_of_a_later_name_is_a_warning_and_a_placeholder_is_no_patch(project):
+    source = """
+        import lib
+        def load():
+            from lib import fresh  # newer lib.fresh
+            from lib import lost  # removed lib.lost
+        def mend():
+            lib.Trainer.forward = None
+    """
+    finds_what_is_marked(project, source)

@@ -9,7 +9,7 @@ from compat.scanning.test_flow import finds_what_is_marked
 OLD = """
 NAMES = ["a"]
 class Model:
-    tied = skipped = either = None
+    tied = skipped = either = converted = None
     width: int = 1
     def order(self): ...
     def collate(self): ...
@@ -21,13 +21,15 @@ class Model:
 NEW = """
 NAMES = {"a"}
 class Model:
-    tied = skipped = either = None
+    tied = skipped = either = converted = None
     def order(self, data=None): ...
     def collate(self, data=None): ...
     def _load(self, data, how):
         return how(data)
     def load(self):
         tied = self.tied
+        self.converted = set(self.converted or [])
+        self.converted.update(tied)
         if isinstance(self.either, dict):
             self.either.keys()
         return self._load([], how=self.order), self._load([], self.collate), tied.keys(), [*self.skipped]
@@ -47,7 +49,7 @@ CASES = {
             tied = ["head"]  # container transformers.Model.tied
             skipped = ["head"]
             either = ["head"]
-            own = ["head"]
+            own = converted = ["head"]
         class Mended(Model):
             tied = {"head": "embedding"}
             def reset(self):

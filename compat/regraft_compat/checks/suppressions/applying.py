@@ -7,8 +7,7 @@ from pathlib import Path
 
 from regraft.core.caps import within
 from regraft_compat import versions
-from regraft_compat.checks.findings import Finding
-from regraft_compat.checks.judged import Judged
+from regraft_compat.checks.findings import Finding, Judged
 from regraft_compat.checks.suppressions.baseline import Baseline, Entry
 from regraft_compat.checks.suppressions.inline import Ignore, ignores_in
 from regraft_compat.checks.suppressions.known import pin_namer, reason_for

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from regraft.core.caps import within
-from regraft_compat.checks.judged import Judged
+from regraft_compat.checks.findings import Judged
 from regraft_compat.checks.suppressions.inline import ignores_in
 from regraft_compat.claims.evaluation import Claim, Verdict
 from regraft_compat.claims.names import Call, Keyword
