@@ -9,10 +9,11 @@ from regraft.core.caps import within
 from regraft_compat import versions
 from regraft_compat.checks import diffs, installable, runs, training
 from regraft_compat.checks.check import Result
-from regraft_compat.checks.evidence import Evidence, gather
+from regraft_compat.checks.evidence import Evidence, Key, gather
 from regraft_compat.checks.findings import Finding
 from regraft_compat.checks.runs import Attempt, Runner, Tests
 from regraft_compat.claims.evaluation import Evaluator
+from regraft_compat.claims.pins import label
 from regraft_compat.errors import BadUsage, Exit, Unavailable
 from regraft_compat.kinds import Kind
 from regraft_compat.project import bounds
@@ -95,9 +96,7 @@ class _Search:
             earlier = [release for release in self.path if bound and release.order < target.order]
             self.path = [*earlier, target]
             if target.order <= self.current.order:
-                self.before = ([release for release in stable if release.order < target.order] or [target])[
-                    -1
-                ]
+                self.before = next((r for r in reversed(stable) if r.order < target.order), target)
         elif not bound:
             self.before = self.path[0]
         self.rises = bool(bound) and not (target and target.order <= self.current.order)
@@ -116,12 +115,9 @@ class _Search:
             )
             self.older = self.catalog.tracked(self.name, str(since))
             self.older = [release for release in self.older if release.order <= self.current.order]
-        # An error in a release that is allowed already is old only if the range's first release has it too.
-        allowed = self.catalog.supported(self.name) if self.target and not self.rises else [self.current]
-        self.first = min(allowed[0], self.before, key=lambda release: release.order)
-        releases = sorted(
-            {*self.path, *self.older, self.first, self.before}, key=lambda release: release.order
-        )
+        is_allowed = self.target and not self.rises
+        self.oldest = self.catalog.supported(self.name)[0] if is_allowed else self.before
+        releases = sorted({*self.path, *self.older, self.oldest, self.before}, key=lambda each: each.order)
         self.report.listed = [release.version for release in releases]
         self.evidence: Evidence = gather(self.config, self.evaluator, self.before, releases)
         if self.evidence.is_empty and tested:
@@ -139,11 +135,7 @@ class _Search:
     def find_cap(self) -> None:
         report, path = self.report, self.path
         start = self.current if self.rises else None
-        old, errors = {}, self.evidence.errors
-        if not report.cap and not self.target:  # those of the release that has the fewest
-            old = min(map(errors, path if versions.bottom(self.specifier) else path[::-1]), key=len)
-        elif self.rises or self.first in self.catalog.supported(self.name)[: self.first != self.target]:
-            old = {key: each for key, each in errors(self.before).items() if key in errors(self.first)}
+        old = self._old_errors()
         self.evidence.old, report.broken_now = {*old}, [*old.values()]
         if not report.cap and not self.target:
             path, start = self._for_first_cap()
@@ -157,16 +149,31 @@ class _Search:
                 is_now = self.target or (result.pin, result.places) in seen
                 (report.blockers if is_now else report.later).append(result)
         if self.rises and not path:  # there is nothing newer to try
-            report.broken_now += self.evidence.against(self.current)
-            report.broken_now += (
-                self._failed_run(self.current) if self.runner and not self.runner.passes(self.current) else []
-            )
-        if any(result.pin == "run" for result in report.broken_now):
-            return
+            passes = not self.runner or self.runner.passes(self.current)
+            report.broken_now += self.evidence.against(self.current) + self._failed_run(self.current)
+            if not passes:
+                return
         if self.safe or self.rises:
             report.highest_safe = (self.safe or [self.current])[-1].version
         elif report.cap:
             report.highest_safe = self._newest_below()
+
+    def _old_errors(self) -> dict[Key, Result]:
+        """Those that the project has however the question is answered."""
+        errors = self.evidence.errors
+        if self.rises:
+            return errors(self.current)
+        if self.target:  # it is allowed already, so only what the whole range has is not its own fault
+            shared = errors(self.oldest) if self.oldest.order < self.target.order else {}
+            return {key: each for key, each in errors(self.before).items() if key in shared}
+        # Without a cap: what works in no release, and what the best release has beyond that.
+        judged = self.evidence.scanned.judged
+        works = {
+            f"uses:{label(each.claim)}" for each in judged if any(v.holds for v in each.verdicts.values())
+        }
+        found = [*map(errors, self.path if versions.bottom(self.specifier) else self.path[::-1])]
+        never = {key: r for each in found for key, r in each.items() if r.places and r.pin not in works}
+        return never | min(found, key=lambda each: len(each.keys() - never.keys()))
 
     def _newest_below(self) -> str | None:
         """The release to go back to, when the one asked about does not pass."""
@@ -244,7 +251,7 @@ class _Search:
                 self.config, self.evaluator, self.evidence.scanned.judged, since, shown
             )
         report.unchecked += self._unchecked() + self.evidence.scanned.left_out
-        doubts = report.blockers or ([] if safe else report.broken_now)
+        doubts = report.blockers or [result for result in report.broken_now if result.status == "unknown"]
         if doubts and all(result.status == "unknown" for result in doubts):
             report.exit = Exit.UNDETERMINED
         elif self.target and (report.blockers or report.conflict):

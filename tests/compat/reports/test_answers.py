@@ -94,3 +94,15 @@ def test_junit_fails_exactly_when_the_command_does(project, files, line, status)
     outcome = project.run(*line.split(), form="junit")
     counts = ElementTree.fromstring(outcome.stdout).attrib
     assert (outcome.status, (counts["failures"], counts["errors"]) != ("0", "0")) == (status, bool(status))
+
+
+def test_a_release_that_hides_old_errors_behind_a_new_one_is_not_the_first_cap(project):
+    project.require("lib")
+    project.write({"code.py": "from lib import name0\nfrom lib.part import a, never, nor", "b.py": ""})
+    assert project.run("cap", "lib").json["highest_safe"] == "1.2"
+
+
+def test_an_old_error_does_not_hide_a_file_that_cannot_be_read(project):
+    project.require("lib==2.0")
+    project.write({"code.py": "from lib import first", "bad.py": "def ("})
+    assert project.run("cap", "lib").status == 3
