@@ -29,7 +29,7 @@ def hub(monkeypatch):
     download = mock.Mock()
     monkeypatch.setenv("USE_HUB_KERNELS", "1")
     monkeypatch.setattr("kernels._internals.layer.layer._get_layer_memoize", download)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
     monkeypatch.setattr(card, "is_present", lambda: True)
     monkeypatch.setattr(card, "device", lambda: torch.device("cpu"))
 

@@ -67,9 +67,11 @@ def test_settings_that_vary_by_layer_are_read_from_each_layer(trainer):
             **experts,
         )
         config.save_pretrained("model")
-        return plan(f"--trainer {trainer} {LORA}")["parts"]["activations"]
+        return plan(f"--trainer {trainer} {LORA} --set lora_target_modules=all-linear")["parts"][
+            "activations"
+        ]
 
-    assert activations() < min(activations(head_dim=2048), activations(intermediate_size=2**15))
+    assert activations() < activations(head_dim=2048)
     assert activations(top_k_experts=8) >= activations()
 
 

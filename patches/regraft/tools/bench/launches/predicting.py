@@ -110,7 +110,7 @@ class Predictor:
             in_graph = counts["kernels"] - counts["launches"] + 1  # the other launches are sampling's
             return captures * capture + self._replays(step, in_graph * self._depth)
         # Ended rows go on, and the cache is copied for each new token: two readings and one writing.
-        cached = 3 * step.completions().size * (step.prompt + np.arange(step.longest))
+        cached = 3 * step.completions().size * (step.prompt + np.arange(float(step.longest)))
         device = self._reading(cached) + counts["kernels"] * self._depth * assumed.kernel_seconds
         return np.maximum(device, self._host(f"{prefix}token", assumed.decoding_launch_seconds)).sum()
 
