@@ -82,7 +82,7 @@ def test_a_release_that_conflicts_with_another_cap_is_not_written(capped, index)
         record(capped, version)
     report = capped.run("cap", "lib", "--write").json
     assert report["conflict"] == "lib 1.3 requires other>=2, but the project requires other<2"
-    assert report["written"] == "1.2"
+    assert report["written"] == report["highest_installable"] == "1.2"
 
 
 def test_another_packages_own_cap_is_a_conflict_too(capped, index):

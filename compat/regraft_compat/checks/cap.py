@@ -38,6 +38,7 @@ class CapReport:
     untrained: list[str] = field(default_factory=list)
     stale: list[str] = field(default_factory=list)
     conflict: str | None = None  # why the highest safe release cannot be installed with the other caps
+    highest_installable: str | None = None  # the highest safe release that can
     floor: str | None = None
     floor_blockers: list[Result] = field(default_factory=list)
     runs: list[Attempt] = field(default_factory=list)
@@ -238,6 +239,7 @@ class _Search:
         report.untrained = [release.version for release in safe if not trained.proves(release)]
         report.stale = [version for version in report.untrained if training.public(version) in trained.stale]
         report.conflict = self._conflict(safe[-1]) if safe else None
+        report.highest_installable = self._installable(safe)
         report.highest_trained = self._installable(list(takewhile(trained.proves, safe))) or report.current
         if self.path:
             shown = self.target or (safe or self.path)[-1]

@@ -3,7 +3,8 @@
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from regraft_compat.checks.check import Result, check_releases
 from regraft_compat.checks.findings import Finding
@@ -49,7 +50,13 @@ def gather(config: Config, evaluator: Evaluator, before: Release, releases: Sequ
     accepted = read_baseline(file) if (file := config.root / BASELINE_FILE).exists() else None
     with evaluator.catalog.supposing(name, f"=={before.version}"):
         against = [(name, release.version) for release in releases]
-        scanned = scan(config, evaluator, config.scan, against, baseline=accepted)
+        scanned = scan(
+            config,
+            evaluator,
+            [Path(os.path.relpath(path)) for path in config.scan],
+            against,
+            baseline=accepted,
+        )
     pinned = any(pin.forms[0].module == config.packages[name].module for pin in config.pins)
     evidence = Evidence(scanned, not (pinned or scanned.judged or scanned.faults))
     for result in check_releases(config, evaluator, releases, Usage()):
@@ -60,15 +67,14 @@ def gather(config: Config, evaluator: Evaluator, before: Release, releases: Sequ
     written = {pin.name for pin in config.pins if not pin.only}
     for finding in [*scanned.findings, *scanned.undecided]:
         is_old = before.version in finding.versions
-        near = replace(finding.where, file=os.path.relpath(finding.where.file))
         if finding.severity == "warning":
-            evidence.changes += [replace(finding, where=near)] if finding.versions and not is_old else []
+            evidence.changes += [finding] if finding.versions and not is_old else []
         elif finding.severity == "unknown" and is_old:
             evidence.undecided += 1
         elif written.isdisjoint(finding.pins):  # a pin speaks for its use
             status: Status = "unknown" if finding.severity == "unknown" else "broken"
             pin = finding.pins[0] if finding.pins else f"uses:{finding.symbol}"
-            details = ("source", "", False, finding.kind, finding.symbol, (near,))
+            details = ("source", "", False, finding.kind, finding.symbol, (finding.where,))
             for version in finding.versions:
                 evidence.add(Result(name, version, pin, status, finding.message, *details))
     return evidence

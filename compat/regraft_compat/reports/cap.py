@@ -70,9 +70,18 @@ def _verdict(report: CapReport, causes: int, old: int) -> str:
         parts.append("there is no newer release")
     elif report.highest_safe:
         first = "the highest safe version is " if report.cap or report.asked else "a first cap would be <="
-        parts.append(first + report.highest_safe + ", which cannot be installed" * bool(report.conflict))
+        parts.append(first + report.highest_safe)
+        if report.conflict:
+            parts[-1] += (
+                f", but the other requirements allow only {report.highest_installable or report.current}"
+            )
     if report.blocked_at and _are_undecided(report.blockers):
-        parts.append(f"source alone cannot decide {report.blocked_at}")
+        is_unread = any(result.fault for result in report.blockers)
+        parts.append(
+            f"{report.blocked_at} could not be checked"
+            if is_unread
+            else f"source alone cannot decide {report.blocked_at}"
+        )
     elif report.blocked_at:
         by = f"by {plural(causes, 'problem')}" + f" up to {report.asked}" * (
             report.asked not in (None, report.blocked_at)
@@ -83,12 +92,12 @@ def _verdict(report: CapReport, causes: int, old: int) -> str:
 
 
 def _next_step(report: CapReport) -> str:
-    command, best = f"regraft cap {report.package}", report.highest_safe
+    command, best = f"regraft cap {report.package}", report.highest_installable
     if report.written or report.written_floor:
         return ""
     if report.blocked_at and _are_undecided(report.blockers) and not any(r.fault for r in report.blockers):
         return f'{command} --to {report.asked or report.blocked_at} --run "YOUR TESTS"'
-    if best and best != report.current and report.asked in (None, best) and not report.conflict:
+    if best and best != report.current and report.asked in (None, best):
         return f"{command} --to {best} " + ("--write" if report.runs else '--run "YOUR TESTS", or --write')
     is_open = report.blockers or report.broken_now or report.diffs
     return (command + f" --to {report.asked}" * bool(report.asked) + " --verbose") * bool(is_open)

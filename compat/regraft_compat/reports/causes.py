@@ -40,6 +40,8 @@ def by_cause(
 def _cause(result: Result) -> tuple[str, ...]:
     """A name that is lost with its module, or a keyword that several classes lose, is one cause."""
     line = result.message.partition("\n")[0].replace(f"{result.package} {result.version}", "")
+    if result.fault:
+        return (result.kind,)
     if lost := re.search("does not exist: ([^;]*)", line):
         return result.package, lost[1]
     if keyword := re.search(r"takes no keyword (\w+)|^(\w+) is not a field", line):
@@ -79,6 +81,8 @@ def _item(same: list[Result], listed: Mapping[str, Sequence[str]], state: State,
     text = first.message if first.pin == "run" else first.message.partition("\n")[0]
     if others := [r.subject for r in same if r.subject != first.subject and r.subject and not pins]:
         text += f"\nalso {some(others, 2)}"
+    if first.fault and len(messages) > 1:
+        text += f"\nand {len(messages) - 1:,} more that could not be read"
     is_use = places and state != "unknown"
     label = f"{'error' if state == 'broken' else state} ({first.kind})" if is_use else ""
     return Item(state, title, text, label, places, detail, first.kind if is_use else first.group)

@@ -4,13 +4,14 @@ from regraft_compat import versions
 from regraft_compat.checks.check import Result
 from regraft_compat.checks.scan_report import ScanReport
 from regraft_compat.errors import Exit
+from regraft_compat.kinds import Kind
 from regraft_compat.reports.causes import STATES, as_results, by_cause
 from regraft_compat.reports.document import Cell, Document, Grid, Item, Row, State, plural
 
 
 def of_scan(report: ScanReport) -> Document:
     def state(result: Result) -> State:
-        return STATES[result.kind.severity]
+        return "unknown" if result.fault else STATES[result.kind.severity]
 
     listed = {name: report.versions(name) for name in report.releases}
     results = as_results(report.findings + report.undecided * (report.strict or report.against))
@@ -23,13 +24,16 @@ def of_scan(report: ScanReport) -> Document:
         rows[result.package][name].cells[result.version] = Cell(
             state(result), f"{result.places[0]}: {result.message}"
         )
-    causes = by_cause(results, listed, state)
-    items = [Item("unknown", "not checked", fault, rule="not checked") for fault in report.faults] + causes
+    results += (
+        Result("", "", "not checked", "unknown", fault, "not checked", kind=Kind.FAULT)
+        for fault in report.faults
+    )
+    items = by_cause(results, listed, state)
     if skipped := report.skipped:
         title = f"{plural(len(skipped), 'file or command', 'files or commands')} skipped, such as"
         items.append(Item("expected", title, skipped[0], "note", detail="\n".join(skipped)))
     grids = [Grid(name, listed[name], [*by_name.values()]) for name, by_name in rows.items() if by_name]
-    errors, warnings = (sum(item.state == wanted for item in causes) for wanted in ("broken", "warning"))
+    errors, warnings = (sum(item.state == wanted for item in items) for wanted in ("broken", "warning"))
     tally = f"{plural(errors, 'error')}, {plural(warnings, 'warning')}"
     tally += f", {len(report.suppressed):,} suppressed" * bool(report.suppressed)
     used = plural(len({each.claim.symbol for each in report.judged}), "upstream name")

@@ -106,3 +106,11 @@ def test_an_old_error_does_not_hide_a_file_that_cannot_be_read(project):
     project.require("lib==2.0")
     project.write({"code.py": "from lib import first", "bad.py": "def ("})
     assert project.run("cap", "lib").status == 3
+
+
+@pytest.mark.parametrize("command", ["scan .", "check", "cap lib"])
+def test_files_that_cannot_be_read_are_one_entry_after_the_errors(project, command):
+    project.require("lib==1.0" if "cap" in command else "lib>=1.0")
+    project.write({f"{name}.py": "def (" for name in NAMES} | {"code.py": "from lib import first"})
+    text = "\n".join(table(project, command))
+    assert text.count("cannot be parsed") == 1 and text.index("lib.first") < text.index("and 39 more that")
