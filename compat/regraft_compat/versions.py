@@ -3,11 +3,14 @@
 A version range is written as a specifier, or as several with `||` between them, of which one must fit.
 """
 
+import re
 from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 from itertools import groupby, product
 
+from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 
@@ -123,3 +126,22 @@ def public_range(specifiers: SpecifierSet) -> str | None:
             return None
         parts.append(each.operator.replace("===", "==") + version)
     return ",".join(sorted(parts))
+
+
+def ranges_in(requirements: Iterable[str]) -> dict[str, str]:
+    """Of several ranges of a package, any may be the one that is installed."""
+    specifiers: dict[str, str] = {}
+    for text in requirements:
+        try:
+            requirement = Requirement(text)
+        except InvalidRequirement:
+            continue
+        if specifier := public_range(requirement.specifier):
+            name = canonicalize_name(requirement.name)
+            specifiers[name] = either([specifiers.get(name, specifier), specifier])
+    return specifiers
+
+
+def ranges_in_text(text: str) -> dict[str, str]:
+    """By package, in a line such as `trl>=1, <2 peft==0.17 and why`."""
+    return ranges_in(re.findall(r"[\w.-]+(?:[ ,]*[<>=!~]=?\s*\d[\w.*+]*)+", text))

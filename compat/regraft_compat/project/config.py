@@ -19,8 +19,8 @@ from regraft_compat.project.formats.tree import Tree
 from regraft_compat.project.ranges import declared_ranges
 from regraft_compat.project.requirements import find_root, read_declarations
 from regraft_compat.project.tables import Place, read_pin
-from regraft_compat.scanning.version_checks import required_by
 from regraft_compat.sources.catalog import Package
+from regraft_compat.versions import ranges_in_text
 
 MATRIX_FILE = "regraft.toml"
 RESULTS_FOLDER = ".regraft"
@@ -174,9 +174,8 @@ def _read(config: Config, table: Any, place: Place) -> None:
         config.scan.append(path)
     config.chooses_scan |= "scan" in table
     config.exclude += place.strings(table, "exclude")
-    modules = [package.module for package in config.packages.values()]
     for key, text in table.get("requires", {}).items():
-        if not isinstance(text, str) or required_by(text, modules, key) is True:
+        if not isinstance(text, str) or ranges_in_text(text).keys().isdisjoint(config.packages):
             place.inside("requires").fail(f"{key!r} must be a range of a tracked package, as in 'trl>=1,<2'")
         config.requires[key] = text
     if "training" in table:

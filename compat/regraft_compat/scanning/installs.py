@@ -5,11 +5,8 @@ import re
 import tomllib
 from collections.abc import Iterable, Iterator
 
-from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import canonicalize_name
-
 from regraft_compat.scanning.recipes.shell import Command
-from regraft_compat.versions import either, public_range
+from regraft_compat.versions import ranges_in
 
 _METADATA = re.compile(rb"(?m)^# /// script[ \t\r]*\n((?:#(?! ///).*\n)*+)# ///[ \t\r]*$")  # PEP 723
 
@@ -32,17 +29,3 @@ def _installed(words: list[str]) -> Iterator[str]:
     verb = next((place for place, word in enumerate(words) if word in ("install", "add")), 0)
     if any(re.fullmatch(r"(.*/)?(pip[\d.]*|uv|conda|mamba)", word) for word in words[:verb]):
         yield from words[verb + 1 :]
-
-
-def ranges_in(requirements: Iterable[str]) -> dict[str, str]:
-    """Of several ranges of a package, any may be the one that is installed."""
-    specifiers: dict[str, str] = {}
-    for text in requirements:
-        try:
-            requirement = Requirement(text)
-        except InvalidRequirement:
-            continue
-        if specifier := public_range(requirement.specifier):
-            name = canonicalize_name(requirement.name)
-            specifiers[name] = either([specifiers.get(name, specifier), specifier])
-    return specifiers

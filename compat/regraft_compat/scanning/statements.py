@@ -176,8 +176,9 @@ class Statements:
     def _on_annassign(self, node: ast.AnnAssign) -> None:
         if node.value:
             self._definitions.assign_container(node.target, node.value)
-            value = self._expressions.value(node.value)
-            self._bind(node.target, value or self._definitions.annotated(node.annotation))
+        value = self._expressions.value(node.value) or self._definitions.annotated(node.annotation)
+        if node.value or (value and isinstance(node.target, ast.Name)):
+            self._bind(node.target, value)
 
     def _on_augassign(self, node: ast.AugAssign) -> None:
         held, added = self._expressions.value(node.target), self._expressions.value(node.value)

@@ -19,19 +19,18 @@ from regraft_compat.scanning.guards import (
     is_open,
     substitute,
 )
-from regraft_compat.scanning.installs import ranges_in
 from regraft_compat.scanning.values import Location, Restriction
 from regraft_compat.symbols import syntax
+from regraft_compat.versions import ranges_in_text
 
 # transformers' own checks, each with the requirement that its argument stands for.
 CHECKS = {"require_version": "{}", "require_version_core": "{}", "check_min_version": "transformers>={}"}
 _COMMENT = re.compile(r"#\s*regraft\s*:\s*requires\b([^#]*)", re.IGNORECASE)
-_REQUIREMENT = re.compile(r"[\w.-]+(?:[ ,]*[<>=!~]=?\s*\d[\w.*+]*)+")
 
 
 def required_by(text: str, modules: Collection[str], where: object, is_declared: bool = False) -> Guard:
     """For each requirement in the text that is on a tracked package."""
-    ranges = {name.replace("-", "_"): each for name, each in ranges_in(_REQUIREMENT.findall(text)).items()}
+    ranges = {name.replace("-", "_"): each for name, each in ranges_in_text(text).items()}
     tests = (VersionTest(module, "", each) for module, each in ranges.items() if module in modules)
     return both(*(Required(test.module, test, str(where), is_declared) for test in tests))
 

@@ -67,6 +67,10 @@ CASES = {
             d.width, e.width
             made: "Model" = make()
             made.width  # removed transformers.Model.width
+        class Holder:
+            model: "Model"
+            def size(self):
+                return self.model.width  # removed transformers.Model.width
     """,
     "vllm serve": {
         "serve.sh": """
