@@ -31,6 +31,7 @@ class Kind(StrEnum):
     RENAMED = "renamed"  # NotRenamed
     NEWER = "newer"  # a line behind an option needs a later release
     NEWER_MODEL = "model"  # a function imports a model that a later release adds
+    UNCONFIRMED = "unconfirmed"  # no allowed release gives a model this attribute, so it may be another class
     SKIPPED = "skipped"  # an edit no longer finds its anchor, and the code carries on without it
     IGNORED = "ignored"  # a method no longer reads a keyword, and its **kwargs swallow it
     IDLE_IGNORE = "ignore"  # a comment that is faulty, or suppresses nothing
@@ -54,6 +55,6 @@ class Kind(StrEnum):
 
 
 # Of a use that would fail, but that the project can do without.
-EXCUSED = (Kind.NEWER_MODEL, Kind.NEWER, Kind.SKIPPED, Kind.IGNORED)
+EXCUSED = (Kind.NEWER_MODEL, Kind.NEWER, Kind.SKIPPED, Kind.IGNORED, Kind.UNCONFIRMED)
 _WARNINGS = {*EXCUSED, Kind.DEPRECATED, Kind.DEFAULT, Kind.UNLISTED, Kind.RENAMED}
 _WARNINGS |= {Kind.IDLE_IGNORE, Kind.IDLE_BASELINE}

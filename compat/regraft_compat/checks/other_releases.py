@@ -1,7 +1,9 @@
 """Weigh a use that fails in one release against the package's other releases."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 
@@ -10,8 +12,7 @@ from packaging.version import Version
 from regraft.core.caps import within
 from regraft_compat.checks.findings import Judged
 from regraft_compat.claims.evaluation import HOLDS, Claim, Evaluator, Verdict
-from regraft_compat.claims.instances import Attribute
-from regraft_compat.claims.names import UNREAD, Call, Keyword, NotDeprecated
+from regraft_compat.claims.names import UNREAD, Call, Exists, Keyword, NotDeprecated
 from regraft_compat.claims.overrides import IDLE, MENTIONED
 from regraft_compat.errors import Unavailable
 from regraft_compat.kinds import Kind
@@ -23,6 +24,7 @@ Evidence = dict[Release, Verdict]
 # A name that no release ever had is the project's own, not a dependency that broke.
 _MAY_BE_ITS_OWN = ("member", "monkeypatch", "override", "edited-anchor", "result")
 _MAY_MISS = ("tested-anchor", "loose-anchor")
+_OF_A_MODEL = re.compile(r"^transformers\.(\w+\.)*(?!PreTrainedModel\.)\w+(For[A-Z]\w+|Model)\.\w+$")
 _IDLE_WITHOUT_IT = ("monkeypatch", "override")
 _REJECT_WHAT_IS_LEFT = ("from_pretrained", "from_config", "generate")
 _LACKS = {Kind.REMOVED, Kind.KEYWORD, Kind.REQUIRED, Kind.ARGUMENTS, Kind.RETURNS, Kind.OVERRIDE, Kind.ANCHOR}
@@ -44,12 +46,10 @@ def weigh(evaluator: Evaluator, judged: list[Judged]) -> None:
             _keep_losses(each, past, supported)
         else:
             if each.role in _MAY_BE_ITS_OWN:
-                # A loaded model or config has names of its own, which a release above the cap may take up.
-                is_open = isinstance(each.claim, Attribute)
-                _drop_own_names(
-                    each,
-                    {r: v for r, v in past.items() if not is_open or within(r.version, ceiling(supported))},
-                )
+                # An object may have names of its own, which a release above the cap happens to take up.
+                cap = ceiling(supported) if each.role == "member" and isinstance(each.claim, Exists) else ""
+                _drop_own_names(each, {r: v for r, v in past.items() if within(r.version, cap)})
+                _doubt_models_class(evaluator, each)
             if _may_wait(each) and any(
                 v.holds is not False and within(r.version, supported)
                 for r, v in (past | each.verdicts).items()
@@ -100,6 +100,18 @@ def _drop_own_names(each: Judged, past: Evidence) -> None:
     for release in _without_precedent(each.verdicts, past):
         del each.verdicts[release]
         each.verdicts |= {release: fault} if fault else {}
+
+
+def _doubt_models_class(evaluator: Evaluator, each: Judged) -> None:
+    """Models are wrapped, patched and wrongly annotated. Their class is sure only where the code works."""
+    claim, failing = each.claim, [r for r, verdict in each.verdicts.items() if verdict.kind == Kind.REMOVED]
+    if not (failing and _OF_A_MODEL.search(claim.symbol)) or any(v.holds for v in each.verdicts.values()):
+        return
+    with suppress(Unavailable):
+        allowed = evaluator.catalog.supported(evaluator.package_of(claim))
+        answers = evaluator.ask_all({release: [claim] for release in (allowed[0], allowed[-1])})
+        for release in failing if not any(found[claim].holds for found in answers.values()) else ():
+            each.verdicts[release] = each.verdicts[release]._replace(holds=True, kind=Kind.UNCONFIRMED)
 
 
 def _keep_losses(each: Judged, past: Evidence, supported: str) -> None:

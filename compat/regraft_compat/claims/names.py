@@ -12,6 +12,7 @@ from regraft_compat.errors import nearest_hint
 from regraft_compat.kinds import Kind
 from regraft_compat.symbols import syntax
 from regraft_compat.symbols.answers import Absent, Answer, Found, Unknown, explain, presence
+from regraft_compat.symbols.classes import member
 from regraft_compat.symbols.defaults import same_value, value_of
 from regraft_compat.symbols.resolver import Resolver
 from regraft_compat.symbols.signatures import Signature, return_lengths, signature_of
@@ -57,6 +58,13 @@ class AboutName(Claim):
         answer = self._resolve(resolver)
         if isinstance(answer, Found) and presence(answer, optional_counts=True):
             return self._judge(resolver, answer)
+        if isinstance(answer, Absent) and answer.parent and answer.parent.kind == "class":
+            # As in `setattr(self, self.base_model_prefix, ...)`.
+            prefix = member(resolver, answer.parent, "base_model_prefix")
+            if isinstance(prefix, Found) and prefix.facts.get("default") == repr(
+                answer.name.rpartition(".")[2]
+            ):
+                answer = Unknown("the class may set it by that name", opaque=True)
         return not_found(self.symbol, answer)
 
     def _resolve(self, resolver: Resolver) -> Answer:

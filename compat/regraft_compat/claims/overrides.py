@@ -90,9 +90,12 @@ class Override(AboutName):
             own = by_class.get(str(base.facts["line"]), ())
             functions = (SelfCall(*call)._replace(via="other") for call in by_class["0"] if call[1] == name)
             dead = {name, *shadowed & base.facts["members"].keys()}
+            adaptive = {
+                caller for caller, callee, *_ in own if callee == "signature"
+            }  # it suits any override
             for call in [*(SelfCall(*call) for call in own if call[1] == name), *functions]:
                 if call.via != "super" and call.caller not in dead:
-                    yield base, call
+                    yield base, call._replace(via="other") if call.caller in adaptive else call
             delegated = {callee for _, callee, via, *_ in own if via != "self"}
             methods = {method for method, facts in base.facts["members"].items() if facts["kind"] == "def"}
             shadowed |= methods - delegated

@@ -39,7 +39,12 @@ def evaluate(expressions: Reader, name: str, origin: str, site: CallSite) -> Val
     is_tracked = text and re.fullmatch(r"[\w.]+", text) and text.partition(".")[0] in state.modules
     tracked = text if is_tracked else None
     if name == "super" and state.cls:
-        return just(LocalInstance(state.cls, is_super=True))
+        # `super(Base, self)` starts the search after another class.
+        return (
+            just(LocalInstance(state.cls, is_super=True))
+            if subject is state.cls or not site.node.args
+            else ()
+        )
     if name == "dict":
         return just(containers.table_of((containers.keywords_in(first) | site.values).items()))
     if name == "map" and isinstance(only(second), VersionOf):

@@ -15,6 +15,7 @@ _MOST_STEPS = 2000  # calls followed and turns of loops, for one statement
 class Program:
     mentions: Mentions = field(default_factory=Mentions)
     reads_source: bool = False  # it calls `inspect.getsource` somewhere
+    called_by_mixins: set[str] = field(default_factory=set)  # on `self`, so perhaps on any class
     _steps: int = 0
 
     def may_go_on(self, is_outermost: bool) -> bool:
@@ -23,8 +24,12 @@ class Program:
 
     def finished(self, uses: Sequence[Use]) -> list[Use]:
         """Once every file has been read."""
-        narrowed = map(self.mentions.narrowed, self._with_packages(uses))
+        narrowed = map(self.mentions.narrowed, self._with_packages([*map(self._with_role, uses)]))
         return [use for use in narrowed if use.guard is not False]
+
+    def _with_role(self, use: Use) -> Use:
+        is_called = use.role == "override" and use.claim.symbol.rpartition(".")[2] in self.called_by_mixins
+        return replace(use, role="extension") if is_called else use
 
     def _with_packages(self, uses: Sequence[Use]) -> Iterator[Use]:
         """A rewriter whose source was not traced may be for any package that the project uses."""

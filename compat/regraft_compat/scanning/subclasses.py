@@ -28,6 +28,8 @@ def describe(state: State, node: ast.ClassDef, bases: list[Value]) -> LocalClass
         state.fields.update(map(syntax.dotted, declared))
         if isinstance(statement, Function):
             _read_method(state, cls, statement, conditional=statement not in node.body)
+    if "Mixin" in node.name or not bases:
+        state.program.called_by_mixins |= cls.mentioned
     return cls
 
 
@@ -66,7 +68,9 @@ def record_overrides(state: State, cls: LocalClass) -> None:
     methods = {
         name: method for each in reversed(_before_upstream(cls)) for name, method in each.methods.items()
     }
-    replaced = tuple(sorted(name for name, method in methods.items() if not method.delegates))
+    # A class of the project's that follows the upstream base may still come before the class of a caller.
+    own = {name: method for each in reversed(local) for name, method in each.methods.items()} | methods
+    replaced = tuple(sorted(name for name, method in own.items() if not method.delegates))
     for guard, base in bases:
         for name, method in methods.items():
             others = tuple(other for other in replaced if other != name)

@@ -153,3 +153,42 @@ def test_a_lost_value_is_an_error_only_if_something_refuses_it(project, index, b
     project.write({"regraft.toml": ""})
     outcome = finds_what_is_marked(project, f"import trl\ntrl.run(mode='c')  # {kind} trl.run.mode")
     assert outcome.status == project.run("check").status == (kind == "value")
+
+
+def test_what_only_looks_like_a_break_is_no_error(project, index):
+    old = """
+        import inspect
+        class Layer:
+            def __init__(self, config): ...
+        class NetForText:
+            base_model_prefix = "model"
+            def __init__(self):
+                self.model = self.visual = self.head = 1
+            def run(self):
+                if "enable" in inspect.signature(self.switch).parameters:
+                    self.switch(enable=True)
+                self.reorder()
+            def switch(self, enable): ...
+            def reorder(self): ...
+    """
+    middle = old.replace("self.model = self.visual = ", "")
+    new = middle.replace("self.head = 1", "pass").replace("reorder", "sort")
+    for version, source in {"5.1.0": old, "5.2.0": middle, "5.3.0": new}.items():
+        index.publish("transformers", version, {"transformers/__init__.py": source})
+    project.require("transformers>=5.2")
+    source = """
+        from transformers import Layer, NetForText
+        class Own(Layer):
+            def __init__(self):
+                super(Layer, self).__init__()
+                super(Own, self).__init__()  # required transformers.Layer
+        class SearchMixin:
+            def search(self): self.reorder()
+        class Net(NetForText):
+            def switch(self, module): self.model
+            def reorder(self): ...
+        def embed(net: "NetForText"):
+            net.visual  # unconfirmed transformers.NetForText.visual
+            net.head  # removed transformers.NetForText.head
+    """
+    finds_what_is_marked(project, source)
