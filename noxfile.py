@@ -54,7 +54,7 @@ def locks(session: nox.Session) -> None:
 
 @nox.session
 def tables(session: nox.Session) -> None:
-    """Write the tables in docs/, and the digests of the trained releases, from the recorded results."""
+    """Write the tables in docs/, and the digests of the validated releases, from the recorded results."""
     run_tool(session, "tables", *session.posargs)
 
 

@@ -5,14 +5,13 @@ python benchmarks/plan_accuracy.py [NAME ...]
 
 import sys
 
-from regraft.engine.devices import card
 from regraft.tools.bench import runs, workloads
 from regraft.tools.bench.isolation import isolated
 from regraft.tools.plan import estimate, settings, shape
-from regraft.tools.trials import Case
-from regraft.tools.trials.models import small_config
+from regraft.trials import Case, gpu
+from regraft.trials.models import small_config
 
-_BASE = workloads.built_in(gpu=False)["dpo"].but(
+_BASE = workloads.built_in(on_gpu=False)["dpo"].but(
     steps=2, layers=4, batch=4, prompt=(256, 256), completion=(128, 128)
 )
 _BASE = _BASE.with_options(optim="adamw_torch_fused")
@@ -57,7 +56,7 @@ def estimated(case: Case) -> int:
         gradient_accumulation_steps=case.accumulation,
         num_generations=case.generations,
         dtype=case.dtype,
-        use_cpu=not card.is_present(),
+        use_cpu=not gpu.is_present(),
         use_peft=case.lora,
         lora_target_modules="all-linear",
         lora_dropout=case.lora_options.get("lora_dropout", 0.0),

@@ -4,6 +4,7 @@ The device must exist before torch is imported. So the marked tests run in a sec
 description of a device, and their reports are passed on as if they had run here.
 """
 
+import dataclasses
 import importlib.util
 import json
 import os
@@ -71,7 +72,11 @@ def pytest_runtest_protocol(item, nextitem):
 
 
 def pytest_terminal_summary(terminalreporter):
-    skipped = [report for report in terminalreporter.stats.get("skipped", []) if "gpu" in report.keywords]
+    skipped = [
+        report
+        for report in terminalreporter.stats.get("skipped", [])
+        if "gpu" in getattr(report, "keywords", ())
+    ]
     if skipped and (reason := why_there_is_no_device()):
         terminalreporter.write_line(f"{len(skipped)} tests of CUDA code were skipped: {reason}", yellow=True)
 
@@ -131,6 +136,13 @@ class _OnDevice:
         module = sys.modules["simulated_cuda"]
         yield module
         module.recover()
+
+    @pytest.fixture
+    def references(self, simulator, monkeypatch):
+        """As `--kernels reference`, without another process."""
+        native = simulator.library.native
+        monkeypatch.setattr(native, "settings", dataclasses.replace(native.settings, kernels="reference"))
+        return simulator.references.TABLE
 
     @pytest.fixture(autouse=True)
     def working_gpu(self):

@@ -4,9 +4,9 @@ import json
 
 import yaml
 
-from regraft.tools.trials import Case
-from regraft.tools.trials.data import make_dataset, make_tokenizer
-from regraft.tools.trials.models import load_model
+from regraft.trials import Case
+from regraft.trials.data import make_dataset, make_tokenizer
+from regraft.trials.models import load_model
 
 REWARDS = (
     "def varied(completions, **_):\n    return [float(sum(map(ord, text)) % 7) for text in completions]\n"

@@ -50,7 +50,7 @@ class Environment:
 
     @contextlib.contextmanager
     def shared_bytecode(self) -> Iterator[None]:
-        """Compiling torch and its companions again would take longer than the training does."""
+        """Compiling torch and the other libraries again would take longer than the training does."""
         _BYTECODE.mkdir(parents=True, exist_ok=True)
         files, stored = dict(self._bytecode_files()), set(os.listdir(_BYTECODE))
         for key in files.keys() & stored:

@@ -1,4 +1,4 @@
-"""Lock each TRL release with the companions of its day."""
+"""Lock each TRL release with the dependencies of its day."""
 
 import tempfile
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ from tools.uv import PYTHON, UvFailed, uv
 
 LOCKS = ROOT / "matrix" / "locks"
 TORCH = "torch==2.13.0"  # one for all, so that the environments share its files
-COMPANIONS = ("peft", "requests", "pillow")  # LoRA; imported but not required by old GRPO; images
+DEPENDENCIES = ("peft", "requests", "pillow")  # LoRA; imported but not required by old GRPO; images
 ALSO_NEEDED = {"1.15.0": ["triton==3.7.1"]}  # its stock head is a kernel; a CPU build of torch has no Triton
 
 
@@ -32,7 +32,7 @@ def resolve(release: str, *, also: Iterable[str] = (), prefer: str = "", day: da
 
     What only torch needs is left to the installer, since it differs by platform and build.
     """
-    wanted = [f"trl=={release}", *COMPANIONS, *also]
+    wanted = [f"trl=={release}", *DEPENDENCIES, *also]
     torch = next((line for line in wanted if line.startswith("torch==")), TORCH)
     with tempfile.TemporaryDirectory() as folder:
         lock, excluded = Path(folder, "lock.txt"), Path(folder, "excluded.txt")

@@ -22,7 +22,7 @@ SUITES = ("release", "options", "random")
 
 
 def show_changes(version: str, renames_checked: bool) -> None:
-    """Stops unless all that stands in the way is that its code has not been trained."""
+    """Stops unless all that stands in the way is that its code has not been validated."""
     config = for_checking(start=ROOT)
     try:
         report = check(config, Evaluator(Catalog(config.packages, Access())), against=[("trl", version)])
@@ -42,7 +42,7 @@ def show_changes(version: str, renames_checked: bool) -> None:
             "\n".join(["nothing was trained. Mend these, and run this again:", *lines])
         )
     if not failing:
-        click.echo("All code that the savings rely on is that of a trained release.")
+        click.echo("All code that the optimizations rely on is that of a validated release.")
 
 
 def raise_caps(version: str) -> bool:

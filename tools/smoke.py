@@ -14,7 +14,7 @@ import click
 from packaging.utils import canonicalize_name
 
 from regraft.core import caps
-from regraft.upstream.bodies.installed import TRUST
+from regraft.upstream.sources.installed import TRUST
 from tools import ROOT, results
 from tools.environments import Environment
 from tools.locks import TORCH, lock_file, locked_releases, resolve
@@ -32,7 +32,7 @@ _TIME_LIMIT = 3600  # seconds; a deadlock must end
 class Plan:
     suites: tuple[str, ...]
     folder: Path | None  # where to record the results
-    companions: tuple[str, ...] = ()
+    dependencies: tuple[str, ...] = ()
     newest: bool = False
     tests: tuple[str, ...] = ()
     cases: int = CASES
@@ -60,12 +60,12 @@ def run_release(release: str, plan: Plan) -> bool:
 
 
 def _name_and_lock(release: str, plan: Plan) -> tuple[str, str]:
-    lock, asked = lock_file(release).read_text(), _pinned("\n".join(plan.companions))
+    lock, asked = lock_file(release).read_text(), _pinned("\n".join(plan.dependencies))
     if plan.newest:
         ranges = [f"{package}{caps.supported()[package]}" for package in _MOVING if package not in asked]
-        lock = resolve(release, also=[*ranges, *plan.companions])
+        lock = resolve(release, also=[*ranges, *plan.dependencies])
     elif asked:
-        lock = resolve(release, also=plan.companions, prefer=lock)
+        lock = resolve(release, also=plan.dependencies, prefer=lock)
     named = dict.fromkeys([*(_MOVING if plan.newest else ()), *asked])
     return "+".join([f"trl-{release}", *(f"{name}-{_pinned(lock)[name]}" for name in named)]), lock
 
@@ -93,7 +93,7 @@ def _run_suite(
             done = subprocess.run(
                 command,
                 cwd=ROOT,
-                env=environment.variables | {TRUST: "1"},  # or a new release would train with no saving
+                env=environment.variables | {TRUST: "1"},  # or a new release would train with no optimization
                 capture_output=True,
                 text=True,
                 timeout=_TIME_LIMIT,
@@ -122,16 +122,16 @@ def _expand(words: tuple[str, ...]) -> list[str]:
 def _check_pins(_: object, __: object, pins: tuple[str, ...]) -> tuple[str, ...]:
     for pin in pins:
         if not re.fullmatch(r"[\w.-]+==[\w.+!]+", pin) or pin.startswith("trl=="):
-            raise click.BadParameter(f"expected a companion of TRL as NAME==VERSION, found {pin!r}")
+            raise click.BadParameter(f"expected a dependency of TRL as NAME==VERSION, found {pin!r}")
     return pins
 
 
 @click.command(epilog=f"Every lock has {TORCH}.")
 @click.argument("releases", nargs=-1)
 @click.option(
-    "--with", "companions", multiple=True, callback=_check_pins, help="NAME==VERSION to use instead."
+    "--with", "dependencies", multiple=True, callback=_check_pins, help="NAME==VERSION to use instead."
 )
-@click.option("--newest", is_flag=True, help="Use the newest companions under the caps, not the lock's.")
+@click.option("--newest", is_flag=True, help="Use the newest dependencies under the caps, not the lock's.")
 @click.option("--suite", "suites", multiple=True, type=click.Choice(list(SUITES)), default=["release"])
 @click.option(
     "--tests", multiple=True, type=click.Path(exists=True), help="Run these with the release suite."
@@ -143,7 +143,7 @@ def _check_pins(_: object, __: object, pins: tuple[str, ...]) -> tuple[str, ...]
 @click.option("--jobs", type=click.IntRange(1), default=min(4, os.cpu_count() or 1), help="Releases at once.")
 def main(
     releases: tuple[str, ...],
-    companions: tuple[str, ...],
+    dependencies: tuple[str, ...],
     newest: bool,
     suites: tuple[str, ...],
     tests: tuple[str, ...],
@@ -157,7 +157,7 @@ def main(
     if tests and "release" not in suites:
         raise click.UsageError("--tests run with the release suite: add --suite release")
     chosen = _expand(releases)
-    plan = Plan(() if install_only else suites, folder, companions, newest, tests, cases, seed)
+    plan = Plan(() if install_only else suites, folder, dependencies, newest, tests, cases, seed)
     with ThreadPoolExecutor(jobs) as pool:
         outcomes = list(pool.map(lambda release: run_release(release, plan), chosen))
     failed = [release for release, passed in zip(chosen, outcomes, strict=True) if not passed]

@@ -10,10 +10,10 @@ from typing import Any
 import click
 
 from regraft.trainers import TRAINERS
-from regraft.upstream.bodies import trained
+from regraft.upstream.sources import validated
 from regraft_compat.errors import Unavailable
 from tools import ROOT, results
-from tools.bodies import trained_digests
+from tools.sources import validated_digests
 
 Case = dict[str, Any]
 
@@ -30,7 +30,9 @@ def releases() -> str:
         (others if "+" in name else locked).append(row)
     titles = (spec.title for spec in TRAINERS.values())
     header = ["TRL", *results.STACK[1:], *titles, "Update error", "Commit"]
-    tables = _sections({"With the companions of its day": locked, "With other companions": others}, header)
+    tables = _sections(
+        {"With the dependencies of its day": locked, "With other dependencies": others}, header
+    )
     return "\n".join([tables, *_random_combinations()])
 
 
@@ -60,8 +62,8 @@ def _commit(result: results.Result) -> str:
 
 def _release_cell(result: results.Result, trainer: str) -> str:
     cases = [case for case in result["cases"] if case["trainer"] == trainer]
-    savings = [f", {case['tokens'][0] / case['tokens'][1]:.1f}x" for case in cases if "tokens" in case]
-    return _cell(cases) + "".join(savings)
+    ratios = [f", {case['tokens'][0] / case['tokens'][1]:.1f}x" for case in cases if "tokens" in case]
+    return _cell(cases) + "".join(ratios)
 
 
 def families() -> str:
@@ -149,7 +151,7 @@ def _page(table: Callable[[], str]) -> tuple[Path, str]:
 def update(check: bool = False) -> bool:
     """Whether anything was out of date."""
     try:
-        texts = dict(map(_page, (releases, families, options))) | {trained.FILE: trained_digests()}
+        texts = dict(map(_page, (releases, families, options))) | {validated.FILE: validated_digests()}
     except Unavailable as error:
         raise click.ClickException(str(error)) from error
     outdated = [path for path, text in texts.items() if path.read_text("utf-8") != text]
@@ -163,7 +165,7 @@ def update(check: bool = False) -> bool:
 @click.command()
 @click.option("--check", is_flag=True, help="Write nothing; fail if a file is out of date.")
 def main(check: bool) -> None:
-    """Write the tables of releases, families and options, and the digests of the trained releases."""
+    """Write the tables of releases, families and options, and the digests of the validated releases."""
     sys.exit(update(check) and check)
 
 

@@ -1,4 +1,4 @@
-# For a project that depends on TRL or its companions: copy this to .github/workflows/, and replace
+# For a project that depends on TRL or its dependencies: copy this to .github/workflows/, and replace
 # OWNER/regraft@REF with the repository and the tag or commit that you take regraft from.
 name: upstream
 

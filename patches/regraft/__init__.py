@@ -30,7 +30,7 @@ if TYPE_CHECKING:  # a type checker cannot read TRAINERS; a test keeps the two i
     from trl import SFTConfig as SFTConfig
     from trl import SFTTrainer as SFTTrainer
 
-    from regraft.features.controls.config import GRPOConfig as GRPOConfig
+    from regraft.controls.config import GRPOConfig as GRPOConfig
 
 _CLASSES = {name: spec for spec in TRAINERS.values() for name in (spec.config_class, spec.trainer_class)}
 
@@ -44,10 +44,10 @@ def __getattr__(name: str) -> Any:
     spec = _CLASSES.get(name)
     if spec is None:
         return _stock(name)
-    if "trl" in patching.installed_versions() and not releases.has(spec.window):
+    if "trl" in patching.installed_versions() and not releases.has(spec.version_range):
         return _stock(name)
     patching.apply(declared for declared in patching.PATCHES if spec.name in declared.trainers)
-    home = "regraft.features.controls.config" if name == "GRPOConfig" else "trl"
+    home = "regraft.controls.config" if name == "GRPOConfig" else "trl"
     return getattr(importlib.import_module(home), name)
 
 

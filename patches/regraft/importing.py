@@ -37,10 +37,10 @@ def _patching() -> Iterator[None]:
 def _repairing(module: str) -> Iterator[None]:
     needed = patching.repairs_for(module)
     rules = (rule for repair in needed for rule in repair.rules_for(patching.installed_versions()))
-    with contextlib.ExitStack() as loans:
+    with contextlib.ExitStack() as placeholders:
         for rule in rules:
             if rule.obsoletes:
-                loans.enter_context(_placeholder(rule.obsoletes))
+                placeholders.enter_context(_placeholder(rule.obsoletes))
         yield
     if needed:
         patching.apply(needed)

@@ -23,6 +23,7 @@ from regraft.features.summary import ledger
 from regraft.rewriting import Patch, RuleMiss
 from regraft.rewriting.installing import Installer
 from regraft.trainers import TRAINERS
+from regraft.upstream import mismatch
 
 PATCHES = (*features.PATCHES, *(declared for spec in TRAINERS.values() for declared in spec.patches))
 
@@ -142,14 +143,20 @@ def apply(patches: Iterable[Patch]) -> None:
             f"regraft's trainers need {', '.join(missing)}, which this environment lacks. "
             'Install regraft with its "train" extra: in a checkout, pip install ".[train]"'
         )
+    applied: list[str] = []
+    refused: dict[str, list[str]] = {}
     for declared in patches:
         if is_applied(declared.name) or declared.name in _in_progress:
             continue
         _in_progress.add(declared.name)
         try:
-            _apply_one(declared, versions)
+            if package := _apply_one(declared, versions):
+                refused.setdefault(package, []).append(declared.name)
+            elif is_applied(declared.name):
+                applied.append(declared.name)
         finally:
             _in_progress.remove(declared.name)
+    _announce(applied, refused, versions["trl"])
 
 
 def installed_versions() -> dict[str, str]:
@@ -183,7 +190,7 @@ def _reason_to_skip(declared: Patch, versions: dict[str, str]) -> tuple[State, s
     if declared.name in _disabled():
         return "disabled", "by REGRAFT_DISABLE"
     if not declared.rules_for(versions):
-        return "not needed", f"no rule is for trl {versions['trl']}"
+        return "not needed", f"nothing to patch in trl {versions['trl']}"
     if declared.needed_with:
         cause = Requirement(declared.needed_with)
         if cause.name not in versions or not caps.within(versions[cause.name], cause.specifier):
@@ -191,25 +198,43 @@ def _reason_to_skip(declared: Patch, versions: dict[str, str]) -> tuple[State, s
     return None
 
 
-def _apply_one(declared: Patch, versions: dict[str, str]) -> None:
+def _apply_one(declared: Patch, versions: dict[str, str]) -> str | None:
+    """Record the patch's outcome. If it is refused, return the package whose code it does not fit."""
     if skipped := _reason_to_skip(declared, versions):
         outcomes[declared.name] = skipped
-        return
-    if refusal := _obstacle(declared) or _install(declared, versions):
-        outcomes[declared.name] = ("refused", refusal)
-        way_out = "`regraft doctor` names any installed version that regraft does not support"
-        notices.fallback(declared.name, f"refused, so stock code runs: {refusal}\n{way_out}")
-        return
-    outcomes[declared.name] = ("applied", "")
+        return None
+    if obstacle := _obstacle(declared):
+        outcomes[declared.name] = ("refused", obstacle)
+        return "trl"
+    try:
+        installer.install(declared.rules_for(versions), versions)
+    except RuleMiss as miss:
+        outcomes[declared.name] = ("refused", str(miss))
+        return miss.rule.package
+    outcomes[declared.name] = ("applied", _outside_range(versions["trl"]))
     if declared.name in TRAINERS and is_applied("guards-options"):
         _hooks.guards.explain_keywords(TRAINERS[declared.name])  # a generated `__init__` has no source
-    if not caps.within(versions["trl"], caps.supported()["trl"]):
-        side = (
-            "above regraft's cap" if caps.above_cap("trl", versions["trl"]) else "older than regraft supports"
-        )
-        untrained = f"trl {versions['trl']} is {side}: its anchors match, but it was never trained"
-        outcomes[declared.name] = ("applied", untrained)
-        notices.warn("trl", f"{untrained}. For a trained release, install 'trl{caps.supported()['trl']}'")
+    return None
+
+
+def _outside_range(version: str) -> str:
+    if caps.within(version, caps.supported()["trl"]):
+        return ""
+    side = "above regraft's cap" if caps.above_cap("trl", version) else "older than regraft supports"
+    return f"trl {version} is {side}: the patches fit it, but no training run has validated them on it"
+
+
+def _announce(applied: list[str], refused: dict[str, list[str]], version: str) -> None:
+    """Give one message for each package that differs. `refused` has the patches by that package."""
+    outside, off = _outside_range(version) if applied else "", []
+    if outside or "trl" in refused:  # so that the trainers need no second message for the same cause
+        specs = [spec for spec in TRAINERS.values() if any(patch.name in applied for patch in spec.patches)]
+        off = [name for spec in specs for name in spec.unvalidated_optimizations()]
+    if outside:
+        tell = notices.note if off or "trl" in refused else notices.warn
+        tell("trl", f"{outside}. For a validated release, install 'trl{caps.supported()['trl']}'")
+    for package in dict.fromkeys(("trl", *refused)):
+        mismatch.announce(package, refused.get(package, ()), off if package == "trl" else ())
 
 
 def _obstacle(declared: Patch) -> str | None:
@@ -217,15 +242,6 @@ def _obstacle(declared: Patch) -> str | None:
     if len(declared.trainers) != 1 or declared in repairs.PATCHES:
         return None
     return TRAINERS[declared.trainers[0]].obstacle(declared)
-
-
-def _install(declared: Patch, versions: dict[str, str]) -> str | None:
-    """Why a rule does not fit, if one does not."""
-    try:
-        installer.install(declared.rules_for(versions), versions)
-    except RuleMiss as miss:
-        return str(miss)
-    return None
 
 
 def _disabled() -> set[str]:

@@ -6,8 +6,9 @@ import pytest
 from packaging.version import Version
 
 from compat import upstream
+from regraft.core.files import shipped_matrix
 from regraft_compat.checks import training
-from regraft_compat.project.config import for_checking, shipped_matrix
+from regraft_compat.project.config import for_checking
 
 PYPROJECT = """\ufeff[project]
 name = "app"

@@ -92,9 +92,14 @@ def test_a_withheld_index_is_not_replaced_by_another(project, heard, monkeypatch
         "'http://theirs.invalid\\@HOST/${TOKEN}'",
         "${OWN}@theirs.invalid/${TOKEN}",
         "http://${TOKEN}.theirs.invalid/simple",
+        "'h\tttp://theirs.invalid/${TOKEN}'",
+        "'\x01http://theirs.invalid/${TOKEN}'",
+        "${ANY_URL}/${TOKEN}",
+        "${ANY_URL}.theirs.invalid/simple",
     ],
 )
 def test_a_url_cannot_pass_for_the_users_own(project, index, heard, monkeypatch, url):
+    monkeypatch.setenv("ANY_URL", "http://forge.invalid")
     monkeypatch.setenv("OWN", own := index.url.removesuffix("/simple"))
     project.write(
         {"requirements.txt": f"--extra-index-url {url.replace('http://HOST', own).replace('HOST', own[7:])}"}
@@ -102,9 +107,9 @@ def test_a_url_cannot_pass_for_the_users_own(project, index, heard, monkeypatch,
     assert "would send" in project.run("scan", ".").stderr and not heard
 
 
-@pytest.mark.parametrize("line", ["-i ${OWN}/${TOKEN}", "-i URL/${TOKEN}"])
+@pytest.mark.parametrize("line", ["-i ${OWN}", "-i URL/${TOKEN}"])
 def test_a_host_that_the_user_names_gets_variables(project, index, heard, monkeypatch, line):
-    monkeypatch.setenv("OWN", f"{THEIRS}/simple")
+    monkeypatch.setenv("OWN", f"{THEIRS}/simple/{SECRET}")
     monkeypatch.setenv("PIN", "1.0")
     project.write({"requirements.txt": line.replace("URL", index.url) + "\nlib==${PIN}"})
     outcome = project.run("scan", ".")

@@ -84,7 +84,7 @@ def test_an_optimization_applies_where_its_patch_has_rules(catalog):
     spec = TRAINERS["dpo"]
     [patch] = spec.patches
     late = replace(spec, patches=(replace(patch, rules=patch.rules_for({"trl": "1.20.0"})),))
-    assert optimizations_in(late, catalog.find("trl", "1.20.0")) == list(spec.savings)
+    assert optimizations_in(late, catalog.find("trl", "1.20.0")) == list(spec.optimizations)
     assert optimizations_in(late, catalog.find("trl", "0.18.2")) == []
 
 

@@ -30,7 +30,7 @@ from regraft_compat import versions
     ],
 )
 def test_a_build_counts_as_its_release_and_a_post_release_as_a_later_one(version, specifier, inside):
-    rule = Rule(name="rule", target="lib.f", window=specifier, anchor="a", replacement="b", why="")
+    rule = Rule(name="rule", target="lib.f", version_range=specifier, anchor="a", replacement="b", why="")
     assert caps.within(version, specifier) is inside
     assert caps.within(version, SpecifierSet(specifier)) is inside
     assert rule.covers(version) is inside

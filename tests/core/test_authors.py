@@ -21,7 +21,7 @@ def mine(module, inputs):
     ],
 )
 def test_a_decorator_of_torchs_leaves_code_its_authors(decorate):
-    assert authors.is_a_librarys(decorate(get_activation))
+    assert authors.is_library_code(decorate(get_activation))
     assert authors.is_users(decorate(mine)) and authors.name(decorate(mine)).endswith("test_authors.mine")
 
 

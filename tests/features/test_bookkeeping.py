@@ -5,7 +5,7 @@ from importlib import import_module
 import pytest
 
 from regraft.features.bookkeeping import never_fatal, refusal
-from regraft.tools.trials import Case, differences, train
+from regraft.trials import Case, differences, train
 
 
 def fail(*_, **__):

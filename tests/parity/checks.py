@@ -10,7 +10,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from regraft import trainers
-from regraft.tools.trials import differences, train, update_error
+from regraft.trials import differences, train, update_error
 from regraft.upstream import releases
 
 TIERS = ("packed", "rows", "stock")
@@ -18,7 +18,7 @@ TRL = Version(metadata.version("trl"))
 TRANSFORMERS = Version(metadata.version("transformers"))
 
 # Those that this release has rules for.
-TRAINERS = {name: spec for name, spec in trainers.TRAINERS.items() if releases.has(spec.window)}
+TRAINERS = {name: spec for name, spec in trainers.TRAINERS.items() if releases.has(spec.version_range)}
 
 
 def each_trainer(*, nightly=(), without=()):
@@ -37,10 +37,14 @@ def tier(run):
 
 
 def tier_on(release, expected):
-    """`expected` is a tier, or a tier for each window of TRL's releases."""
+    """`expected` is a tier, or a tier for each version range of TRL's releases."""
     if isinstance(expected, str):
         return expected
-    [found] = (name for window, name in expected.items() if SpecifierSet(window).contains(release, True))
+    [found] = (
+        name
+        for version_range, name in expected.items()
+        if SpecifierSet(version_range).contains(release, True)
+    )
     return found
 
 

@@ -7,9 +7,9 @@ from transformers import CONFIG_MAPPING
 from parity.checks import TRL, tier_on
 from parity.families import FAMILIES, IMAGES, PROMPT_TUNING
 from parity.test_options import variants
-from regraft.tools.trials import Case
-from regraft.tools.trials.data import hash_reward, make_rows
 from regraft.trainers import TRAINERS
+from regraft.trials import Case
+from regraft.trials.data import hash_reward, make_rows
 
 PATCHED = [
     patch.name

@@ -1,8 +1,8 @@
 """Data and models for the trainers' cases that random prompts and one policy do not cover."""
 
-from regraft.tools.trials import Case
-from regraft.tools.trials.data import make_rows, make_tokenizer
-from regraft.tools.trials.models import load_model
+from regraft.trials import Case
+from regraft.trials.data import make_rows, make_tokenizer
+from regraft.trials.models import load_model
 
 SYSTEM = {"role": "system", "content": " ".join(f"t{number}" for number in range(20, 36))}
 

@@ -1,9 +1,12 @@
 """Run under torchrun: train each scenario stock and patched, and write what each rank saw.
 
-torchrun --nproc-per-node 2 -m parity.ranks LAUNCH FOLDER SCENARIO...
+torchrun --nproc-per-node 2 -m parity.ranks FOLDER LAUNCH:SCENARIO...
+
+Scenarios under FSDP may follow those under DDP. DeepSpeed needs processes of its own.
 """
 
 import importlib
+import itertools
 import json
 import os
 import sys
@@ -19,10 +22,10 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from parity.checks import TRAINERS, tier
 from parity.families import DELTA_NET
 from parity.vision import with_images
-from regraft.tools.trials import Case, build, differences, measure
-from regraft.tools.trials.data import EOS
-from regraft.tools.trials.models import model_folder
-from regraft.tools.trials.training import trained_weights
+from regraft.trials import Case, build, differences, measure
+from regraft.trials.data import EOS
+from regraft.trials.models import model_folder
+from regraft.trials.training import trained_weights
 
 RANK = int(os.environ.get("RANK", 0))
 WRAPPERS = {"ddp": "DistributedDataParallel", "fsdp2": "FSDPModule", "zero2": "DeepSpeedEngine"}
@@ -164,17 +167,19 @@ def run_scenario(name, launch, folder):
     }
 
 
-def main(launch, folder, *names):
-    if launch == "fsdp2":
-        allow_fsdp_on_a_cpu()
-    for name in names:  # now, because once the ranks have met, only the first one saves a model
+def main(folder, *jobs):
+    pairs = [job.split(":") for job in jobs]
+    for _, name in pairs:  # now, because once the ranks have met, only the first one saves a model
         case = SCENARIOS[name][0]
         model_folder(case), model_folder(case.but(seed=case.seed + 1))
-    if launch.startswith("zero"):
+    if pairs[0][0].startswith("zero"):
         importlib.import_module("deepspeed").init_distributed("gloo")  # accelerate does not, on a CPU
-    for name in names:
-        outcome = run_scenario(name, launch, Path(folder))
-        Path(folder, f"{name}-{RANK}.json").write_text(json.dumps(outcome))
+    for launch, group in itertools.groupby(pairs, key=lambda pair: pair[0]):
+        if launch == "fsdp2":
+            allow_fsdp_on_a_cpu()
+        for _, name in group:
+            outcome = run_scenario(name, launch, Path(folder))
+            Path(folder, f"{launch}-{name}-{RANK}.json").write_text(json.dumps(outcome))
     dist.barrier()
     dist.destroy_process_group()
 

@@ -11,10 +11,10 @@ from transformers import TrainerCallback
 
 import regraft
 from parity.checks import each_trainer, tier
-from regraft.tools.trials import Case, build, measure, train
-from regraft.tools.trials.comparing import TOLERANCE
-from regraft.tools.trials.models import load_model
-from regraft.tools.trials.training import trained_weights
+from regraft.trials import Case, build, measure, train
+from regraft.trials.comparing import TOLERANCE
+from regraft.trials.models import load_model
+from regraft.trials.training import trained_weights
 
 SAVING = {
     "save_strategy": "steps",

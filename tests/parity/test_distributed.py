@@ -1,3 +1,4 @@
+import functools
 import json
 import re
 
@@ -6,23 +7,40 @@ import pytest
 from launching import torchrun
 from parity.ranks import SCENARIOS
 
-LAUNCHES = ["ddp", "fsdp2", "zero2", "zero3"]  # the last two only where DeepSpeed is installed
+# The launches of each group share their processes, since starting the ranks takes longer than training does.
+GROUPS = [("ddp", "fsdp2"), ("zero2",), ("zero3",)]
+# In the default test run; the rest are slow. ZeRO's all run where DeepSpeed is installed.
+QUICK = {"ddp": {"small-batches", "other-tier", "kto-lora"}, "fsdp2": {"grpo-lora", "dpo-full"}}
 
 
-@pytest.fixture(scope="module", params=LAUNCHES)
+def cases():
+    for launch in sum(GROUPS, ()):
+        for scenario in SCENARIOS:
+            marks = () if scenario in QUICK.get(launch, SCENARIOS) else pytest.mark.slow
+            yield pytest.param(launch, scenario, marks=marks)
+
+
+@pytest.fixture(scope="module")
 def launched(request, tmp_path_factory):
-    """One launch for all scenarios, since starting the ranks takes longer than training does."""
-    if request.param.startswith("zero"):
+    """A function that trains a group's selected cases, once."""
+    selected = [item.callspec.params for item in request.session.items if item.path == request.path]
+
+    @functools.cache
+    def run(group):
+        folder = tmp_path_factory.mktemp(group[0])
+        jobs = ["{launch}:{scenario}".format(**case) for case in selected if case["launch"] in group]
+        return folder, torchrun("-m", "parity.ranks", folder, *jobs)
+
+    return run
+
+
+@pytest.mark.parametrize(("launch", "scenario"), list(cases()))
+def test_two_ranks_make_stocks_update(launch, scenario, launched):
+    if launch.startswith("zero"):
         pytest.importorskip("deepspeed")
-    folder = tmp_path_factory.mktemp(request.param)
-    return folder, torchrun("-m", "parity.ranks", request.param, folder, *SCENARIOS)
-
-
-@pytest.mark.parametrize("scenario", SCENARIOS)
-def test_two_ranks_make_stocks_update(launched, scenario):
-    folder, job = launched
+    folder, job = launched(next(group for group in GROUPS if launch in group))
     for rank in (0, 1):
-        outcome = folder / f"{scenario}-{rank}.json"
+        outcome = folder / f"{launch}-{scenario}-{rank}.json"
         assert outcome.exists(), "\n".join(re.findall(r"^\[rank.*", job.stdout, re.M)[-40:]) or job.stdout
         assert json.loads(outcome.read_text()) == {
             "ranks": 2,

@@ -5,7 +5,7 @@ from transformers import CONFIG_MAPPING
 from parity.checks import TRAINERS, same_run_or_refusal
 from parity.families import FAMILIES, IMAGES, PROMPT_TUNING
 from parity.vision import with_images
-from regraft.tools.trials import Case
+from regraft.trials import Case
 
 
 def cases():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import regraft
-from regraft.tools.trials import Case, build, measure
+from regraft.trials import Case, build, measure
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU takes other branches")
 

@@ -8,9 +8,9 @@ import trl
 
 from parity.checks import TRL, each_trainer, every_trainer, same_run, same_run_or_refusal
 from parity.vision import with_images
-from regraft.tools.trials import Case, Run, build, differences, measure, train, update_error
-from regraft.tools.trials.data import make_dataset, make_rows, make_tokenizer
-from regraft.tools.trials.models import load_model
+from regraft.trials import Case, Run, build, differences, measure, train, update_error
+from regraft.trials.data import make_dataset, make_rows, make_tokenizer
+from regraft.trials.models import load_model
 
 
 def matters(stock, without):

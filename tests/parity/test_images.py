@@ -4,14 +4,14 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from regraft.tools.bench.pictures import with_pictures
 from transformers import TrainerCallback
 
 from parity.checks import held_to, same_run
 from parity.vision import with_images
-from regraft.engine.probe import media
-from regraft.tools.bench.pictures import with_pictures
-from regraft.tools.trials import Case, build, differences, measure, train
+from regraft.engine.probe import images as image_probe
 from regraft.trainers.online import images
+from regraft.trials import Case, build, differences, measure, train
 from regraft.upstream import releases
 
 slow = pytest.mark.slow
@@ -24,7 +24,7 @@ SMALL = {"batch": 2, "accumulation": 4, "prompt": (20, 24), "completion": (1, 4)
 def towers_batches(monkeypatch, model_type):
     """Fills with each call's pictures, apart from the probe's."""
     kind = transformers.MODEL_MAPPING[transformers.CONFIG_MAPPING[model_type]]
-    encode, search, seen = kind.get_image_features, media._searched, []
+    encode, search, seen = kind.get_image_features, image_probe._search, []
 
     def get_image_features(self, pixel_values, *args, **kwargs):
         grids = args[0] if args else kwargs.get("image_grid_thw")
@@ -38,7 +38,7 @@ def towers_batches(monkeypatch, model_type):
         return plan
 
     monkeypatch.setattr(kind, "get_image_features", get_image_features)
-    monkeypatch.setattr(media, "_searched", searched)
+    monkeypatch.setattr(image_probe, "_search", searched)
     return seen
 
 

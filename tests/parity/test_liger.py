@@ -7,7 +7,7 @@ from packaging.version import Version
 
 from parity.checks import TRL, each_trainer, same_run
 from parity.options import VARIANTS
-from regraft.tools.trials import Case
+from regraft.trials import Case
 
 pytest.importorskip("liger_kernel")
 

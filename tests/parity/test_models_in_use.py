@@ -12,13 +12,13 @@ from transformers import CONFIG_MAPPING
 import tiny
 from parity.checks import same_run
 from parity.families import GEMMA_4, GEMMA_EXPERTS, MIXED_LAYERS, SHARED_KV
-from regraft.engine import adapters
-from regraft.engine.devices import recording
-from regraft.engine.head.softmax import Request
+from regraft.engine.graphs import replay
+from regraft.engine.kernels.logprobs import Request
+from regraft.engine.model import adapters
 from regraft.engine.probe import planner
-from regraft.engine.scoring import costs, scorer
-from regraft.tools.trials import Case, train
-from regraft.tools.trials.models import load_model
+from regraft.engine.scoring import cost_model, scorer
+from regraft.trials import Case, train
+from regraft.trials.models import load_model
 
 WHERE = {"task_type": "CAUSAL_LM", "target_modules": ["q_proj", "v_proj", "down_proj"]}
 MIXES, DRAWS = "mixes the tokens", "draws random numbers or reads the whole batch"
@@ -58,6 +58,12 @@ def test_an_adapter_that_reads_the_batch_or_draws_is_found_without_a_trace(name)
     assert all(torch.equal(x, before[key]) for key, x in model.state_dict().items())
 
 
+def test_such_an_adapter_is_found_before_it_is_switched_on():
+    model = peft.get_peft_model(tiny.model(), peft.LoraConfig(**WHERE))
+    model.add_adapter("later", ADAPTERS["MonteCLoRA"][0]())
+    assert DRAWS in adapters.obstacle(model)
+
+
 @pytest.mark.parametrize(("name", "trainer"), [("Lily", "grpo"), ("PVeRA", "dpo")])
 def test_such_an_adapter_gets_stocks_update(name, trainer):
     same_run(Case(trainer, arguments={"peft_config": ADAPTERS[name][0]()}, steps=3), expected="stock")
@@ -72,6 +78,7 @@ def test_the_window_is_the_masks_also_when_it_changes_after_the_probe(kind):
         assert_packed_as_its_own(model)
 
 
+@pytest.mark.sampled(most=1)
 @needs("gemma4_text")
 @pytest.mark.parametrize("more", [SHARED_KV, GEMMA_EXPERTS], ids=["shared KV", "experts"])
 def test_gemma_4_is_packed_and_replayed(more, monkeypatch):
@@ -82,7 +89,7 @@ def test_gemma_4_is_packed_and_replayed(more, monkeypatch):
 
 
 def test_a_failing_estimate_leaves_the_run_to_stock(monkeypatch):
-    monkeypatch.setattr(costs, "widths", lambda config: 1 / 0)
+    monkeypatch.setattr(cost_model, "widths", lambda config: 1 / 0)
     _, patched = same_run(Case("dpo", steps=1), expected="stock")
     assert any("ZeroDivisionError" in note for note in patched.report["dpo"].notes)
 
@@ -132,6 +139,6 @@ def test_decoding_stays_replayed_under_inference_mode(monkeypatch):
     monkeypatch.setenv("REGRAFT_AS_GPU", "1")
     with torch.inference_mode():
         table = torch.arange(6.0).view(2, 3)
-        replayed, _ = recording.record(lambda: table.T.reshape(6).to(torch.float64), tiny.CPU)
+        replayed, _ = replay.capture(lambda: table.T.reshape(6).to(torch.float64), tiny.CPU)
         table += 1
     assert replayed.replay().tolist() == [1, 4, 2, 5, 3, 6]

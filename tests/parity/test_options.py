@@ -7,8 +7,8 @@ import trl
 
 from parity.checks import TRAINERS, every_trainer, same_run_or_refusal
 from parity.options import LOSS_TIERS, OFF_POLICY, VARIANTS, Variant, loss_types, reason_not_tried
-from regraft.tools.trials import Case
-from regraft.tools.trials.data import hash_reward
+from regraft.trials import Case
+from regraft.trials.data import hash_reward
 
 # In the default test run; the rest are slow.
 QUICK = {

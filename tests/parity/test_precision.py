@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from parity.checks import each_trainer, tier
-from regraft.tools.trials import Case, build, measure, update_error
-from regraft.tools.trials.data import EOS
+from regraft.trials import Case, build, measure, update_error
+from regraft.trials.data import EOS
 
 
 def fixed_completions(trainer):

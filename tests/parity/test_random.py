@@ -10,8 +10,8 @@ import pytest
 
 from parity.checks import TRL, first_line, tier
 from parity.drawing import PATCHED, draw_case
-from regraft.tools.trials import differences, train, train_both, update_error
-from regraft.tools.trials.comparing import TOLERANCE
+from regraft.trials import differences, train, train_both, update_error
+from regraft.trials.comparing import TOLERANCE
 
 ATTEMPTS = 10
 

@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from parity.checks import TRAINERS, TRL, each_trainer, every_trainer, same_run
 from parity.pipeline import under_one_system_prompt, with_reward_model
-from regraft.tools.trials import Case
+from regraft.trials import Case
 
 
 def checkpointing(reentrant):
@@ -66,7 +66,7 @@ def test_patched_needs_no_triton(row):
     row.update(trainer="all", name="without triton")
     script = (
         "import sys; sys.modules['triton'] = None\n"
-        "from regraft.tools.trials import Case, train\n"
+        "from regraft.trials import Case, train\n"
         f"for name in {list(TRAINERS)}:\n"
         "    run = train(Case(name), patched=True)\n"
         "    assert run.update.norm() > 0 and run.report[name].counts['packed']\n"

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from parity.checks import TRL, tier, tier_on
-from regraft.tools.trials import Case, build, differences, measure
+from regraft.trials import Case, build, differences, measure
 
 
 def same_run_with(mixin, case, folder, expected="packed"):

@@ -3,7 +3,7 @@
 import pytest
 
 from parity.checks import same_run
-from regraft.tools.trials import Case
+from regraft.trials import Case
 
 
 @pytest.mark.parametrize("precomputed", [False, True])

@@ -1,4 +1,4 @@
-"""What users write around a trainer gives stock's run, and costs only the savings that it could see."""
+"""What users write around a trainer gives stock's run, and costs only the optimizations that it could see."""
 
 import contextlib
 import functools
@@ -16,8 +16,8 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import regraft
 from parity.checks import TRL, tier
-from regraft.tools.trials import Case, build, differences, measure
-from regraft.tools.trials.training import trained_weights
+from regraft.trials import Case, build, differences, measure
+from regraft.trials.training import trained_weights
 
 GRPO = Case("grpo", batch=2, accumulation=4, steps=1, lora=False, prompt=(20, 30), reward_levels=100)
 GRPO = GRPO.with_options(loss_type="dr_grpo")
@@ -50,7 +50,7 @@ def mixing_in(mixin):
     return lambda trainer: setattr(trainer, "__class__", type("Mine", (mixin, type(trainer)), {}))
 
 
-def savings(run):
+def optimizations(run):
     counts = run.report["grpo"].counts
     return {
         "packed": tier(run) == "packed",
@@ -120,7 +120,7 @@ def replace_the_loss(trainer):
 )
 def test_code_that_sees_each_micro_batch_keeps_them_as_trl_made_them(change, named, same_run):
     run = same_run(GRPO, change)
-    assert savings(run) == only_off("shared", "regrouped")
+    assert optimizations(run) == only_off("shared", "regrouped")
     [line] = run.said
     assert named in line and "regrouping" in line and "packing" not in line
 
@@ -132,7 +132,7 @@ def test_a_loader_of_the_users_matters_if_an_epoch_ends_within_a_step(length, of
             batches = list(super().get_train_dataloader())[:length]
             return torch.utils.data.DataLoader(batches, batch_size=None, collate_fn=list)
 
-    assert savings(same_run(GRPO.but(steps=3 if off else 1), mixing_in(Short))) == only_off(*off)
+    assert optimizations(same_run(GRPO.but(steps=3 if off else 1), mixing_in(Short))) == only_off(*off)
 
 
 @pytest.mark.skipif(TRL.release < (0, 27), reason="the mask is newer")
@@ -142,7 +142,7 @@ def test_an_override_of_a_method_that_the_loss_calls(same_run):
             return (advantages >= advantages.mean()).to(mask.dtype)
 
     run = same_run(GRPO.with_options(off_policy_mask_threshold=0.5), mixing_in(Relative))
-    assert not savings(run)["regrouped"] and "get_off_policy_mask" in run.said[0]
+    assert not optimizations(run)["regrouped"] and "get_off_policy_mask" in run.said[0]
 
 
 def by_width(module, _, output):
@@ -326,7 +326,7 @@ def cool_each_call(trainer):
 
 def test_a_wrapper_around_generate_gets_stocks_calls(same_run):
     run = same_run(GRPO.but(steps=2), cool_each_call)
-    assert savings(run) == only_off("decoded") and "cool_each_call.cooling" in run.said[0]
+    assert optimizations(run) == only_off("decoded") and "cool_each_call.cooling" in run.said[0]
 
 
 def test_a_wrapper_around_a_part_of_generate_gets_no_trial(same_run):
@@ -342,7 +342,7 @@ def test_a_wrapper_around_a_part_of_generate_gets_no_trial(same_run):
 
 def test_a_harmless_wrapper_around_generate_gets_no_trial_prompts(same_run):
     run = same_run(GRPO.but(steps=2), lambda trainer: regraft.harmless(cool_each_call(trainer)))
-    assert savings(run) == only_off() and not run.said
+    assert optimizations(run) == only_off() and not run.said
 
 
 def test_observers_and_what_is_declared_harmless_cost_nothing(same_run):
@@ -384,7 +384,7 @@ def test_observers_and_what_is_declared_harmless_cost_nothing(same_run):
         trainer.model.model.norm.register_forward_hook(regraft.harmless(lambda *_: None))
 
     run = same_run(GRPO, observe)
-    assert savings(run) == only_off() and not run.said
+    assert optimizations(run) == only_off() and not run.said
 
 
 def test_what_cannot_be_declared_harmless_is_refused():

@@ -6,7 +6,7 @@ import transformers
 from PIL import Image
 
 from parity.families import GEMMA_4, SHARED_KV
-from regraft.tools.trials.data import make_rows, make_tokenizer
+from regraft.trials.data import make_rows, make_tokenizer
 
 _SIDE, _PATCH = 8, 4
 _GRIDS = [[8, 16], [16, 8]]

@@ -14,8 +14,8 @@ import regraft
 from regraft import patching
 from regraft.core import caps
 from regraft.patching import PATCHES
-from regraft.tools.trials import Case, build, measure, train
 from regraft.trainers import TRAINERS
+from regraft.trials import Case, build, measure, train
 
 
 def methods():
@@ -104,20 +104,24 @@ def test_a_miss_refuses_its_whole_patch_and_says_so_once(broken_dpo, caplog):
     assert fitting and all(code()[name] is stock[name] for name in fitting)
     assert "rule dpo-missing does not fit trl." in outcome.reason
     assert f"in trl {trl.__version__}" in outcome.reason and "nearest source" in outcome.reason
-    assert caplog.text.count("regraft: dpo: refused, so stock code runs") == 1
+    assert caplog.text.count("stock code runs in place of: the patch dpo.") == 1
+    assert "dpo-missing" not in caplog.text
 
 
 @pytest.mark.parametrize("value", ["1", "true"])
 def test_strict_makes_a_refusal_an_error(broken_dpo, monkeypatch, value):
     monkeypatch.setenv("REGRAFT_STRICT", value)
-    with pytest.raises(regraft.RegraftError, match=r"(?s)dpo-missing.*regraft doctor.*unset it"):
+    with pytest.raises(regraft.RegraftError, match=r"the patch dpo.*regraft doctor.*unset it"):
         from regraft import DPOTrainer  # noqa: F401
 
 
-def test_a_refusal_of_untrained_code_names_the_trl_to_install(monkeypatch):
-    monkeypatch.setattr("regraft.upstream.bodies.untrained", lambda *_: ["compute_loss"])
+def test_a_refusal_of_unvalidated_code_names_the_trl_to_install(monkeypatch, caplog):
+    monkeypatch.setattr("regraft.upstream.sources.unvalidated", lambda *_: ["compute_loss"])
     outcome = regraft.patch()["dpo"]
-    assert outcome.state == "refused" and f"'trl{caps.supported()['trl']}'" in outcome.reason
+    assert outcome.state == "refused" and "compute_loss" in outcome.reason
+    [message] = caplog.messages
+    assert f"'trl{caps.supported()['trl']}'" in message and "compute_loss" not in message
+    assert all(name in message for name in TRAINERS)
 
 
 def test_above_the_cap_patches_apply_with_one_warning(monkeypatch, caplog):

@@ -25,6 +25,11 @@ HARNESS = {
     "cap trained": "cap trl --write",
     "bad usage": "check --config pyproject.toml --against nosuch=1",
 }
+# Each reads what an earlier command recorded, in the stored folder of that name.
+RECORDED = {
+    "baseline": "scan app.py",
+    "runs": "cap steady --write",
+}
 TOOLS = {
     "plan": "plan base --trainer grpo --card h100 --set use_peft=true",
     "plan too big": "plan base --trainer dpo --card 0.001",
@@ -46,6 +51,8 @@ def project_in(folder, stored):
     upstream.publish(index)
     for version in ("1.17.1", "1.20.0"):
         index.publish("trl", version, {"trl/__init__.py": "class GRPOTrainer: ..."})
+    for version in ("1.0", "1.1", "1.2"):
+        index.publish("steady", version, {"steady.py": f"WORKS = {version != '1.2'}"})
     project = Project(folder / "app", folder / "cache", index.url)
     project.index_url = index.url
     for source in (Path(__file__).with_name("project"), stored):

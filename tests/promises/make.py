@@ -14,6 +14,15 @@ import regraft
 from promises import commands, surface, training
 from regraft.trials import build, measure
 
+PROJECT = """[project]
+name = "app"
+dependencies = ["{name}>=1.0,<={cap}"]
+
+[tool.regraft]
+packages.{name} = {{}}
+training = "training"
+"""
+
 
 def write(path, value):
     path.write_text(json.dumps(value, indent=0) + "\n")
@@ -37,8 +46,31 @@ def store_training(release):
         (release / "config.pickle").write_bytes(pickle.dumps(config))
 
 
+def store_recorded(release):
+    """A baseline of `scan` and the results of `cap --run`, and the answers of the commands that read them."""
+    baseline, runs, answers = release / "baseline", release / "runs", {}
+    baseline.mkdir()
+    (baseline / "pyproject.toml").write_text(PROJECT.format(name="lib", cap="2.0"))
+    with tempfile.TemporaryDirectory() as folder, commands.project_in(Path(folder), baseline) as project:
+        project.spawn(*commands.RECORDED["baseline"].split(), "--write-baseline")
+        shutil.copy("regraft-baseline.json", baseline)
+    runs.mkdir()
+    (runs / "app.py").write_text("import steady\n\nassert steady.WORKS\n")
+    (runs / "pyproject.toml").write_text(PROJECT.format(name="steady", cap="1.0"))
+    with tempfile.TemporaryDirectory() as folder, commands.project_in(Path(folder), runs) as project:
+        project.spawn("cap", "steady", "--run", "python app.py")
+        shutil.copytree("training", runs / "training")
+    for name, line in commands.RECORDED.items():
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            commands.project_in(Path(folder), release / name) as project,
+        ):
+            answers[name] = commands.ask_harness(project, line)
+    return answers
+
+
 def store_answers(release):
-    stored, answers = release / "project", {}
+    stored, answers = release / "project", store_recorded(release)
     (stored / "training").mkdir(parents=True)
     shutil.copy(Path(regraft.__file__).parents[2] / "matrix/training/trl-1.20.0.json", stored / "training")
     with tempfile.TemporaryDirectory() as folder, commands.project_in(Path(folder), stored) as project:

@@ -16,6 +16,12 @@ from regraft_compat import pytest_plugin
 from regraft_compat.cli import main
 
 DOCUMENTED = ("regraft", "regraft.trials")
+# Names and counts that a release had. Each has an upgrade step in CHANGELOG.md.
+WITHDRAWN = {
+    "patch walks",
+    "walks: parts that trained already",
+    "reference-switch: checkpointing switched from memory",
+}
 
 
 def describe():

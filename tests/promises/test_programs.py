@@ -24,7 +24,9 @@ def project(release, tmp_path):
 
 
 def gone(release):
-    return sorted(set((release / "surface.txt").read_text().splitlines()) - set(surface.describe()))
+    return sorted(
+        set((release / "surface.txt").read_text().splitlines()) - set(surface.describe()) - surface.WITHDRAWN
+    )
 
 
 def test_no_name_flag_or_default_is_gone(release):
@@ -35,6 +37,15 @@ def test_no_name_flag_or_default_is_gone(release):
 def test_the_harness_reads_the_stored_files_and_answers_as_it_did(release, project, name):
     found = commands.ask_harness(project, commands.HARNESS[name])
     assert commands.missing(promised(release, name), found) == []
+
+
+@pytest.mark.parametrize("name", commands.RECORDED)
+def test_a_recorded_result_still_counts(release, name, tmp_path):
+    if not (release / name).is_dir():
+        pytest.skip("this release could not record it")
+    with commands.project_in(tmp_path, release / name) as project:
+        found = commands.ask_harness(project, commands.RECORDED[name])
+    assert "exit 0" in found and commands.missing(promised(release, name), found) == []
 
 
 def test_the_pytest_plugin_gives_the_same_tests(release, project):

@@ -12,7 +12,7 @@ import trl
 from packaging.version import Version
 
 import regraft
-from promises import training
+from promises import surface, training
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def test_training_goes_on_from_the_checkpoint_as_it_did_then(recorded):
     run = training.resume()
     assert run.report["controls"].notes == run.report["guards-checkpoints"].notes == ()
     found = training.outcome(run)
-    assert set(recorded["counts"]) <= set(found["counts"])
+    assert set(recorded["counts"]) - surface.WITHDRAWN <= set(found["counts"])
     if any(
         Version(metadata.version(name)).public != Version(then).public
         for name, then in recorded["versions"].items()

@@ -8,7 +8,7 @@ def source(text, qualname="f"):
 
 
 def rule(anchor, replacement, **fields):
-    defaults = {"name": "discount", "target": "shop.f", "window": ">=1", "why": "A test."}
+    defaults = {"name": "discount", "target": "shop.f", "version_range": ">=1", "why": "A test."}
     return Rule(anchor=anchor, replacement=replacement, **defaults | fields)
 
 

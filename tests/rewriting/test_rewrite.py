@@ -121,5 +121,5 @@ def test_a_miss_survives_the_way_back_from_another_process():
 @pytest.mark.parametrize(
     ("version", "covered"), [("1.9.2", True), ("1.10.0", False), ("1.10.0.dev0", False), ("1.2.0rc1", True)]
 )
-def test_a_development_build_is_in_the_window_of_its_release(version, covered):
-    assert rule("a", "b", window=">=1.2.0,<1.10.0").covers(version) is covered
+def test_a_development_build_is_in_the_version_range_of_its_release(version, covered):
+    assert rule("a", "b", version_range=">=1.2.0,<1.10.0").covers(version) is covered

@@ -1,13 +1,11 @@
 """Every trainer on the simulated device, stock against patched, with the real Triton kernels."""
 
-import dataclasses
-
 import pytest
 from accelerate import dispatch_model
 
 from parity.checks import TRAINERS, same_run
-from regraft.tools.trials import Case, differences, train, update_error
-from regraft.tools.trials.models import load_model
+from regraft.trials import Case, differences, train, update_error
+from regraft.trials.models import load_model
 
 pytest.importorskip("triton")
 
@@ -20,14 +18,6 @@ def small(trainer):
     sizes = {"prompt": (3, 9), "completion": completion, "batch": 2, "generations": 2, "reward_levels": 1000}
     case = Case(trainer, "qwen3", steps=1, accumulation=1, **sizes)
     return case.with_options(generation_kwargs={"min_new_tokens": 24}) if case.spec.samples else case
-
-
-@pytest.fixture
-def references(simulator, monkeypatch):
-    """As `--kernels reference`, without another process."""
-    native = simulator.library.native
-    monkeypatch.setattr(native, "settings", dataclasses.replace(native.settings, kernels="reference"))
-    return simulator.references.TABLE
 
 
 @pytest.fixture(autouse=True)

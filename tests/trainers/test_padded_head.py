@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 from parity.checks import TRAINERS, same_run
-from regraft.tools.trials import Case
+from regraft.trials import Case
 
 pytestmark = pytest.mark.skipif(
     "inkling_text" not in transformers.CONFIG_MAPPING, reason="this transformers has no such model"

@@ -8,9 +8,9 @@ import torch
 import regraft
 from parity.checks import TRAINERS, same_run, tier
 from parity.pipeline import with_reward_model
-from regraft.tools.trials import Case, differences, train, train_both, update_error
-from regraft.tools.trials.data import make_rows
-from regraft.tools.trials.models import load_model
+from regraft.trials import Case, differences, train, train_both, update_error
+from regraft.trials.data import make_rows
+from regraft.trials.models import load_model
 
 needs_rules = pytest.mark.skipif("reward" not in TRAINERS, reason="the trainer is stock on this release")
 
@@ -84,7 +84,7 @@ def test_another_reward_model_is_called_as_it_is_even_in_a_strict_run(kind, monk
     assert differences(stock, patched) == [] and shapes[:1] == shapes[1:]
     assert patched.report["grpo-reward-models"].counts == {"stock": 1}
     said = " ".join(note for name in ("grpo", "grpo-reward-models") for note in patched.report[name].notes)
-    assert ("savings are off: packing for a reward model." if shapes else "scores padded rows") in said
+    assert ("optimizations are off: packing for a reward model." if shapes else "scores padded rows") in said
     assert set(patched.report["grpo"].counts) >= {"packed"}
 
 

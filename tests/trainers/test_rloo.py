@@ -1,11 +1,11 @@
-"""RLOO takes each of GRPO's savings."""
+"""RLOO takes each of GRPO's optimizations."""
 
 import pytest
 from transformers import TrainerCallback
 
 import regraft
 from parity.checks import TRAINERS, same_run
-from regraft.tools.trials import Case, build, train
+from regraft.trials import Case, build, train
 
 pytestmark = pytest.mark.skipif("rloo" not in TRAINERS, reason="RLOO is stock on this release")
 

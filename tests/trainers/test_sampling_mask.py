@@ -6,7 +6,7 @@ import random
 import pytest
 import trl
 
-from regraft.tools.trials import Case, build, differences, measure, train
+from regraft.trials import Case, build, differences, measure, train
 
 _SCORING = getattr(trl.GRPOTrainer, "_get_per_token_logps_and_entropies", lambda: None)
 pytestmark = pytest.mark.skipif(
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(
 GRPO = Case("grpo", reward_levels=1000).with_options(loss_type="dr_grpo", temperature=0.8)
 SMALL = GRPO.but(batch=2, accumulation=4, prompt=(20, 30), completion=(1, 4))
 OFF_POLICY = {"num_iterations": 2, "beta": 0.1}
-CASES = {  # each with the saving that must go on working
+CASES = {  # each with the optimization that must go on working
     "full": (GRPO.but(lora=False).with_options(**OFF_POLICY), "packed"),
     "entropy bonus": (GRPO.with_options(entropy_coef=0.1), "packed"),
     "shared passes": (SMALL.with_options(**OFF_POLICY), "passes shared by micro-batches"),
@@ -42,11 +42,11 @@ def with_candidates(case, folder, patched):
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_run_is_stocks(name, tmp_path):
-    case, saving = CASES[name]
+    case, optimization = CASES[name]
     stock, patched = (with_candidates(case, tmp_path, side) for side in (False, True))
     assert differences(stock, patched) == []
     counts = patched.report["grpo"].counts
-    assert counts[saving] and "stock" not in counts
+    assert counts[optimization] and "stock" not in counts
     if name == "shared passes":
         assert patched.report["grpo-regroup"].counts["regrouped"]
         assert counts["packed"] == 8 + 2 * 2  # the old policy and the reference score a group at a time

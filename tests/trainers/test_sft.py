@@ -7,9 +7,9 @@ import trl
 import regraft
 from parity.checks import TRAINERS, TRL, same_run, tier
 from parity.pipeline import SYSTEM, under_one_system_prompt
-from regraft.tools.trials import Case, build, differences, measure, train, update_error
-from regraft.tools.trials.data import make_tokenizer
-from regraft.tools.trials.models import load_model
+from regraft.trials import Case, build, differences, measure, train, update_error
+from regraft.trials.data import make_tokenizer
+from regraft.trials.models import load_model
 from regraft.upstream import releases
 
 pytestmark = pytest.mark.skipif("sft" not in TRAINERS, reason="SFT is stock on this release")

@@ -3,9 +3,9 @@
 import pytest
 
 from parity.checks import each_trainer, held_to
-from regraft.tools.trials import Case, train
-from regraft.tools.trials.data import EOS
-from regraft.tools.trials.models import load_model
+from regraft.trials import Case, train
+from regraft.trials.data import EOS
+from regraft.trials.models import load_model
 
 LIMITS = [{"max_new_tokens": 26}, {"max_length": 160}, {}]
 

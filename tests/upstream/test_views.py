@@ -23,12 +23,12 @@ def windowed(module):
     owners = {
         name for view, names in views.VIEWS.items() if view.__module__ == module.__name__ for name in names
     }
-    declared = (symbol.rpartition(".") for symbol, window in views.attributes() if window)
+    declared = (symbol.rpartition(".") for symbol, version_range in views.attributes() if version_range)
     return {name for owner, _, name in declared if owner in owners}
 
 
 def undeclared_guesses(source):
-    """What `getattr` or `hasattr` asks of a trainer or its args, though no view gives it a window."""
+    """What `getattr` or `hasattr` asks of a trainer or its args, though no view gives it a version range."""
     for node in ast.walk(ast.parse(source)):
         match node:
             case ast.Call(ast.Name("getattr" | "hasattr"), [owner, ast.Constant(str(name)), *_]):
@@ -41,7 +41,7 @@ def undeclared_guesses(source):
                         yield name
 
 
-def test_only_an_attribute_with_a_window_is_read_with_a_default():
+def test_only_an_attribute_with_a_version_range_is_read_with_a_default():
     found = {path: [*undeclared_guesses(text)] for path, text in SOURCES.items() if "attr(" in text}
     assert {path: guesses for path, guesses in found.items() if guesses} == {}
 

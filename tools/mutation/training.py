@@ -14,8 +14,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, Literal
 
-from regraft.tools.trials import Case, differences, train
 from regraft.trainers import TRAINERS
+from regraft.trials import Case, differences, train
 
 _TIME_LIMIT = 300  # seconds; an edit can make a loop endless
 

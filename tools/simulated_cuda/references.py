@@ -47,15 +47,15 @@ def _head(reference: Function, *arguments: Any) -> None:
     reference(*tensors, *grads, inner * outer, outer if is_capped else None, 1.0, extras)
 
 
-_ENGINE, _TRL = "regraft.engine", "trl.kernels.chunked_logprob"
+_ENGINE, _EMULATION, _TRL = "regraft.engine.kernels", "regraft.emulation", "trl.kernels.chunked_logprob"
 TABLE: dict[str, tuple[str, Function]] = {
-    f"{_ENGINE}.layers.gate_kernel.forward": (f"{_ENGINE}.layers.gates:_product.function", _gate),
-    f"{_ENGINE}.layers.gate_kernel.backward": (f"{_ENGINE}.layers.gates:_gradients.function", _gate_backward),
-    f"{_ENGINE}.generation.step_kernel.forward": (
-        f"{_ENGINE}.generation.step_stand_in:attend.function",
-        _decode,
+    f"{_ENGINE}.swiglu_triton.forward_kernel": (f"{_EMULATION}.kernels:swiglu.function", _gate),
+    f"{_ENGINE}.swiglu_triton.backward_kernel": (
+        f"{_EMULATION}.kernels:swiglu_backward.function",
+        _gate_backward,
     ),
-    f"{_ENGINE}.head.kernel.softmax_rows": (f"{_ENGINE}.head.kernel_launch:_softmax_rows.function", _head),
+    f"{_ENGINE}.decode_attention_triton.attend_kernel": (f"{_EMULATION}.attention:decode.function", _decode),
+    f"{_ENGINE}.logprobs_triton.logprobs_kernel": (f"{_EMULATION}.kernels:logprob_rows.function", _head),
     f"{_TRL}._forward_kernel": (f"{_TRL}:_forward_tile", _as_is),
     f"{_TRL}._backward_kernel": (f"{_TRL}:_backward_tile", _as_is),
 }

@@ -11,9 +11,10 @@ from typing import Any
 
 from packaging.version import Version
 
+from regraft.core.files import shipped_matrix
 from regraft_compat.disk import Refused
 from regraft_compat.errors import BadUsage
-from regraft_compat.project.config import Config, shipped_matrix
+from regraft_compat.project.config import Config
 from regraft_compat.project.files import read_text, replace_file
 from regraft_compat.scanning.files import find_documents, read_source
 from regraft_compat.sources.cache import digest

@@ -6,7 +6,7 @@ from typing import Literal
 from regraft.patching import PATCHES
 from regraft.rewriting import Patch
 from regraft.trainers import TRAINERS
-from regraft.upstream import releases, views
+from regraft.upstream import views
 from regraft_compat.claims.containers import Container
 from regraft_compat.claims.dependencies import DependencyImports, ImportedBy
 from regraft_compat.claims.evaluation import Claim
@@ -106,7 +106,7 @@ def patch_pins() -> list[Pin]:
             claim = Fits(
                 package, patch=patch, earlier=PATCHES[:place], required=required and package == "trl"
             )
-            only = TRAINERS[patch.name].window if claim.required else ""
+            only = TRAINERS[patch.name].version_range if claim.required else ""
             pins.append(Pin(f"patch:{patch.name}", (claim,), patch.name, patch.why, only=only))
     for name in sorted(set(TRAINERS) - {patch.name for patch in PATCHES}):
         absent = Patch(name=name, why="", trainers=(), rules=())
@@ -138,4 +138,4 @@ def view_pins() -> list[Pin]:
 def _needed(symbol: str) -> str:
     """The releases on which regraft patches the trainer that this attribute belongs to."""
     owner = symbol.split(".")[1].removesuffix("Trainer").removesuffix("Config")
-    return releases.TRAINER_WINDOWS.get(owner, "")
+    return next((spec.version_range for spec in TRAINERS.values() if spec.title == owner), "")

@@ -14,8 +14,8 @@ from packaging.version import Version
 
 from regraft.core.caps import within
 from regraft.trainers import TRAINERS
-from regraft.upstream.bodies import trained
-from regraft.upstream.bodies.outlines import Outline
+from regraft.upstream.sources import validated
+from regraft.upstream.sources.outlines import Outline
 from regraft_compat.claims.evaluation import HOLDS, Claim, Context, Verdict
 from regraft_compat.claims.validated import published, reading
 from regraft_compat.kinds import Kind
@@ -32,7 +32,7 @@ class NotRenamed(Claim):
 
     def evaluate(self, context: Context) -> Verdict:
         release = context.release
-        versions = {Version(v) for s in TRAINERS.values() for v in trained.trained_releases(s.target)}
+        versions = {Version(v) for s in TRAINERS.values() for v in validated.validated_releases(s.target)}
         earlier = [version for version in versions if within(release.version, f">={version}")]
         if not earlier or (base := published(context, str(max(earlier)))).id == release.id:
             return HOLDS

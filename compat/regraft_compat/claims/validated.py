@@ -9,11 +9,11 @@ from functools import cache
 from pathlib import Path
 
 from regraft.trainers import TRAINERS
-from regraft.trainers.spec import Saving, TrainerSpec
-from regraft.upstream import bodies
-from regraft.upstream.bodies import trained
-from regraft.upstream.bodies.closure import Class, Package
-from regraft.upstream.bodies.outlines import Statement
+from regraft.trainers.spec import Optimization, TrainerSpec
+from regraft.upstream import sources
+from regraft.upstream.sources import validated
+from regraft.upstream.sources.closure import Class, Package
+from regraft.upstream.sources.outlines import Statement
 from regraft_compat.claims.evaluation import Claim, Context, Verdict
 from regraft_compat.errors import BadUsage, Unavailable
 from regraft_compat.kinds import Kind
@@ -31,16 +31,18 @@ class Validated(Claim):
         spec, release = TRAINERS[self.trainer], context.release
         if not optimizations_in(spec, release):
             return Verdict(True, kind=Kind.NOT_NEEDED)
-        releases = trained.trained_releases(spec.target)
+        releases = validated.validated_releases(spec.target)
         if not releases:
             return Verdict(None, f"{spec.title} has no validated release", Kind.UNVALIDATED, spec.target)
         found = digests_by_optimization(spec, release, context.catalog.cache)
         doubted = [
-            optimization for optimization in found if trained.compare(found[optimization], releases).differing
+            optimization
+            for optimization in found
+            if validated.compare(found[optimization], releases).differing
         ]
         if not doubted:
             return Verdict(True)
-        comparison = trained.compare(
+        comparison = validated.compare(
             frozenset().union(*(found[optimization] for optimization in doubted)), releases
         )
         message = (
@@ -59,7 +61,7 @@ class Validated(Claim):
 @cache
 def knowledge() -> str:
     """A digest of the declarations, of the validated releases' source and of the code that reads it."""
-    return digest(_reader(), trained.FILE.read_bytes(), repr(TRAINERS))
+    return digest(_reader(), validated.FILE.read_bytes(), repr(TRAINERS))
 
 
 def published(context: Context, version: str) -> Release:
@@ -70,10 +72,10 @@ def published(context: Context, version: str) -> Release:
         raise Unavailable(str(error)) from None
 
 
-def optimizations_in(spec: TrainerSpec, release: Release) -> list[Saving]:
+def optimizations_in(spec: TrainerSpec, release: Release) -> list[Optimization]:
     """An optimization applies where its patch has rules."""
     patches = {patch.name for patch in spec.patches if patch.rules_for({release.package: release.version})}
-    return [optimization for optimization in spec.savings if optimization.patch in patches]
+    return [optimization for optimization in spec.optimizations if optimization.patch in patches]
 
 
 @contextmanager
@@ -90,13 +92,13 @@ def reading(release: Release, target: str) -> Iterator[Class]:
 
 def digests_by_optimization(
     spec: TrainerSpec, release: Release, kept: Cache
-) -> dict[Saving, trained.Digests]:
+) -> dict[Optimization, validated.Digests]:
     optimizations = optimizations_in(spec, release)
     declared = [(optimization.methods, optimization.alone) for optimization in optimizations]
 
     def compute() -> list[list[tuple[str, str]]]:
         with reading(release, spec.target) as cls:
-            return [sorted(trained.digests(cls.closure(*names))) for names in declared]
+            return [sorted(validated.digests(cls.closure(*names))) for names in declared]
 
     found = kept.remember("bodies", f"{_reader()} {release.id} {spec.target} {declared}", compute)
     sets = (frozenset((name, digest) for name, digest in pairs) for pairs in found)
@@ -105,11 +107,11 @@ def digests_by_optimization(
 
 @cache
 def _reader() -> str:
-    return code_digest(Path(bodies.__file__).parent)
+    return code_digest(Path(sources.__file__).parent)
 
 
 def _diff(
-    target: str, optimizations: list[Saving], names: Collection[str], old: Release, new: Release
+    target: str, optimizations: list[Optimization], names: Collection[str], old: Release, new: Release
 ) -> str:
     def side(release: Release) -> dict[str, tuple[str, list[str]]]:
         """Each name's heading and lines."""

@@ -1,20 +1,21 @@
-"""The `regraft` command. Each subcommand is a module of this package, loaded only when it is used."""
+"""The `regraft` command. Each subcommand is a module, loaded only when it is used."""
 
-import importlib.util
+import importlib
 
 import click
 
-_COMMANDS = ("check", "history", "scan", "cap", "diff", "doctor", "run", "bench", "plan")
+_PACKAGES = dict.fromkeys(("check", "history", "scan", "cap", "diff"), __name__)
+_PACKAGES |= dict.fromkeys(("doctor", "run", "bench", "plan"), "regraft.tools.commands")
 
 
 class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
+        return list(_PACKAGES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS or not importlib.util.find_spec(f"{__name__}.{cmd_name}"):
+        if cmd_name not in _PACKAGES:
             return None
-        return importlib.import_module(f"{__name__}.{cmd_name}").command
+        return importlib.import_module(f"{_PACKAGES[cmd_name]}.{cmd_name}").command
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})

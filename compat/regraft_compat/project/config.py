@@ -10,6 +10,7 @@ from packaging.version import InvalidVersion, Version
 
 import regraft
 from regraft.core import caps
+from regraft.core.files import shipped_matrix
 from regraft_compat.claims.dependencies import DependencyImports
 from regraft_compat.claims.pins import KnownBreak, Pin, patch_pins
 from regraft_compat.errors import BadUsage, nearest_hint
@@ -77,11 +78,6 @@ class Config:
                 raise BadUsage("--against takes PACKAGE=RELEASE, as in trl=1.0.0")
             pairs.append((self.tracked(name), place.removeprefix("=")))
         return pairs
-
-
-def shipped_matrix() -> Path:
-    package = Path(__file__).parents[1]
-    return package / "matrix" if (package / "matrix").is_dir() else package.parents[1] / "matrix"
 
 
 def for_checking(file: Path | None = None, start: Path | None = None) -> Config:

@@ -23,6 +23,7 @@ class Consent:
         given = " ".join([*hosts, os.environ.get("REGRAFT_SEND_CREDENTIALS_TO", "")]).replace(",", " ")
         self._hosts = [origin(host if "://" in host else f"//{host}") for host in given.split()]
         self._own = [*own]
+        self._told = {origin(each.url)[1] for each in self._own}  # hosts that get something of the user's
 
     def covers(self, url: str) -> bool:
         """Whether the user has named this URL's host."""
@@ -33,16 +34,18 @@ class Consent:
     def expand(self, text: str) -> str:
         """A URL or a path with its variables filled in. Raises BadUsage if another host would learn them."""
         filled = VARIABLE.sub(lambda found: os.environ.get(found[1]) or found[0], text)
-        # A variable that holds a whole URL names the host itself.
-        if (first := VARIABLE.match(text)) and origin(whole := os.environ.get(first[1], ""))[1]:
-            self._own.append(Location(whole))
-        is_local = not re.match(r"[\w+.-]{2,}:|[/\\]{2}", re.sub("^file://(?=/)", "", filled.strip()))
+        is_url = re.match(r"[\w+.-]{2,}:|[/\\]{2}", re.sub("^file://(?=/)", "", filled.strip()))
+        is_local = not is_url and filled.isprintable()  # URL parsers drop control characters
         if filled == text or is_local or self.covers(filled):
             return filled
-        names = ", ".join(dict.fromkeys(VARIABLE.findall(text)))
+        first, *others = names = list(dict.fromkeys(VARIABLE.findall(text)))
+        # A variable that holds a URL may go to that URL's host. The project chose it, so no other may.
+        if not others and origin(filled)[1] and origin(filled) == origin(os.environ[first]):
+            self._told.add(origin(filled)[1])
+            return filled
         raise BadUsage(
-            f"{printable(text)} is not asked, because it would send {names} to a host that only the project "
-            f"names; {OPT_IN}"
+            f"{printable(text)} is not asked, because it would send {', '.join(names)} to a host that only "
+            f"the project names; {OPT_IN}"
         )
 
     def admit(self, project: Settings, warn: Callable[[str], None]) -> Settings:
@@ -67,7 +70,7 @@ class Consent:
 
         def is_users(host: str) -> bool:
             name = origin(host if "://" in host else f"//{host}")[1]
-            return any(origin(each.url)[1] == name for each in self._own) and not self.covers(f"//{name}")
+            return name in self._told and not self.covers(f"//{name}")
 
         project = project.with_locations(admitted)
         # A project cannot turn off the certificate check of a host that gets the user's credentials.

@@ -1,1 +1,1 @@
-"""Kept for pickles. The controls are in `regraft.features.controls`."""
+"""The GRPO controls as a user sets them. `features.controls` makes the trainer act on them."""

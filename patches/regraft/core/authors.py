@@ -27,7 +27,7 @@ _DECORATORS = *_KNOWN, "contextlib"  # what theirs wrap can be anybody's
 _BOUND = types.MethodType, staticmethod, classmethod
 
 # By identity: `functools.wraps` would hand a mark on to a wrapper, and not all objects have a hash.
-declared: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+declared: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 
 
 def harmless(code: Code) -> Code:
@@ -44,44 +44,44 @@ def harmless(code: Code) -> Code:
     return code
 
 
-def peeled(code: Any) -> list[Any]:
+def wrapper_chain(code: object) -> list[object]:
     """It, and all that lies between it and the function that its author wrote."""
     if isinstance(code, functools.partial):
-        return [code, *peeled(code.func)]
+        return [code, *wrapper_chain(code.func)]
     if isinstance(code, _BOUND):
-        return [code, *peeled(code.__func__)]
+        return [code, *wrapper_chain(code.__func__)]
     if hasattr(code, "__wrapped__") and _is_decorator(code):
-        return [code, *peeled(code.__wrapped__)]
+        return [code, *wrapper_chain(code.__wrapped__)]
     return [code]
 
 
-def function_of(code: Any) -> Any:
+def function_of(code: object) -> Any:
     """Under partial application, binding, and decorators such as `torch.no_grad()`."""
-    return peeled(code)[-1]
+    return wrapper_chain(code)[-1]
 
 
-def home(code: Any) -> str:
+def home(code: object) -> str:
     return _module_of(function_of(code))
 
 
-def name(code: Any) -> str:
+def name(code: object) -> str:
     function = function_of(code)
     if hasattr(function, "__code__"):
         return _short(f"{home(function)}.{function.__code__.co_qualname}")
     return _short(f"{home(function)}.{getattr(function, '__name__', type(function).__qualname__)}")
 
 
-def is_a_librarys(code: Any) -> bool:
-    return _is_within(home(code), _LIBRARIES) and not _observes(peeled(code))
+def is_library_code(code: object) -> bool:
+    return _is_within(home(code), _LIBRARIES) and not _observes(wrapper_chain(code))
 
 
-def is_harmless(code: Any) -> bool:
-    parts = peeled(code)
+def is_harmless(code: object) -> bool:
+    parts = wrapper_chain(code)
     return _is_declared(parts) or (_observes(parts) and _is_within(_module_of(parts[-1]), _KNOWN))
 
 
-def is_users(code: Any) -> bool:
-    parts = peeled(code)
+def is_users(code: object) -> bool:
+    parts = wrapper_chain(code)
     return not (_is_within(_module_of(parts[-1]), _KNOWN) or _is_declared(parts))
 
 
@@ -100,25 +100,25 @@ def caller(unless_from: tuple[str, ...]) -> str | None:
     return None
 
 
-def _module_of(function: Any) -> str:
+def _module_of(function: object) -> str:
     """A function's globals tell, which `functools.wraps` does not copy to a wrapper."""
     if isinstance(function, types.BuiltinFunctionType):
         return function.__module__ or "builtins"
     return getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
 
 
-def _is_decorator(code: Any) -> bool:
+def _is_decorator(code: object) -> bool:
     """DeepSpeed's hooks are under `torch.compiler.disable`. What `torch.compile` returns is other code."""
     if _is_within(module := _module_of(code), ("torch._dynamo", "torch._compile")):
         return isinstance(code, types.FunctionType) and "disable" in code.__code__.co_qualname.lower()
     return _is_within(module, _DECORATORS)
 
 
-def _observes(parts: list[Any]) -> bool:
+def _observes(parts: list[object]) -> bool:
     return any(_is_within(_module_of(part), _OBSERVERS) for part in parts)
 
 
-def _is_declared(parts: list[Any]) -> bool:
+def _is_declared(parts: list[object]) -> bool:
     """Itself, its object, that object's class, or the class that defines it."""
     if not declared:
         return False

@@ -24,16 +24,16 @@ def supported() -> dict[str, SpecifierSet]:
 
 
 @cache
-def within(version: str, window: str | SpecifierSet) -> bool:
+def within(version: str, version_range: str | SpecifierSet) -> bool:
     """A development build or a pre-release counts as the release that it leads to, whose code it has.
 
     Otherwise as an installer decides: a local build is its release, and a post-release is a later one,
-    since it may have other code (vLLM's do). A window that names a pre-release means that one.
+    since it may have other code (vLLM's do). A version_range that names a pre-release means that one.
     `||` stands between ranges, of which one must fit.
     """
-    if "||" in str(window):
-        return any(within(version, part) for part in str(window).split("||"))
-    parsed, specifiers = Version(version), SpecifierSet(str(window))
+    if "||" in str(version_range):
+        return any(within(version, part) for part in str(version_range).split("||"))
+    parsed, specifiers = Version(version), SpecifierSet(str(version_range))
     if parsed.is_prerelease and not specifiers.prereleases:
         leads_to_post = parsed.is_postrelease and not parsed.pre
         parsed = Version(parsed.base_version + (f".post{parsed.post}" if leads_to_post else ""))

@@ -1,4 +1,4 @@
-"""Write a file so that a reader, or a crash, sees either all of it or none."""
+"""Write files atomically, and find those that ship with regraft."""
 
 import os
 import uuid
@@ -8,8 +8,15 @@ from pathlib import Path
 from typing import BinaryIO
 
 
+def shipped_matrix() -> Path:
+    """The folder of regraft's own pins, locks and training results, in a wheel or in a checkout."""
+    package = Path(__file__).parents[1]
+    return package / "matrix" if (package / "matrix").is_dir() else package.parents[1] / "matrix"
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Write a file so that a reader, or a crash, sees either all of it or none."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:

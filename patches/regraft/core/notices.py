@@ -8,6 +8,8 @@ logger = logging.getLogger("regraft")
 
 notes: defaultdict[str, dict[str, None]] = defaultdict(dict)  # by patch, in order, without repeats
 counts: defaultdict[str, Counter[str]] = defaultdict(Counter)  # by patch
+announced: set[str] = set()  # the patches and optimizations that the user was told are off
+_STRICT = "(an error because REGRAFT_STRICT is set: unset it to go on)"
 
 
 class RegraftError(RuntimeError):
@@ -38,8 +40,15 @@ def fallback(patch: str, text: str) -> None:
     """Report that stock or slower code runs where the fast path was expected."""
     if strict():
         note(patch, text)
-        raise RegraftError(f"{patch}: {text} (an error because REGRAFT_STRICT is set: unset it to go on)")
+        raise RegraftError(f"{patch}: {text} {_STRICT}")
     warn(patch, text)
+
+
+def announce(text: str) -> None:
+    """Like `fallback`, for one cause that affects several patches. Each records its own details."""
+    if strict():
+        raise RegraftError(f"{text} {_STRICT}")
+    logger.warning("regraft: %s", text)
 
 
 def count(patch: str, event: str, times: int = 1) -> None:
@@ -49,3 +58,4 @@ def count(patch: str, event: str, times: int = 1) -> None:
 def clear() -> None:
     notes.clear()
     counts.clear()
+    announced.clear()

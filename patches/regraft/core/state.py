@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 Part = TypeVar("Part")
 
-_states: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+_states: weakref.WeakKeyDictionary[object, dict[object, Any]] = weakref.WeakKeyDictionary()
 
 
-def part(owner: Any, kind: Callable[..., Part], *arguments: Any) -> Part:
+def part(owner: object, kind: Callable[..., Part], *arguments: object) -> Part:
     """The owner's one `kind(*arguments)`, made at first use. If it refers to the owner, neither goes."""
     state = _states.setdefault(owner, {})
     if kind not in state:
@@ -17,7 +17,7 @@ def part(owner: Any, kind: Callable[..., Part], *arguments: Any) -> Part:
     return state[kind]
 
 
-def drop(owner: Any, kind: Callable[..., Any]) -> None:
+def drop(owner: object, kind: Callable[..., object]) -> None:
     """For a part that is out of date."""
     _states.get(owner, {}).pop(kind, None)
 

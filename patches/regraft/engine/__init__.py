@@ -1,1 +1,1 @@
-"""What makes a model run faster. Knows nothing of TRL."""
+"""What makes a model run faster. It knows nothing of TRL."""

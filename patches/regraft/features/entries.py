@@ -7,7 +7,7 @@ def on_entry(feature: str, method: str, call: str, why: str) -> Rule:
     return Rule(
         name=f"{feature}-{method.strip('_').replace('_', '-')}",
         target=f"transformers.Trainer.{method}",
-        window=">=4.52",
+        version_range=">=4.52",
         anchor=ENTRY,
         replacement=f"_regraft.{feature}.{call}",
         why=why,

@@ -15,7 +15,7 @@ def of_config(kind: type) -> TrainerSpec | None:
 
 
 def _covered() -> list[TrainerSpec]:
-    return [spec for spec in TRAINERS.values() if releases.has(spec.window)]
+    return [spec for spec in TRAINERS.values() if releases.has(spec.version_range)]
 
 
 def _trl_classes(kind: type) -> set[str]:

@@ -22,7 +22,7 @@ class Rule:
 
     name: str
     target: str  # dotted name of a function or method; base classes are searched
-    window: str  # a version specifier for the target's package
+    version_range: str  # a version specifier for the target's package
     anchor: str
     replacement: str
     why: str
@@ -36,7 +36,7 @@ class Rule:
         return self.target.partition(".")[0]
 
     def covers(self, version: str | Version) -> bool:
-        return within(str(version), self.window)
+        return within(str(version), self.version_range)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,5 +50,5 @@ class Patch:
     needed_with: str | None = None  # a requirement on another package; without it, nothing is wrong
 
     def rules_for(self, versions: Mapping[str, str]) -> tuple[Rule, ...]:
-        """The rules whose window holds their package's version, among the packages given."""
+        """The rules whose version range holds their package's version, among the packages given."""
         return tuple(r for r in self.rules if r.package in versions and r.covers(versions[r.package]))

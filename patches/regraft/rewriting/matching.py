@@ -43,7 +43,7 @@ def find(anchor: str, function: ast.AST) -> list[Match]:
     return matches
 
 
-def nearest(anchor: str, function: ast.AST) -> Sequence[Any] | None:
+def nearest(anchor: str, function: ast.AST) -> Sequence[ast.stmt | ast.expr] | None:
     """The nodes that read most like the anchor."""
     wanted = _words(WILDCARD.sub("", anchor))
 
@@ -123,7 +123,7 @@ def _same_arguments(pattern: ast.Call, call: ast.Call, captures: Captures) -> bo
     return _capture(rest_name, rest, captures) if rest_name else not rest
 
 
-def _capture(name: str, value: Any, captures: Captures) -> bool:
+def _capture(name: str, value: object, captures: Captures) -> bool:
     if name == "_":
         return True
     if name in captures:

@@ -8,7 +8,6 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import Any
 
 from regraft.rewriting.declarations import ENTRY, HOOKS, Rule
 from regraft.rewriting.matching import WILDCARD, Match, find, nearest
@@ -25,7 +24,7 @@ class RuleMiss(Exception):
         super().__init__(f"rule {rule.name} does not fit {rule.target} in {release}: {problem}")
         self.rule, self.release, self.problem = rule, release, problem
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return RuleMiss, (self.rule, self.release, self.problem)
 
 
@@ -83,7 +82,7 @@ def _explain_count(source: FunctionSource, rule: Rule, matches: list[Match]) -> 
     return "\n".join(lines)
 
 
-def _excerpt(source: FunctionSource, nodes: Sequence[Any]) -> str:
+def _excerpt(source: FunctionSource, nodes: Sequence[ast.stmt | ast.expr]) -> str:
     lines = source.standalone.split("\n")[nodes[0].lineno - 1 : nodes[-1].end_lineno]
     return textwrap.indent(textwrap.dedent("\n".join(lines[:_EXCERPT_LINES])), "    ")
 

@@ -3,6 +3,7 @@
 import ast
 import re
 import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 from regraft.rewriting.matching import WILDCARD, Match
@@ -63,7 +64,7 @@ class Splicer:
 
         return WILDCARD.sub(fill, line)
 
-    def _deeper(self, statements: Any, extra: str) -> str:
+    def _deeper(self, statements: Sequence[ast.stmt], extra: str) -> str:
         """The statements' text with its later lines indented further, but for those inside a string."""
         strings = [n for part in statements for n in ast.walk(part) if isinstance(n, _STRINGS)]
         inside = {line for n in strings for line in range(n.lineno + 1, (n.end_lineno or 0) + 1)}

@@ -7,7 +7,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-Surround = Callable[[], AbstractContextManager[Any]]
+Surround = Callable[[], AbstractContextManager[object]]
 
 
 class ImportWatcher:
@@ -40,7 +40,7 @@ class _SurroundingLoader:
         self._spec, self._surround = spec, surround
         self._loader: Any = spec.loader
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:

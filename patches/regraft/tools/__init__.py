@@ -1,1 +1,1 @@
-"""What the commands run: trials, bench, plan and doctor. Training needs none of it."""
+"""The commands `run`, `bench`, `plan` and `doctor`, and what they run. Training needs none of it."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from regraft.features.controls import options
+from regraft.controls import options
 from regraft.trainers import TRAINERS
 
 _LARGEST = 2**20  # bytes

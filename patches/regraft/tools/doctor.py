@@ -57,7 +57,7 @@ def _unmet_requirements(package: str, version: str) -> Iterator[Problem]:
 def try_training(trainer: str) -> str:
     """Train a tiny random model, patched, and say how it was scored. Raises whatever stops it."""
     with _quiet():
-        from regraft.tools import trials
+        from regraft import trials
 
         run = trials.train(trials.Case(trainer, lora=bool(installed("peft")), steps=1), patched=True)
     if not (run.update.isfinite().all() and run.update.any()):

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from regraft.core import caps
+from regraft.core.outcomes import is_applied
 from regraft.rewriting import Patch
-from regraft.upstream import attributes, bodies, releases
+from regraft.upstream import attributes, releases, sources
 
 
 class UserCode(Enum):
-    """Where, besides overrides, a user's code can see what a saving changes."""
+    """Where, besides overrides, a user's code can see what an optimization changes."""
 
     IN_LAYERS = auto()  # a hook or a wrapper that sees hidden states
     AT_HEAD = auto()  # one that sees logits
@@ -20,34 +20,36 @@ class UserCode(Enum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Saving:
+class Optimization:
     """Work that stock does and regraft leaves out, and what must be true for the run to stay stock's.
 
     A name that a release does not have is passed over; if a later release defines it, that is a change.
     In `methods` and `alone`, `name()` stands for the statements anywhere in the class that call `name`,
-    `.name` for a function in its module, and `bodies.HOOKS` for the hooks and callbacks that TRL adds.
+    `.name` for a function in its module, and `sources.HOOKS` for the hooks and callbacks that TRL adds.
     After a change to either, run `nox -s tables`.
     """
 
     name: str  # as the subject of a sentence
-    patch: str  # which brings it
-    methods: tuple[str, ...]  # it relies on TRL's bodies of these, and of all that they call
-    alone: tuple[str, ...] = ()  # and on these bodies, but not on what they call
+    patch: str  # the patch that applies it
+    methods: tuple[str, ...]  # it relies on the source of these, and of all that they call
+    alone: tuple[str, ...] = ()  # and on the source of these, but not on what they call
     overrides: tuple[str, ...] = ()  # void if the user replaces one of these, or a method that they call
     voided_by: tuple[UserCode, ...] = ()
-    window: str = ""  # the releases of TRL on which it saves anything
+    version_range: str = ""  # the releases of TRL on which it saves anything
     of_reward_models: bool = False  # rather than of the model in training
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerSpec:
     title: str  # as in TRL's class names
-    patches: tuple[Patch, ...]  # one has the trainer's name, and rules for every release in its window
-    head: Saving  # without it, a call of the model is stock's
-    packing: Saving
-    other_savings: tuple[Saving, ...] = ()
+    patches: tuple[Patch, ...]  # one has the trainer's name, and rules for all of `version_range`
+    version_range: str = ""  # the releases of TRL that it is patched on. On the others it is stock
+    head: Optimization  # without it, a call of the model is stock's
+    packing: Optimization
+    other_optimizations: tuple[Optimization, ...] = ()
     columns: tuple[str, ...]  # of its data, beside the prompt
     samples: bool = False  # it generates its own completions
+    always_rescores: bool = False  # it scores its samples before training on them, whatever its settings
     classifies: bool = False  # its model gives a score, not logits: `head` is then `packing`
     has_reference: bool = True
 
@@ -56,14 +58,9 @@ class TrainerSpec:
         return self.title.lower()
 
     @property
-    def window(self) -> str:
-        """The releases of TRL that regraft has rules for. On the others the trainer is stock."""
-        return releases.TRAINER_WINDOWS.get(self.title, "")
-
-    @property
-    def savings(self) -> tuple[Saving, ...]:
+    def optimizations(self) -> tuple[Optimization, ...]:
         """The first of each patch is the one without which that patch does nothing."""
-        return tuple(dict.fromkeys((self.head, self.packing, *self.other_savings)))
+        return tuple(dict.fromkeys((self.head, self.packing, *self.other_optimizations)))
 
     @property
     def trainer_class(self) -> str:
@@ -78,19 +75,26 @@ class TrainerSpec:
         """The class's dotted name. Its methods may be found in a base class."""
         return f"trl.trainer.{self.name}_trainer.{self.trainer_class}"
 
-    def untrained(self, saving: Saving) -> str | None:
-        """Why the installed TRL may not be what this saving assumes."""
-        if names := bodies.untrained(self.target, saving.methods, saving.alone):
-            return (
-                f"no release that regraft was trained on has this TRL's {', '.join(names)}. "
-                f"Install a published release, unedited, within 'trl{caps.supported()['trl']}'"
-            )
+    def unvalidated(self, optimization: Optimization) -> str | None:
+        """For the report: where the installed TRL differs from what this optimization was validated on."""
+        if names := sources.unvalidated(self.target, optimization.methods, optimization.alone):
+            return f"the source of {', '.join(names)} in this TRL is that of no validated release"
         return None
+
+    def unvalidated_optimizations(self) -> list[str]:
+        """For the user: the optimizations of the applied patches that this TRL's source turns off."""
+        return [
+            f"{each.name} in {self.title}"
+            for each in self.optimizations
+            if is_applied(each.patch) and releases.has(each.version_range) and self.unvalidated(each)
+        ]
 
     def obstacle(self, patch: Patch) -> str | None:
         """Why a patch for this trainer must not be applied, even if its anchors match."""
         config = f"trl.trainer.{self.name}_config.{self.config_class}"
         if gone := attributes.missing(self.target) + attributes.missing(config):
             return f"this TRL has no {', '.join(gone)}"
-        first = next((saving for saving in self.savings if saving.patch == patch.name), None)
-        return self.untrained(first) if first else None
+        first = next(
+            (optimization for optimization in self.optimizations if optimization.patch == patch.name), None
+        )
+        return self.unvalidated(first) if first else None

@@ -3,7 +3,7 @@
 import pkgutil
 from functools import cache
 
-from regraft.upstream import bodies, releases, views
+from regraft.upstream import releases, sources, views
 
 
 @cache
@@ -13,12 +13,12 @@ def missing(target: str) -> tuple[str, ...]:
         cls = pkgutil.resolve_name(target)
     except Exception:  # importing upstream code can raise anything, and installing a rule will say what
         return ()
-    declared = ((name.rpartition("."), window) for name, window in views.attributes())
+    declared = ((name.rpartition("."), version_range) for name, version_range in views.attributes())
     wanted = (
         name
-        for (owner, _, name), window in declared
-        if owner == f"trl.{cls.__name__}" and releases.has(window)
+        for (owner, _, name), version_range in declared
+        if owner == f"trl.{cls.__name__}" and releases.has(version_range)
     )
     fields = getattr(cls, "__dataclass_fields__", ())
     absent = (name for name in wanted if not (hasattr(cls, name) or name in fields))
-    return tuple(f"{cls.__name__}.{name}" for name in absent if name not in bodies.assigned(target))
+    return tuple(f"{cls.__name__}.{name}" for name in absent if name not in sources.assigned(target))

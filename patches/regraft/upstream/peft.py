@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Annotated, Any, Protocol
 
-from regraft.upstream.views import Window, view
+from regraft.upstream.views import VersionRange, view
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -29,7 +29,7 @@ class LoraLayer(_Module, Protocol):
     lora_dropout: "nn.ModuleDict"
     scaling: dict[str, float]
     use_dora: dict[str, bool]
-    lora_variant: Annotated[dict[str, Any], Window(">=0.16.0")]
+    lora_variant: Annotated[dict[str, object], VersionRange(">=0.16.0")]
     merged_adapters: list[str]
     _active_adapter: str | list[str]
     _disable_adapters: bool
@@ -39,7 +39,7 @@ class LoraLayer(_Module, Protocol):
 class AdapterConfig(Protocol):
     peft_type: str
     is_prompt_learning: bool
-    alora_invocation_tokens: Annotated[list[int] | None, Window(">=0.18.0")]  # LoRA's alone
+    alora_invocation_tokens: Annotated[list[int] | None, VersionRange(">=0.18.0")]  # LoRA's alone
 
 
 @view("peft.PeftModel")
@@ -63,6 +63,11 @@ def adapted(modules: Iterable["nn.Module"]) -> Iterator["nn.Module"]:
     return (module for module in modules if OFF in vars(module))
 
 
-def choices(layers: Iterable[dict[str, Any]]) -> list[tuple[Any, ...]]:
+def adapter_names(layer: "nn.Module") -> set[str]:
+    """The adapters that have weights in a layer, active or not."""
+    return {name for part in getattr(layer, "adapter_layer_names", ()) for name in getattr(layer, part, ())}
+
+
+def choices(layers: Iterable[dict[str, Any]]) -> list[tuple[object, ...]]:
     """The active and the merged adapters of each layer, from its `vars`."""
     return [(own.get(ACTIVE), *own.get("merged_adapters", ())) for own in layers]

@@ -1,17 +1,16 @@
 """What differs between TRL's releases, beyond the rules' anchors and the views' attributes.
 
-Each fact is the window of the releases of which it is true.
+Each fact is the version range of the releases of which it is true.
 """
 
 from functools import cache
 from importlib import metadata
-from typing import Any
+from typing import TypeVar
 
 from regraft.core import caps
 from regraft.upstream import views
 
-# The trainers that regraft covers on only some releases. Their views hold only there.
-TRAINER_WINDOWS = dict.fromkeys(("RLOO", "SFT", "Reward"), ">=1.0.0")
+Value = TypeVar("Value")
 
 # Scoring
 FUSED_HEAD = ">=1.15.0"  # TRL has its own, so its trainers see no logits, and entropy always has a gradient
@@ -29,7 +28,7 @@ LOSS_NEEDS_OLD_LOGPS_KEY = "<0.20.0"  # even if the value is None
 BATCH_COUNTS_TOKENS = ">=0.22.0"  # in `num_items_in_batch`
 LUSPO_IGNORES_PADDING = ">=1.10.0"
 
-# Images in GRPO and RLOO
+# Images in the trainers that sample
 BATCH_HOLDS_RAW_IMAGES = ">=1.21.0"  # and each pass runs the processor. Before, the batch holds its tensors
 
 # GRPO's sampler
@@ -52,12 +51,16 @@ def has(fact: str) -> bool:
     return caps.within(installed(), fact)
 
 
-def read(owner: object, view: type, name: str, otherwise: Any) -> Any:
+def read(owner: object, view: type, name: str, otherwise: Value) -> Value:
     """An attribute that only some releases have. Unlike a default of `getattr`, it hides no rename."""
-    return getattr(owner, name) if has(views.window(view, name)) else otherwise
+    return getattr(owner, name) if has(views.version_range(view, name)) else otherwise
 
 
 def liger_switch(args: object) -> str | None:
     """The option that sends the loss down TRL's chunked path, if it is on."""
-    on = (name for name, window in LIGER_SWITCHES.items() if has(window) and getattr(args, name, False))
+    on = (
+        name
+        for name, version_range in LIGER_SWITCHES.items()
+        if has(version_range) and getattr(args, name, False)
+    )
     return next(on, None)

@@ -1,19 +1,40 @@
 """Views of the trainers, and of what holds vLLM for them."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Annotated, Any, Protocol
 
 from regraft.upstream.configs import Args, DPOArgs, GRPOArgs, KTOArgs, OnlineArgs, SFTArgs
-from regraft.upstream.views import Window, view
+from regraft.upstream.views import VersionRange, view
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
+    from datasets import Dataset, IterableDataset
     from torch import Tensor
-    from transformers import PreTrainedModel, TrainerState
+    from transformers import (
+        GenerationConfig,
+        PreTrainedModel,
+        PreTrainedTokenizerBase,
+        ProcessorMixin,
+        TrainerCallback,
+        TrainerState,
+    )
+    from transformers.trainer_callback import CallbackHandler
+    from vllm import LLM
 
 Inputs = dict[str, Any]  # a batch or a micro-batch as TRL holds it: padded tensors by name
 
-_GENERATION, _BEFORE_GENERATION = Window(">=0.28.0"), Window("<0.28.0")  # VLLMGeneration took vLLM over
+_GENERATION, _BEFORE_GENERATION = (
+    VersionRange(">=0.28.0"),
+    VersionRange("<0.28.0"),
+)  # VLLMGeneration took vLLM over
+
+
+class VLLMClient(Protocol):
+    """TRL's client of a vLLM server."""
+
+    update_named_param: Callable[[str, "Tensor"], None]
+    reset_prefix_cache: Callable[[], None]
 
 
 @view("transformers.Trainer")
@@ -23,19 +44,19 @@ class Trainer(Protocol):
     model_wrapped: "PreTrainedModel"
     accelerator: "Accelerator"
     state: "TrainerState"
-    processing_class: Any
-    train_dataset: Any
-    callback_handler: Any
+    processing_class: "PreTrainedTokenizerBase | ProcessorMixin"
+    train_dataset: "Dataset | IterableDataset"
+    callback_handler: "CallbackHandler"
     is_fsdp_enabled: bool
-    compute_loss_func: Callable[..., Any] | None
-    label_smoother: Any
+    compute_loss_func: Callable[..., "Tensor"] | None
+    label_smoother: object
 
-    add_callback: Callable[[Any], None]
-    remove_callback: Callable[[Any], None]
-    train: Callable[..., Any]
-    evaluate: Callable[[], dict[str, Any]]
-    training_step: Callable[..., Any]
-    compute_loss_context_manager: Callable[[], Any]
+    add_callback: Callable[["TrainerCallback"], None]
+    remove_callback: Callable[["TrainerCallback"], None]
+    train: Callable[..., object]
+    evaluate: Callable[[], dict[str, float]]
+    training_step: Callable[..., "Tensor"]
+    compute_loss_context_manager: Callable[[], AbstractContextManager[object]]
 
 
 @view("trl.GRPOTrainer", "trl.RLOOTrainer", "trl.DPOTrainer", "trl.KTOTrainer")
@@ -60,21 +81,21 @@ class KTOTrainer(TrainerWithReference, Protocol):
     args: KTOArgs
     loss_type: str
     calculate_KL: bool
-    label_pad_token_id: Annotated[int, Window("<0.28.0")]
+    label_pad_token_id: Annotated[int, VersionRange("<0.28.0")]
 
 
 @view("trl.GRPOTrainer", "trl.RLOOTrainer")
 class OnlineTrainer(TrainerWithReference, Protocol):
     args: OnlineArgs
-    generation_config: Any  # only without vLLM
+    generation_config: "GenerationConfig"  # only without vLLM
     num_generations: int
     num_iterations: int
     temperature: float
-    aux_loss_enabled: Annotated[bool, Window(">=1.7.0")]
-    _get_image_inputs: Annotated[Callable[[list[Any], "Tensor"], Inputs], Window(">=1.21.0")]
+    aux_loss_enabled: Annotated[bool, VersionRange(">=1.7.0")]
+    _get_image_inputs: Annotated[Callable[[Sequence[object], "Tensor"], Inputs], VersionRange(">=1.21.0")]
     _step: int
     _buffered_inputs: list[Inputs]  # None before the first generation
-    _metrics: dict[str, dict[str, list[Any]]]
+    _metrics: dict[str, dict[str, list[float]]]
 
 
 @view("trl.GRPOTrainer")
@@ -82,38 +103,40 @@ class GRPOTrainer(OnlineTrainer, Protocol):
     args: GRPOArgs
 
     # Sampling
-    num_generations_eval: Annotated[int, Window(">=0.26.0")]
+    num_generations_eval: Annotated[int, VersionRange(">=0.26.0")]
     max_completion_length: int | None
     reward_weights: "Tensor"
-    pad_to_multiple_of: Annotated[int | None, Window(">=1.0.0")]
-    rollout_func: Annotated[Any, Window(">=0.25.0")]
-    tools: Annotated[list[Any], Window(">=0.26.0")]
-    environments: Annotated[list[Any] | None, Window(">=0.29.0")]
-    _environment_pool: Annotated[Any, Window(">=1.8.0")]
+    pad_to_multiple_of: Annotated[int | None, VersionRange(">=1.0.0")]
+    rollout_func: Annotated[Callable[..., object], VersionRange(">=0.25.0")]
+    tools: Annotated[list[Callable[..., object]], VersionRange(">=0.26.0")]
+    environments: Annotated[list[object] | None, VersionRange(">=0.29.0")]
+    _environment_pool: Annotated[object, VersionRange(">=1.8.0")]
     _generate_and_score_completions: Callable[[list[dict[str, Any]]], Inputs]
 
     # The loss
     loss_type: str
     beta: float
-    top_entropy_quantile: Annotated[float, Window(">=0.20.0")]
-    _entropy_bonus_enabled: Annotated[bool, Window(">=1.8.0")]
-    _get_per_token_logps: Annotated[Callable[..., Any], Window("<0.20.0")]
-    _get_per_token_logps_and_entropies: Annotated[Callable[..., Any], Window(">=0.20.0")]
-    compute_liger_loss: Annotated[Callable[..., Any], Window("<1.14.0")]
+    top_entropy_quantile: Annotated[float, VersionRange(">=0.20.0")]
+    _entropy_bonus_enabled: Annotated[bool, VersionRange(">=1.8.0")]
+    _get_per_token_logps: Annotated[Callable[..., "Tensor"], VersionRange("<0.20.0")]
+    _get_per_token_logps_and_entropies: Annotated[
+        Callable[..., tuple["Tensor", ...]], VersionRange(">=0.20.0")
+    ]
+    compute_liger_loss: Annotated[Callable[..., "Tensor"], VersionRange("<1.14.0")]
 
     # What it logs
-    _textual_logs: Annotated[dict[str, Any], Window("<0.20.0")]
-    _logs: Annotated[dict[str, Any], Window(">=0.20.0")]
-    _pending_metrics: Annotated[dict[str, Any], Window(">=1.0.0")]
-    _pending_extra_logs: Annotated[dict[str, Any], Window(">=1.0.0")]
+    _textual_logs: Annotated[dict[str, object], VersionRange("<0.20.0")]
+    _logs: Annotated[dict[str, object], VersionRange(">=0.20.0")]
+    _pending_metrics: Annotated[dict[str, object], VersionRange(">=1.0.0")]
+    _pending_extra_logs: Annotated[dict[str, object], VersionRange(">=1.0.0")]
 
     # vLLM
     use_vllm: bool
     vllm_mode: str
     _last_loaded_step: int
     vllm_generation: Annotated["VLLMGeneration", _GENERATION]
-    llm: Annotated[Any, _BEFORE_GENERATION]
-    vllm_client: Annotated[Any, _BEFORE_GENERATION]
+    llm: Annotated["LLM", _BEFORE_GENERATION]
+    vllm_client: Annotated[VLLMClient, _BEFORE_GENERATION]
     _move_model_to_vllm: Annotated[Callable[[], None], _BEFORE_GENERATION]
 
 
@@ -123,10 +146,12 @@ class VLLMGeneration(Protocol):
     accelerator: Annotated["Accelerator", _GENERATION]
     mode: Annotated[str, _GENERATION]
     enable_sleep_mode: Annotated[bool, _GENERATION]
-    llm: Annotated[Any, _GENERATION]
-    vllm_client: Annotated[Any, _GENERATION]
+    llm: Annotated["LLM", _GENERATION]
+    vllm_client: Annotated[VLLMClient, _GENERATION]
     sync_weights: Annotated[Callable[[], None], _GENERATION]
-    _iter_named_params: Annotated[Callable[[], Generator[Any, None, None]], Window(">=1.11.0")]
+    _iter_named_params: Annotated[
+        Callable[[], Generator[tuple[str, "Tensor"], None, None]], VersionRange(">=1.11.0")
+    ]
 
 
 VLLMOwner = GRPOTrainer | VLLMGeneration

@@ -16,8 +16,8 @@ VIEWS: dict[type, tuple[str, ...]] = {}  # each with the dotted names of the cla
 
 
 @dataclass(frozen=True)
-class Window:
-    """`Annotated[int, Window(">=1.0.0")]`: exactly the releases that have the attribute. Without it, all."""
+class VersionRange:
+    """`Annotated[int, VersionRange(">=1.0.0")]`: exactly the releases that have the attribute."""
 
     releases: str
 
@@ -31,16 +31,16 @@ def view(*classes: str) -> Callable[[View], View]:
 
 
 def attributes() -> Iterator[tuple[str, str]]:
-    """The dotted name and the window of each attribute. One that a view only narrows is its base's."""
+    """The dotted name and the version range of each attribute, under the view that first declares it."""
     for protocol, classes in VIEWS.items():
         inherited = {name for base in protocol.__mro__[1:] for name in inspect.get_annotations(base)}
         for name in inspect.get_annotations(protocol):
             if name not in inherited:
-                yield from ((f"{owner}.{name}", window(protocol, name)) for owner in classes)
+                yield from ((f"{owner}.{name}", version_range(protocol, name)) for owner in classes)
 
 
 @functools.cache
-def window(protocol: type, name: str) -> str:
+def version_range(protocol: type, name: str) -> str:
     annotation = next(own[name] for own in map(inspect.get_annotations, protocol.__mro__) if name in own)
-    marks = [mark for mark in getattr(annotation, "__metadata__", ()) if isinstance(mark, Window)]
+    marks = [mark for mark in getattr(annotation, "__metadata__", ()) if isinstance(mark, VersionRange)]
     return marks[0].releases if marks else ""

@@ -12,11 +12,10 @@ from transformers.integrations import flex_attention as upstream
 import regraft
 import tiny
 from engine.attention import layouts
-from engine.attention.test_attention import assert_equals_loop, borrowing, said, windows
+from engine.attention.test_packed import assert_equals_loop, reusing, said, windows
 from regraft import RegraftError
+from regraft.engine import isolation
 from regraft.engine.attention import flex
-from regraft.engine.attention.batched import Batched
-from regraft.engine.devices import compiling
 from regraft.engine.probe import planner, readings
 
 BACKEND = functools.partial(layouts.backend, "flex_attention")
@@ -39,7 +38,7 @@ def graphs(monkeypatch):
     compiler = Compiler()
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=compiler))
-    monkeypatch.setattr(flex, "_compiled", functools.cache(flex._compiled.__wrapped__))
+    monkeypatch.setattr(flex, "_compile", functools.cache(flex._compile.__wrapped__))
     monkeypatch.setattr(upstream.WrappedFlexAttention, "_instance", None)
     yield compiler
     torch.compiler.reset()
@@ -54,18 +53,18 @@ def long_tree(seed=0, longest=40, **more):
 def attend(layout, backend=None):
     with torch.no_grad():
         inputs = [x.detach() for x in layouts.states(layout)]
-        return Batched(layout)(backend or BACKEND(), *inputs, None, False)
+        return layouts.selected(layout)(backend or BACKEND(), *inputs, None)
 
 
 def test_the_compiled_call_is_checked_and_exact(graphs):
-    assert_equals_loop(long_tree(borrows=True), BACKEND(softcap=1.5), 7)
+    assert_equals_loop(long_tree(reuses=True), BACKEND(softcap=1.5), 7)
     assert graphs and said() == "block-sparse flex attention passed its self-check"
 
 
 @windows
-@borrowing
-def test_the_stand_in_is_exact_and_is_named(window, borrows, as_gpu, graphs):
-    assert_equals_loop(long_tree(borrows=borrows), BACKEND(softcap=1.5), window)
+@reusing
+def test_the_reference_kernel_is_exact_and_is_named(window, reuses, as_gpu, graphs):
+    assert_equals_loop(long_tree(reuses=reuses), BACKEND(softcap=1.5), window)
     assert not graphs and "runs unfused" in said()
 
 
@@ -74,7 +73,7 @@ def test_no_length_needs_a_graph_of_its_own(graphs):
     first = len(graphs)
     for seed in range(1, 11):
         attend(long_tree(seed, longest=30 + 9 * seed))
-    attend(long_tree(borrows=True))
+    attend(long_tree(reuses=True))
     assert len(graphs) == first <= 2
 
 
@@ -87,7 +86,7 @@ def test_graphs_that_others_have_spent_are_not_missed(graphs):
 @pytest.mark.parametrize("softcap", [None, 1.5])
 @pytest.mark.parametrize(
     ("fault", "reason"),
-    [("limit", "more graphs than"), ("compiler", "BackendCompilerFailed"), ("stance", "NotFused")],
+    [("limit", "more graphs than"), ("compiler", "BackendCompilerFailed"), ("stance", "NotCompiled")],
 )
 def test_what_would_run_unfused_steps_aside(fault, reason, softcap, graphs, monkeypatch):
     monkeypatch.setattr(flex, "MOST_GRAPHS", 0 if fault == "limit" else 32)
@@ -101,10 +100,10 @@ def test_a_limit_that_is_hit_in_a_pass_leaves_checkpointing_sound(graphs, monkey
     layout, layers = long_tree(), [BACKEND(), BACKEND(scaling=0.3)]
 
     def gradients(recomputes):
-        form, (query, key, value) = Batched(layout), layouts.states(layout)
+        form, (query, key, value) = layouts.selected(layout), layouts.states(layout)
         hidden = query
         for backend in layers:
-            layer = functools.partial(form, backend, key=key, value=value, window=None, only_reads=False)
+            layer = functools.partial(form, backend, key=key, value=value, window=None)
             hidden = checkpoint(layer, hidden, use_reentrant=False) if recomputes else layer(hidden)
             hidden = hidden.transpose(1, 2)
             monkeypatch.setattr(flex, "MOST_GRAPHS", len(graphs))
@@ -134,14 +133,18 @@ def test_probes_and_trials_spend_no_graph(graphs):
 
 
 def test_another_threads_trial_does_not_unfuse_training(graphs):
-    with compiling.paused(), ThreadPoolExecutor(1) as pool:
+    with isolation.dynamo_paused(), ThreadPoolExecutor(1) as pool:
         pool.submit(attend, long_tree()).result()
-        assert compiling.is_paused()
+        assert isolation.is_dynamo_paused()
     assert graphs and said() == "block-sparse flex attention passed its self-check"
 
 
 def test_pauses_can_end_in_any_order(graphs):
-    first, second, double = compiling.paused(), compiling.paused(), torch.compile(lambda x: 2 * x)
+    first, second, double = (
+        isolation.dynamo_paused(),
+        isolation.dynamo_paused(),
+        torch.compile(lambda x: 2 * x),
+    )
     first.__enter__()
     with second:
         first.__exit__(None, None, None)

@@ -3,19 +3,20 @@
 import pytest
 import torch
 
-from engine.attention import standins
+from engine.attention import flash_kernels
 from regraft.core import notices
-from regraft.engine.attention import masked, packed, varlen
-from regraft.tools.trials import Case, differences, train, train_both, update_error
-from regraft.tools.trials.models import load_model
+from regraft.engine import cuda
+from regraft.engine.attention import padded
+from regraft.trials import Case, differences, train, train_both, update_error
+from regraft.trials.models import load_model
 
 GEMMA = {"sliding_window": 9, "attn_logit_softcapping": 3.0}
 CHECKPOINTS = {"gradient_checkpointing": True}
 
 
 @pytest.fixture(autouse=True)
-def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(packed, "loops_on", lambda device: False)
+def as_on_a_gpu(use_kernels, monkeypatch):
+    use_kernels(looped_attention=None)
     monkeypatch.setenv("REGRAFT_STRICT", "1")
 
 
@@ -28,8 +29,8 @@ def as_on_a_gpu(monkeypatch):
     ],
     ids=lambda case: case.trainer,
 )
-def test_buckets(case, monkeypatch):
-    monkeypatch.setattr(masked, "suits", lambda layout: False)
+def test_padded_segments(case, monkeypatch):
+    monkeypatch.setattr(padded.OneMask, "suits", lambda layout: False)
     stock, patched = train_both(case)
     assert differences(stock, patched) == []
     assert patched.report[case.trainer].counts["packed"]
@@ -47,7 +48,7 @@ def test_buckets(case, monkeypatch):
     ids=lambda case: f"{case.trainer}-{case.model_type}",
 )
 def test_a_model_loaded_with_flash_attention_keeps_it(case, monkeypatch):
-    standins.install_flash_attn(monkeypatch)
+    flash_kernels.install_flash_attn(monkeypatch)
     runs = []
     for patched in (False, True):
         model = load_model(case)
@@ -71,11 +72,11 @@ def test_a_flex_model_trains_as_stock_does_with_sdpa(trainer, as_gpu):
     assert "block-sparse flex attention passed its self-check" in notices.notes["gpu"]
 
 
-def test_an_sdpa_model_in_half_precision_gets_torchs_flash_operator(monkeypatch):
-    monkeypatch.setattr(varlen, "has_flash", lambda device: True)
+def test_an_sdpa_model_in_half_precision_gets_torchs_flash_operator(use_kernels):
+    use_kernels(varlen_attention=cuda._flash_attention)
     case = Case("dpo", steps=1, options=CHECKPOINTS)
     exact, half = train(case, patched=False), case.with_options(bf16=True)
-    with standins.torch_flash():
+    with flash_kernels.torch_flash():
         stock, patched = train_both(half)
     assert update_error(exact, patched) < 2 * update_error(exact, stock) < 0.5
     assert "torch's variable-length flash attention passed its self-check" in notices.notes["gpu"]

@@ -8,10 +8,11 @@ import torch
 import tiny
 from regraft.core import notices
 from regraft.engine.attention.packed import PackedAttention
-from regraft.engine.devices import kernels
+from regraft.engine.device import torch_rms_norm
+from regraft.engine.errors import Unsupported
 from regraft.engine.probe import planner
+from regraft.engine.probe.readings import TrainersHead
 from regraft.engine.scoring import scorer
-from regraft.engine.unsupported import Unsupported
 from tiny import CPU
 
 precisions = pytest.mark.parametrize("precision", ["bfloat16", "float16", "autocast"])
@@ -65,13 +66,13 @@ def test_a_trainers_head_with_another_temperature_is_refused(precision):
             log_probs = (logits[:, :-1].float() / temperature).log_softmax(-1)
             return log_probs.gather(2, batch.input_ids[:, 1:, None])[..., 0], None
 
-        return planner.CallersHead(score, 1.0)
+        return TrainersHead(score, 1.0)
 
     made = model(precision)
-    assert planner.plan_for(made, CPU, callers_head=head(1.0)).tier == "packed"
+    assert planner.plan_for(made, CPU, trainers_head=head(1.0)).tier == "packed"
     for temperature in (0.95, 0.98, 1.02):
         with pytest.raises(Unsupported, match="the trainer's head differs"):
-            planner.plan_for(made, CPU, callers_head=head(temperature))
+            planner.plan_for(made, CPU, trainers_head=head(temperature))
 
 
 @precisions
@@ -86,9 +87,8 @@ def test_attention_that_loses_a_part_of_the_keys_gradient_is_refused(precision, 
 
 
 @precisions
-def test_a_fused_layer_with_a_wrong_gradient_is_left_out(precision, monkeypatch):
-    norm = kernels.rms_norm
-    monkeypatch.setattr(kernels, "rms_norm", lambda *a: with_gradient(norm(*a), lambda grad: 1.05 * grad))
+def test_a_fused_layer_with_a_wrong_gradient_is_left_out(precision, use_kernels):
+    use_kernels(rms_norm=lambda *a: with_gradient(torch_rms_norm(*a), lambda grad: 1.05 * grad))
     assert planner.plan_for(model(precision), CPU).fusion.kinds == {"rotary embedding"}
     notices.clear()
 

@@ -6,7 +6,8 @@ from torch.nn import functional
 
 import regraft
 import tiny
-from regraft.engine.head.softmax import EXTRAS, Request
+from engine.heads import EXTRAS
+from regraft.engine.kernels.logprobs import Request
 from regraft.trainers import TRAINERS
 from regraft.trainers.shared import hooks as readers
 from regraft.trainers.shared.calls import Call
@@ -19,7 +20,7 @@ def case():
     model, batch = tiny.model(lora={}), tiny.two_groups()
     inputs = {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask}
     with torch.no_grad(), model.disable_adapter():
-        lazy = Call(ALL_HOLD, model, inputs, Request(0.5, EXTRAS)).logits(batch.scored).logits
+        lazy = Call(ALL_HOLD, model, inputs, Request(0.5, EXTRAS), scored=batch.scored).run().logits
         real = model(**inputs).logits
     return lazy, real, batch
 
@@ -70,7 +71,7 @@ def test_answers_are_those_of_the_real_logits_which_only_unknown_questions_compu
 def test_a_mean_that_is_trained_on_gets_its_gradient_from_the_real_logits():
     model, batch = tiny.model(lora={}), tiny.two_groups()
     inputs = {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask}
-    lazy = Call(ALL_HOLD, model, inputs, Request(1.0, EXTRAS)).logits(batch.scored).logits
+    lazy = Call(ALL_HOLD, model, inputs, Request(1.0, EXTRAS), scored=batch.scored).run().logits
     mask, gradients = batch.scored[:, 1:], []
     for logits in (lazy, model(**inputs).logits):
         first, second = (logits[rows, :-1][mask[rows]].mean() for rows in (slice(2), slice(2, None)))

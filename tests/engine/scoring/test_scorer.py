@@ -4,11 +4,10 @@ import pytest
 import torch
 
 import tiny
-from regraft.engine.attention import looped
-from regraft.engine.head import tiled_head
-from regraft.engine.head.softmax import Request
+from regraft.engine.cpu import attention
+from regraft.engine.kernels.logprobs import Request
 from regraft.engine.probe import planner
-from regraft.engine.scoring import scorer
+from regraft.engine.scoring import lm_head, scorer
 from tiny import CPU, assert_near
 
 MODELS = {
@@ -42,7 +41,7 @@ def score(model, batch, **options):
 @pytest.mark.parametrize("reentrant", [None, False, True])
 @pytest.mark.parametrize("name", MODELS)
 def test_packed_values_and_gradients_are_the_models_own(name, reentrant, monkeypatch):
-    monkeypatch.setattr(looped, "_QUERIES_PER_CALL", 5)
+    monkeypatch.setattr(attention, "_QUERIES_PER_CALL", 5)
     model, batch = tiny.model(**MODELS[name]).train(), tiny.two_groups()
     if reentrant is not None:
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
@@ -74,7 +73,7 @@ def test_a_batch_just_at_the_rotary_limit_keeps_the_frequencies_of_a_wider_one()
 
 
 def test_a_trained_copy_of_the_head_is_tiled_as_a_matrix_and_the_reference_keeps_the_original(monkeypatch):
-    monkeypatch.setattr(tiled_head, "opaque_head", None)
+    monkeypatch.setattr(lm_head.LogProbHead, "through_module", None)
     model, batch = tiny.model(**MODELS["a copy of the head"]), tiny.two_groups()
     model.get_output_embeddings().modules_to_save["default"].weight.data.mul_(2)
     assert_near(score(model, batch)["log_probs"], tiny.own_log_probs(model, batch))
@@ -92,13 +91,13 @@ def test_the_last_layer_computes_only_what_is_read():
 
 
 @pytest.mark.parametrize("name", ["plain", "window", "absolute positions"])
-def test_a_later_pass_borrows_the_prompts(name):
+def test_a_later_pass_reuses_the_prompts(name):
     model, first = tiny.model(**MODELS[name]), tiny.two_groups()
     ids = torch.where(first.scored, (first.input_ids + 1) % tiny.VOCABULARY, first.input_ids)
     second = dataclasses.replace(first, input_ids=ids)
-    keys = score(model, first, lend=True).keys
+    cache = score(model, first, cache_prefixes=True).prefix_cache
     with torch.no_grad():
-        scores = score(model, second, lender=keys)
+        scores = score(model, second, reuse=cache)
         assert_near(scores["log_probs"], tiny.own_log_probs(model, second))
     assert scores.tokens <= second.scored.sum()
 
@@ -106,21 +105,21 @@ def test_a_later_pass_borrows_the_prompts(name):
 @pytest.mark.parametrize("idle", [[False, True, True, False], [False, True, False, True]])
 def test_idle_rows_are_scored_outside_the_backward_pass(idle):
     model, idle = tiny.model(), torch.tensor(idle)
-    batch, with_gradients = tiny.two_groups(idle=idle), []
+    batch, with_gradients = tiny.two_groups(no_grad_rows=idle), []
     own = tiny.own_log_probs(model, batch)
     plan = planner.plan_for(model, CPU)
     model.get_input_embeddings().register_forward_hook(
         lambda _, inputs, __: with_gradients.append(inputs[0].numel() * torch.is_grad_enabled())
     )
     scores = scorer.score(model, plan, batch, Request())
-    assert scores.idle_rows == 2
+    assert scores.no_grad_rows == 2
     assert with_gradients[0] < 44 and with_gradients[1:] == [0]
     assert_near(scores["log_probs"], own)
     assert_near(tiny.gradient(model, scores["log_probs"], ~idle), tiny.gradient(model, own, ~idle))
 
 
 @pytest.mark.parametrize(
-    "change", [{"idle": torch.ones(4)}, {"scored": torch.zeros(4, 32, dtype=torch.bool)}]
+    "change", [{"no_grad_rows": torch.ones(4)}, {"scored": torch.zeros(4, 32, dtype=torch.bool)}]
 )
 def test_with_nothing_to_learn_every_gradient_is_zero_and_none_is_missing(change):
     model = tiny.model()
@@ -145,3 +144,28 @@ def test_a_row_with_a_hole_is_scored_padded():
     scores = score(model, batch)
     assert (scores.tier, scores.reason) == ("rows", "a row has padding between its tokens")
     assert_near(scores["log_probs"], tiny.own_log_probs(model, batch))
+
+
+@pytest.mark.parametrize("idle", [None, torch.tensor([True, False, False, True, False])])
+def test_rows_that_begin_alike_get_the_same_bits_there(idle, monkeypatch):
+    """Agreements of one or two tokens are too short to be shared, and tiles differ in their rounding."""
+    monkeypatch.setattr(lm_head, "tile_rows", lambda *_: 7)
+    model, prompt = tiny.model(), tiny.words(9, 0)
+    starts = [[5, 6, 7], [5, 6, 8], [9, 6, 7], [5, 4, 7], [5, 6, 7]]
+    batch = tiny.padded(
+        [prompt] * 5, [s + tiny.words(3 + n, n) for n, s in enumerate(starts)], no_grad_rows=idle
+    )
+    request = Request(extras=frozenset(["entropy"]))
+    scores, own = (
+        scorer.score(model, planner.plan_for(model, CPU), batch, request),
+        tiny.own_log_probs(model, batch),
+    )
+    assert scores.tier == "packed"
+    for column in range(8, 12):
+        for name, seen in (("entropy", column + 1), ("log_probs", column + 2)):
+            alike = (batch.input_ids[:, None, :seen] == batch.input_ids[:, :seen]).all(-1)
+            values = scores[name][:, column]
+            assert torch.equal(values[:, None] == values, alike)
+    weights = torch.linspace(1, 2, 5) * (1 if idle is None else ~idle)
+    assert_near(scores["log_probs"], own)
+    assert_near(tiny.gradient(model, scores["log_probs"], weights), tiny.gradient(model, own, weights))

@@ -11,9 +11,9 @@ import trl
 from packaging.version import Version
 from peft import LoraConfig, get_peft_model
 
-from regraft.tools.trials import Case, build, measure
-from regraft.tools.trials.data import make_rows, make_tokenizer
-from regraft.tools.trials.models import load_model
+from regraft.trials import Case, build, measure
+from regraft.trials.data import make_rows, make_tokenizer
+from regraft.trials.models import load_model
 
 RELEASE = Version(metadata.version("trl"))
 TRL_FIELDS = {known.name for known in dataclasses.fields(trl.GRPOConfig)}

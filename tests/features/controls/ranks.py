@@ -25,8 +25,8 @@ from features.controls.oracle import (
     scripted,
     z_scores,
 )
-from regraft.tools.trials import measure
-from regraft.tools.trials.models import model_folder
+from regraft.trials import measure
+from regraft.trials.models import model_folder
 
 FOLDER = Path(sys.argv[1])
 

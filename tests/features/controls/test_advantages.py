@@ -24,7 +24,7 @@ from features.controls.oracle import (
     z_scores,
 )
 from regraft.features.controls import advantages
-from regraft.tools.trials import measure
+from regraft.trials import measure
 
 NAN = math.nan
 

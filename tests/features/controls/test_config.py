@@ -9,10 +9,11 @@ from accelerate import Accelerator
 
 import regraft
 from features.controls.oracle import OTHER, TOKENIZER, TRL_FIELDS, VARIED, observe, prepare, scripted
-from regraft.features.controls import options, support
-from regraft.tools.trials import Case, differences, measure, train_both
-from regraft.tools.trials.data import make_dataset
-from regraft.tools.trials.models import load_model
+from regraft.controls import options
+from regraft.features.controls import support
+from regraft.trials import Case, differences, measure, train_both
+from regraft.trials.data import make_dataset
+from regraft.trials.models import load_model
 
 NUMBERS = {  # two valid values at the edges, then invalid ones
     "advantage_clip": ([1e-9, 7], [0, -1.0, math.inf]),

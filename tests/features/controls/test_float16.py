@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from features.controls.oracle import OTHER, VARIED, error, expected_update, prepare, scripted
-from regraft.tools.trials import measure
+from regraft.trials import measure
 
 
 @pytest.mark.parametrize("lora", [True, pytest.param(False, marks=pytest.mark.slow)])

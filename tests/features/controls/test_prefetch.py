@@ -23,10 +23,10 @@ from features.controls.oracle import (
     prepare,
     scripted,
 )
-from regraft.engine.layers.recognising import attempt
+from regraft.engine.kernels.selfcheck import recognise
 from regraft.features.controls.background import BackgroundTask
 from regraft.features.controls.snapshot import Snapshot
-from regraft.tools.trials import measure
+from regraft.trials import measure
 
 PATIENCE = 60  # seconds; only a failing test waits this long
 
@@ -124,9 +124,9 @@ def test_a_trial_of_a_layer_in_the_background_leaves_the_trainers_generator_alon
         return torch.nn.Linear(3, 2)(torch.randn(3)).tolist()
 
     before = torch.get_rng_state()
-    found = BackgroundTask(lambda: attempt(trial), 5, torch.device("cpu"), None).wait()
+    found = BackgroundTask(lambda: recognise(trial), 5, torch.device("cpu"), None).wait()
     assert torch.equal(torch.get_rng_state(), before)
-    assert found is not None and found == attempt(trial)
+    assert found is not None and found == recognise(trial)
 
 
 def test_a_reward_function_in_the_background_can_load_a_model_and_seed_its_own_numbers():

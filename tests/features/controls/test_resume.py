@@ -40,7 +40,7 @@ def test_a_checkpoint_holds_trls_config_and_the_controls_beside_it(tmp_path):
     case = scripted(TABLES, steps=3, **SAVING, replay_buffer_size=2, advantage_clip=1.5)
     observe(case, tmp_path)
     folder = tmp_path / "checkpoint-2"
-    assert b"regraft.features.controls" not in (folder / "training_args.bin").read_bytes()
+    assert b"regraft.controls" not in (folder / "training_args.bin").read_bytes()
     assert type(torch.load(folder / "training_args.bin", weights_only=False)) is trl.GRPOConfig
     saved = json.loads((folder / "regraft_controls.json").read_text())
     assert saved == {"schema": 1, "controls": {"advantage_clip": 1.5, "replay_buffer_size": 2}}

@@ -7,7 +7,7 @@ from packaging.version import Version
 from features.controls.oracle import RELEASE, error
 from features.guards.pictures import seeing
 from regraft.features.controls import rows
-from regraft.tools.trials import build, measure, train
+from regraft.trials import build, measure, train
 
 CPU = torch.device("cpu")
 holds_pixels = pytest.mark.skipif(

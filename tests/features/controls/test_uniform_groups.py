@@ -26,7 +26,7 @@ from features.controls.oracle import (
 from features.guards.conversations import byte_tokenizer, needs_tools
 from regraft.features.controls import prompts
 from regraft.features.controls.sampling import MOST_REFILLS
-from regraft.tools.trials import Case, build, measure
+from regraft.trials import Case, build, measure
 
 
 def first_informative(calls):

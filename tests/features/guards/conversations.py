@@ -8,7 +8,7 @@ import transformers
 from packaging.version import Version
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from regraft.tools.trials import Case, build, measure
+from regraft.trials import Case, build, measure
 
 RELEASE = Version(metadata.version("trl"))
 CALL = '<tool_call>\n{"name": "look", "arguments": {"at": "it"}}\n</tool_call><|im_end|>'

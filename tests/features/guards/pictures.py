@@ -5,8 +5,8 @@ import random
 from PIL import Image
 
 from parity.vision import TEMPLATE, traits_and_processor
-from regraft.tools.trials import Case
-from regraft.tools.trials.data import make_rows
+from regraft.trials import Case
+from regraft.trials.data import make_rows
 
 
 def seeing(steps, template=TEMPLATE, **options):

@@ -13,8 +13,8 @@ import regraft
 from parity.checks import TRAINERS
 from regraft.core import files
 from regraft.features.guards import checkpoints, identity
-from regraft.tools.trials import Case, build, measure
-from regraft.tools.trials.models import model_folder
+from regraft.trials import Case, build, measure
+from regraft.trials.models import model_folder
 
 SAVING = {"save_strategy": "steps", "save_steps": 1}
 REFUSAL = "another base model.*Load the base model that the checkpoint was trained on"

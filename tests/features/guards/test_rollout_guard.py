@@ -6,7 +6,7 @@ from features.guards.conversations import CALL, RELEASE, THOUGHT, converse, need
 from features.guards.pictures import seeing
 from parity.vision import TEMPLATE
 from regraft.features.guards import rollouts
-from regraft.tools.trials import Case, build, measure, train
+from regraft.trials import Case, build, measure, train
 
 needs_rollouts = pytest.mark.skipif(Version("0.26") > RELEASE, reason="no colocated rollout_func here")
 GOOD = {

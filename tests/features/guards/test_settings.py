@@ -7,7 +7,7 @@ import pytest
 import trl
 
 import regraft
-from regraft.tools.trials import Case, build, differences, measure, train, train_both
+from regraft.trials import Case, build, differences, measure, train, train_both
 
 
 def warnings(run):

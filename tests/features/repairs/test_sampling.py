@@ -7,7 +7,7 @@ import pytest
 from packaging.version import Version
 
 from parity.checks import TRANSFORMERS, TRL
-from regraft.tools.trials import Case, build, measure, train
+from regraft.trials import Case, build, measure, train
 
 CASE = Case("grpo", steps=1, accumulation=1)
 

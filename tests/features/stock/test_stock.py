@@ -8,10 +8,9 @@ import transformers
 import trl
 
 import regraft
-from regraft.tools.trials import Case, build
-from regraft.tools.trials.models import load_model
 from regraft.trainers import TRAINERS
-from regraft.upstream import releases
+from regraft.trials import Case, build
+from regraft.trials.models import load_model
 
 
 def test_another_name_is_trls_own_and_patches_nothing(caplog):
@@ -45,7 +44,7 @@ def test_an_uncovered_trainer_says_once_that_it_is_stock(monkeypatch, caplog, tm
 @pytest.mark.parametrize("name", ["rloo", "sft", "reward"])
 def test_before_its_first_release_a_trainer_is_stock_and_says_so(name, monkeypatch, caplog):
     spec = TRAINERS[name]
-    monkeypatch.setitem(releases.TRAINER_WINDOWS, spec.title, ">=99")
+    monkeypatch.setitem(vars(spec), "version_range", ">=99")
     assert getattr(regraft, spec.config_class) is getattr(trl, spec.config_class) and not caplog.text
     for _ in range(2):
         assert getattr(regraft, spec.trainer_class) is getattr(trl, spec.trainer_class)

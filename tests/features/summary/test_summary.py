@@ -4,7 +4,7 @@ import transformers
 
 import regraft
 from features.guards.conversations import CALL, THOUGHT, converse, needs_tools, returning
-from regraft.tools.trials import Case, build, measure, train
+from regraft.trials import Case, build, measure, train
 from regraft.upstream import releases
 
 
@@ -24,7 +24,7 @@ def test_a_run_says_what_is_on_logs_its_savings_and_sums_up(tmp_path, capsys):
     first, last = said(capsys)
     on, _, off = first.partition(" Off: ")
     assert "GRPO on Qwen2ForCausalLM. On: packing, the tiled head, fused layers (norms" in on
-    assert "the faster decoder" in on and off.startswith("replayed decoding (")
+    assert "the faster decoder" in on and off.startswith("CUDA graphs (")
     assert (
         f"{counts['computed tokens']:,} tokens were computed in place of {counts['padded tokens']:,}" in last
     )
@@ -105,5 +105,5 @@ def test_a_rollout_func_is_named_and_its_environments_tokens_are_not_counted(cap
 
     train(Case("grpo", steps=1, accumulation=1, arguments={"rollout_func": rollout}), patched=True)
     first, last = said(capsys)[-2:]
-    assert "the faster decoder, replayed decoding (rollout_func generates)" in first
+    assert "the faster decoder, CUDA graphs (rollout_func generates)" in first
     assert "; 8 tokens were decoded" in last

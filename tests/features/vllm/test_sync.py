@@ -10,10 +10,10 @@ from packaging.version import Version
 from safetensors.torch import load_file
 
 from features.controls.oracle import RELEASE
-from regraft.features.controls import standin
+from regraft.features.controls import trainer_copy
 from regraft.features.controls.snapshot import Snapshot
 from regraft.features.vllm import startup
-from regraft.tools.trials import Case, build
+from regraft.trials import Case, build
 
 CASE = Case("grpo", layers=1, lora_options={"target_modules": ["o_proj"], "modules_to_save": ["norm"]})
 ADAPTED = "model.layers.0.self_attn.o_proj.weight"
@@ -131,7 +131,7 @@ def test_with_prefetch_a_server_gets_the_snapshots_adapter(tmp_path):
     factor = LAYER.replace("base_layer", "lora_B")
     sampled_with = weights[f"{factor}.default.weight"].detach().clone()
     weights[f"{factor}.default.weight"].data += 1  # training goes on meanwhile
-    with standin.sampler_lent(trainer, double):
+    with trainer_copy.vllm_on_snapshot(trainer, double):
         patched.method()
     name, folder = owner.vllm_client.load_lora_adapter.call_args.args
     assert owner.vllm_client.model == name

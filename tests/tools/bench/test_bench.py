@@ -10,14 +10,13 @@ import torch
 from click.testing import CliRunner
 from torch.utils.checkpoint import checkpoint
 
-from regraft.engine.devices import selfcheck
-from regraft.engine.head import softmax
-from regraft.tools import trials
+from regraft import trials
+from regraft.engine.kernels import logprobs, selfcheck
 from regraft.tools.bench import chart, comparing, heads, isolation, runs, texts, workloads
-from regraft.tools.bench.products import ProductClock
-from regraft.tools.trials import Case
-from regraft.tools.trials.models import load_model
+from regraft.tools.bench.matmuls import MatmulClock
 from regraft.trainers import TRAINERS
+from regraft.trials import Case
+from regraft.trials.models import load_model
 from regraft_compat.cli import main
 
 TINY = Case(
@@ -34,21 +33,21 @@ def in_process(monkeypatch):
     """As on a GPU, where one process makes all runs; a test's own patches then reach them."""
     for module in (comparing, heads):
         monkeypatch.setattr(module, "isolated", lambda _, function, *args: isolation.guarded(function, args))
-    monkeypatch.setattr(workloads, "built_in", lambda gpu: {"tiny": TINY})
+    monkeypatch.setattr(workloads, "built_in", lambda on_gpu: {"tiny": TINY})
 
 
 @pytest.fixture
 def wrong_gradients(monkeypatch):
     """Only where the trainer asks for its metrics: the probe would notice, and choose stock code."""
 
-    def too_steep(raw, targets, squash, request, gain=None, right=softmax.statistics):
-        return right(raw, targets, squash, request, gain and gain * (1.1 if request.extras else 1))
+    def too_steep(logits, targets, transform, request, gain=None, right=logprobs.statistics):
+        return right(logits, targets, transform, request, gain and gain * (1.1 if request.extras else 1))
 
-    monkeypatch.setattr(softmax, "statistics", too_steep)
+    monkeypatch.setattr(logprobs, "statistics", too_steep)
 
 
 def test_a_workload_gives_json_and_a_chart(monkeypatch, tmp_path):
-    monkeypatch.setattr(workloads, "built_in", lambda gpu: {"<b>&tiny": TINY})
+    monkeypatch.setattr(workloads, "built_in", lambda on_gpu: {"<b>&tiny": TINY})
     result = bench("<b>&tiny", "--set", "beta=0.2", "--format", "json", "--output", tmp_path / "out")
     assert result.exit_code == 0, result.output
     document = json.loads(result.stdout)
@@ -118,20 +117,20 @@ def test_measuring_switches_no_saving_off():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_recomputed_products_are_not_counted(reentrant):
+def test_recomputed_matmuls_are_not_counted(reentrant):
     model, counts = load_model(TINY), []
     mlp = model.model.layers[0].mlp
     model.model.layers[0].forward = mlp.forward
     for wrap in (lambda f, x: f(x), lambda f, x: checkpoint(f, x, use_reentrant=reentrant)):
-        clock = ProductClock()
+        clock = MatmulClock()
         with clock:
             wrap(model.model.layers[0], torch.ones(3, TINY.hidden, requires_grad=True)).sum().backward()
         counts.append(len(clock._spans))
     assert counts == [9, 9]  # three projections: the output, and the gradients of input and weight
 
 
-def test_products_in_inference_mode_are_counted():
-    model, clock = load_model(TINY), ProductClock()
+def test_matmuls_in_inference_mode_are_counted():
+    model, clock = load_model(TINY), MatmulClock()
     with clock, torch.inference_mode():
         model.model.layers[0].mlp(torch.ones(3, 1, TINY.hidden))
     assert len(clock._spans) == 3
@@ -151,7 +150,7 @@ def test_heads_compute_the_same_gradient(loss, in_process):
 
 def test_a_head_whose_kernel_fell_back_is_not_timed_as_regrafts(in_process, as_gpu, monkeypatch):
     monkeypatch.setattr(selfcheck, "_faults", {})
-    monkeypatch.setattr(selfcheck, "_fault", lambda _: "it is wrong")
+    monkeypatch.setattr(selfcheck, "_run_check", lambda _: "it is wrong")
     *_, ours = heads.compare(heads.Problem("dpo", False, 4, 6, 8, 50))
     assert "it is wrong" in ours["error"] and "seconds" not in ours
 

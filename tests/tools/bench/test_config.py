@@ -33,7 +33,7 @@ def test_the_users_rewards_lora_and_controls_are_measured_and_nothing_is_saved(t
     assert (found["trainer"], found["agree"]) == ("grpo", True) and not (tmp_path / "out").exists()
     assert found["patched"]["layer_tokens"] < 0.7 * found["stock"]["layer_tokens"]
     notes = " ".join(found["notes"])  # TRL's default LoRA has dropout
-    assert "savings are off" not in notes
+    assert "optimizations are off" not in notes
     assert "controls too" in notes and "set lora_dropout=0" in notes and "judged on two more steps" in notes
 
 

@@ -7,10 +7,9 @@ import pytest
 import torch
 import transformers
 
-from regraft.engine.devices import card
-from regraft.tools import trials
+from regraft import trials
 from regraft.tools.bench import hub_kernels, tables
-from regraft.tools.trials import Case, models
+from regraft.trials import Case, gpu, models
 
 pytestmark = pytest.mark.skipif(
     not hasattr(transformers.PreTrainedModel, "reset_kernels"),
@@ -30,8 +29,8 @@ def hub(monkeypatch):
     monkeypatch.setenv("USE_HUB_KERNELS", "1")
     monkeypatch.setattr("kernels._internals.layer.layer._get_layer_memoize", download)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
-    monkeypatch.setattr(card, "is_present", lambda: True)
-    monkeypatch.setattr(card, "device", lambda: torch.device("cpu"))
+    monkeypatch.setattr(gpu, "is_present", lambda: True)
+    monkeypatch.setattr(gpu, "device", lambda: torch.device("cpu"))
 
     def train(model, mode=True, real=transformers.PreTrainedModel.train):
         model._kernels_device = torch.device("cuda" if mode else "cpu")

@@ -10,12 +10,12 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from regraft.engine import devices
-from regraft.engine.devices import kernels, recording
+from regraft.emulation import attention, graph, kernels
+from regraft.emulation.counting import Counting, Counts
+from regraft.engine.device import upload_all
 from regraft.tools import doctor
 from regraft.tools.bench import isolation, suite
 from regraft.tools.bench.launches import branches, host_time, job, narrow, parts, sides, steps
-from regraft.tools.bench.launches.counting import Counting, Counts
 from regraft.tools.bench.launches.host_time import BETWEEN, Ratio
 from regraft.tools.bench.launches.sides import Side
 from regraft_compat.cli import main
@@ -45,8 +45,8 @@ def counted(work, *arguments):
         (lambda: (X.tolist(), X.cpu()), 0, 2),
         (lambda: torch._foreach_copy_(list(torch.empty(4, 8)), list(X)), 1, 0),
         (lambda: kernels.rms_norm(X, X[0], 1e-6), 1, 0),
-        (lambda: kernels.flash_attention([X[:, None]] * 3, ENDS, [4, 4], None, None), 1, 0),
-        (lambda: devices.upload_all(CPU, np.arange(3), np.arange(2)), 1, 0),
+        (lambda: attention.varlen([X[:, None]] * 3, ENDS, [4, 4], None, None), 1, 0),
+        (lambda: upload_all(CPU, np.arange(3), np.arange(2)), 1, 0),
         (lambda: (torch.from_numpy(np.arange(3)).to(CPU), torch.tensor([1], device=CPU)), 0, 2),
     ],
 )
@@ -55,8 +55,8 @@ def test_known_operators_are_counted(work, launches, waits, as_gpu):
 
 
 def test_a_replay_is_one_launch_of_all_its_kernels():
-    recorded, _ = recording.record(lambda: (X @ X.T).relu().view(-1).sum(), CPU)
-    assert counted(lambda: (recorded.replay(), recorded.replay())) == Counts(launches=2, kernels=6)
+    captured, _ = graph.capture(lambda: (X @ X.T).relu().view(-1).sum(), CPU)
+    assert counted(lambda: (captured.replay(), captured.replay())) == Counts(launches=2, kernels=6)
 
 
 def test_joined_adapters_are_not_taken_for_a_layers_weights():
@@ -153,9 +153,7 @@ def test_the_timed_flash_attention_is_the_real_one_in_a_single_call(as_gpu):
     ends = [torch.tensor(x, dtype=torch.int32) for x in ([0, 3, 5], [0, 3, 9])]
     for window in (None, 2):
         arguments = states, ends, [3, 6], None, window
-        torch.testing.assert_close(
-            host_time._flash_attention(*arguments), kernels.flash_attention(*arguments)
-        )
+        torch.testing.assert_close(host_time._flash_attention(*arguments), attention.varlen(*arguments))
 
 
 @pytest.mark.slow

@@ -5,12 +5,12 @@ from unittest import mock
 import pytest
 from click.testing import CliRunner
 
+from regraft import trials
 from regraft.core import notices
-from regraft.engine.devices import recording
-from regraft.engine.devices.vetting import Unrecordable
-from regraft.tools import trials
+from regraft.engine.graphs import replay
+from regraft.engine.graphs.host_syncs import NotCapturable
 from regraft.tools.bench import parity, suite
-from regraft.tools.trials import Case
+from regraft.trials import Case
 from regraft_compat.cli import main
 
 GRPO = Case("grpo", completion=(1, 24), accumulation=1, options={"gradient_checkpointing": True})
@@ -26,11 +26,11 @@ def test_it_passes_with_every_fast_path(as_gpu):
     assert (found["agree"], found["differences"]) == (True, [])
 
 
-@pytest.mark.parametrize("error", [RuntimeError("capture failed"), Unrecordable("it syncs")])
+@pytest.mark.parametrize("error", [RuntimeError("capture failed"), NotCapturable("it syncs")])
 def test_it_is_unknown_when_no_capture_works(error, as_gpu):
-    with mock.patch.object(recording, "record", side_effect=error) as record:
+    with mock.patch.object(replay, "capture", side_effect=error) as capture:
         found = result_of(GRPO)
-    assert record.called and found["agree"] is None and found["update_error"] < 1e-4
+    assert capture.called and found["agree"] is None and found["update_error"] < 1e-4
     assert "no decoding step was replayed" in found["differences"] and str(error) in found["differences"][-1]
 
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from regraft.emulation.counting import Counts
 from regraft.tools.bench import shapes
 from regraft.tools.bench.launches.assumptions import RANGES, Assumptions
-from regraft.tools.bench.launches.counting import Counts
 from regraft.tools.bench.launches.predicting import Predictor
 from regraft.tools.bench.launches.sides import Side
 from regraft.tools.bench.launches.steps import STEPS, Rollouts

@@ -12,11 +12,10 @@ import torch
 import transformers
 from click.testing import CliRunner
 
-from regraft.engine.devices import card
 from regraft.tools.bench import comparing, isolation, limits, runs, shapes, suite, workloads
 from regraft.tools.bench.budget import UNLIMITED, Budget
 from regraft.tools.bench.peers import running, training, unsloth
-from regraft.tools.trials import models
+from regraft.trials import gpu, models
 from regraft_compat.cli import main
 
 CASES = workloads.qwen3()
@@ -45,7 +44,7 @@ def fake_unsloth(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(("size", "weights"), [("0.6B", 596e6), ("1.7B", 1721e6), ("8B", 8191e6)])
 def test_a_shape_is_that_of_the_model_that_is_made(size, weights, monkeypatch):
-    monkeypatch.setattr(card, "device", lambda: torch.device("meta"))
+    monkeypatch.setattr(gpu, "device", lambda: torch.device("meta"))
     case = CASES[f"dpo-{size.lower()}"]
     made = list(models.load_model(case).parameters())
     assert {(weight.device.type, weight.dtype) for weight in made} == {("meta", torch.bfloat16)}
@@ -64,7 +63,7 @@ def test_a_workload_is_set_beside_its_limit_and_its_peers(in_process, monkeypatc
     result = bench("dpo-tiny", "--set", "max_steps=2", "--output", tmp_path)
     assert result.exit_code == 0, result.output
     assert "123.000" in result.stdout and "dpo-tiny: liger failed: no kernel" in result.stdout
-    assert ("CPU timings" in result.stdout) != card.is_present()
+    assert ("CPU timings" in result.stdout) != gpu.is_present()
     document = json.loads((tmp_path / "bench.json").read_text())
     (found,) = document["workloads"]
     rates = limits.Rates(**document["machine"]["rates"])
@@ -73,7 +72,7 @@ def test_a_workload_is_set_beside_its_limit_and_its_peers(in_process, monkeypatc
     assert found["peers"][1] == {"name": "liger", "status": "failed", "reason": "no kernel"}
 
 
-def test_the_limit_counts_products_and_readings_of_the_weights():
+def test_the_limit_counts_matmuls_and_readings_of_the_weights():
     shape, rates = shapes.QWEN3["8B"], limits.Rates(1e15, 1e12)
     layers, head = 2 * shape.layer_weights / 1e15, 2 * shape.head_weights / 1e15
     dpo = 3 * 8 * ((375 + 2 * 160) * layers + 2 * 160 * head)
@@ -87,8 +86,8 @@ def test_the_limit_counts_products_and_readings_of_the_weights():
     [(None, True, "it needs a GPU"), (16 * 2**30, True, "it does not fit"), (2**40, False, "no bfloat16")],
 )
 def test_a_shape_that_cannot_run_is_left_out_with_its_reason(free, bfloat16, reason, monkeypatch):
-    monkeypatch.setattr(card, "free_bytes", lambda: free)
-    monkeypatch.setattr(card, "has_bfloat16", lambda: bfloat16)
+    monkeypatch.setattr(gpu, "free_bytes", lambda: free)
+    monkeypatch.setattr(gpu, "has_bfloat16", lambda: bfloat16)
     result = bench("grpo-8b", "--set", "dtype=bfloat16")
     assert result.exit_code == 3 and "grpo-8b: left out: " in result.stdout and reason in result.stdout
 
@@ -103,14 +102,14 @@ def test_a_shape_that_cannot_run_is_left_out_with_its_reason(free, bfloat16, rea
     ],
 )
 def test_half_precision_is_the_gpus_own_unless_it_is_set(bfloat16, settings, wanted, monkeypatch):
-    monkeypatch.setattr(card, "has_bfloat16", lambda: bfloat16)
+    monkeypatch.setattr(gpu, "has_bfloat16", lambda: bfloat16)
     case = suite.built_in(["dpo-0.6b"], settings)["dpo-0.6b"]
     assert (case.dtype, case.options["bf16"], case.options.get("fp16", False)) == wanted
 
 
 def test_the_default_on_a_gpu_has_a_budget(monkeypatch):
     asked = []
-    monkeypatch.setattr(card, "is_present", lambda: True)
+    monkeypatch.setattr(gpu, "is_present", lambda: True)
     monkeypatch.setattr(
         suite, "run", lambda jobs, _, __, budget, ___: asked.append((jobs, budget)) or sys.exit()
     )
@@ -176,7 +175,7 @@ def test_unsloths_checkpoint_takes_no_room(tmp_path):
     assert file.st_size > 800e6 and 512 * file.st_blocks < 1e6
 
 
-@pytest.mark.skipif(card.is_present(), reason="a GPU compiles")
+@pytest.mark.skipif(gpu.is_present(), reason="a GPU compiles")
 def test_generation_that_was_not_compiled_gives_no_figure(tmp_path):
     with pytest.raises(LookupError, match="did not compile"):
         training.train("compiled", CASES["grpo-tiny"].but(steps=1), tmp_path)

@@ -6,8 +6,8 @@ from peft import LoraConfig, get_peft_model
 
 from regraft.tools.plan import shape
 from regraft.tools.plan.settings import Settings
-from regraft.tools.trials import Case
-from regraft.tools.trials.models import model_folder
+from regraft.trials import Case
+from regraft.trials.models import model_folder
 
 TOWER = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
 DELTA_NET = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
@@ -47,4 +47,4 @@ def test_the_weights_are_the_loaded_models(kind, in_4_bits):
     )
     found = shape.measure(config, settings.but(load_in_4bit=in_4_bits))
     assert found.weights.base_bytes + found.weights.adapter_bytes == pytest.approx(real, rel=0.005)
-    assert bool(found.mixer_bytes) == (kind == "qwen3_5_text")
+    assert bool(found.recurrent_bytes) == (kind == "qwen3_5_text")

@@ -1,83 +1,99 @@
 """Attention over a packed layout: each token sees what it would see in its own row."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from regraft.engine import devices
-from regraft.engine.attention import batched, looped
-from regraft.engine.attention.routing import Backend
-from regraft.engine.attention.sharing import KeyNumbers
-from regraft.engine.attention.two_way import TwoWay
-from regraft.engine.packing.layout import Layout, Loan, Row
-
-WindowRule = Callable[[Backend], int | None]
+from regraft.engine.attention import selector
+from regraft.engine.attention.bidirectional import Bidirectional
+from regraft.engine.attention.dispatch import Attend, Backend, KvNumbering, WindowRule
+from regraft.engine.device import kernels_of, upload
+from regraft.engine.packing.prefix_tree import CachedPrefix, Layout, Row
 
 
 @dataclass
-class KeyStore:
-    """Keys and values that one pass keeps, without gradients, for a later pass."""
+class PrefixCache:
+    """Keys and values that one pass keeps, without gradients, for a later pass to reuse."""
 
-    loans: list[Loan]
-    kept: Tensor  # the packed tokens that they belong to
-    layers: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # [1, heads, kept, size]
-    pixels: Tensor | None = None  # of the lender's batch. Other pictures would have the same letters
+    prefixes: list[CachedPrefix]
+    tokens: Tensor  # the packed tokens that they belong to
+    pixels: Tensor | None = None  # of the batch that made it. Other images would have the same prefix keys
+    layers: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # each [1, heads, tokens, size]
 
     @classmethod
-    def for_prefixes(cls, layout: Layout, lengths: list[int], device: torch.device) -> "KeyStore":
+    def for_prefixes(
+        cls, layout: Layout, lengths: list[int], device: torch.device, pixels: Tensor | None = None
+    ) -> "PrefixCache":
+        """An empty cache for so many of each row's first tokens."""
         paths = [path[:length] for path, length in zip(layout.paths, lengths, strict=True)]
         kept = np.unique(np.concatenate(paths))
-        loans = [
-            (Row(row.tokens[: len(path)], row.first_position), np.searchsorted(kept, path))
+        prefixes = [
+            CachedPrefix(Row(row.tokens[: len(path)], row.first_position), np.searchsorted(kept, path))
             for row, path in zip(layout.rows, paths, strict=True)
         ]
-        return cls(loans, devices.upload(kept, device))
+        return cls(prefixes, upload(kept, device), pixels)
 
 
 class PackedAttention:
-    """The handler for one pass. Checkpointed layers call it again during the backward pass."""
+    """The attention handler for one pass. Checkpointed layers call it again during the backward pass."""
 
-    def __init__(self, layout: Layout, window_of: WindowRule, lender: KeyStore | None = None) -> None:
-        self.layout = layout
-        self.calls = 0
-        self.keep_in: KeyStore | None = None
-        self.only_reads = False  # set around the last layer, whose other outputs nothing uses
-        self.two_way: TwoWay | None = None
-        self._window_of, self._keys = window_of, KeyNumbers()
-        self._lender = lender if len(layout.borrowed) else None
-        self._borrowed: Tensor | None = None
-        self._on_cpu = looped.Looped(layout)
-        self._batched = batched.Batched(layout)
+    def __init__(
+        self,
+        layout: Layout,
+        window_of: WindowRule,
+        reuse: PrefixCache | None = None,
+        fill: PrefixCache | None = None,
+        bidirectional: Bidirectional | None = None,
+        last_layer: Collection[nn.Module] = (),
+    ) -> None:
+        """In the modules of `last_layer`, only the layout's wanted outputs need to be right."""
+        self.calls, self._numbering = 0, KvNumbering()
+        self._layout, self._window_of, self._bidirectional = layout, window_of, bidirectional
+        self._reuse, self._fill, self._last_layer = reuse if len(layout.reused) else None, fill, last_layer
+        self._reused_on = functools.cache(lambda device: upload(layout.reused, device))
+        self._prepare = functools.cache(lambda form, *device: form(layout, *device))
+        self._chosen: dict[Hashable, Attend] = {}
+
+    def end_forward(self) -> None:
+        """Layers that run again in the backward pass have nothing new to keep."""
+        self._fill = None
 
     def __call__(self, backend: Backend, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if not query.shape[2] == key.shape[2] == len(self.layout.tokens):
+        """[1, heads, tokens, size] in, [1, tokens, heads, size] out."""
+        if not query.shape[2] == key.shape[2] == len(self._layout.tokens):
             raise ValueError("its attention does not have one query and one key per token")
-        number, is_new = self._keys.of(key) if self.keep_in or self._lender else (0, False)
-        if self.keep_in is not None and is_new:
-            kept = self.keep_in.kept.to(key.device)
-            self.keep_in.layers.append((key.detach()[:, :, kept], value.detach()[:, :, kept]))
-        if self._lender is not None:
-            if self._borrowed is None or self._borrowed.device != key.device:
-                self._borrowed = devices.upload(self.layout.borrowed, key.device)
-            lent_key, lent_value = self._lender.layers[number]
-            key = torch.cat([key, lent_key[:, :, self._borrowed]], dim=2)
-            value = torch.cat([value, lent_value[:, :, self._borrowed]], dim=2)
         self.calls += 1
-        window = self._window_of(backend)
-        two_way = self.two_way if self.two_way and self.two_way.applies(window, self.only_reads) else None
-        if window is not None and window >= self.layout.longest:
+        if self._fill and self._numbering.of(key) == len(self._fill.layers):
+            kept = self._fill.tokens.to(key.device)
+            self._fill.layers.append((key.detach()[:, :, kept], value.detach()[:, :, kept]))
+        if self._reuse:
+            slots, (keys, values) = self._reused_on(key.device), self._reuse.layers[self._numbering.of(key)]
+            key, value = torch.cat([key, keys[:, :, slots]], 2), torch.cat([value, values[:, :, slots]], 2)
+        window, only_outputs = self._window_of(backend), backend.module in self._last_layer
+        has_images = self._bidirectional and self._bidirectional.applies(window, only_outputs)
+        if window is not None and window >= self._layout.longest:
             window = None
-        form = self._on_cpu if loops_on(query.device) and backend.name in ("sdpa", "eager") else self._batched
-        if two_way is None:
-            return form(backend, query, key, value, window, self.only_reads)
-        causal = functools.partial(form, backend, window=window, only_reads=self.only_reads)
-        return two_way(backend, query, key, value, window, causal)
+        causal = functools.partial(self._causal, backend, window, only_outputs)
+        if self._bidirectional and has_images:
+            return self._bidirectional(backend, window, causal, query, key, value)
+        return causal(query, key, value)
 
-
-def loops_on(device: torch.device) -> bool:
-    """A call per segment wastes no work, but only a CPU starts an operation for nothing."""
-    return not devices.acts_as_gpu(device)
+    def _causal(self, backend: Backend, window: int | None, only_outputs: bool, *qkv: Tensor) -> Tensor:
+        query, key, value = qkv
+        looped: Callable | None = kernels_of(query.device).looped_attention
+        if looped and backend.name in ("sdpa", "eager"):
+            return self._prepare(looped)(backend, *qkv, window, only_outputs)
+        # All that the choice reads and that can differ between the layers of one pass.
+        kind = (
+            *(backend.function, backend.is_plain_sdpa, backend.options.get("softcap"), window is None),
+            *(query.device, query.dtype, query.shape, key.dtype, value.dtype, value.shape),
+            *(backend.options.get("position_bias") is None, selector.needs_gradients(backend, qkv)),
+        )
+        if (attend := self._chosen.get(kind)) is None:
+            form = selector.choose(self._layout, backend, qkv, window is not None)
+            attend = self._chosen[kind] = self._prepare(form, query.device)
+        return attend(backend, query, key, value, window)

@@ -1,1 +1,1 @@
-"""A faster forward pass under transformers' `generate`. `generating.generate` is the way in."""
+"""A faster forward pass under transformers' `generate`. `generate.generate` is the way in."""

@@ -1,147 +1,221 @@
-"""Whether a call of `generate` can take the faster forward pass, and how."""
+"""Whether a call of `generate` can take the faster forward pass, and whether with CUDA graphs.
 
-import dataclasses
+The probe for it generates a few forced tokens with the model's own cache and with ours, and compares logits.
+"""
+
 from collections.abc import Hashable
-from typing import Any
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import cast
 
+import numpy as np
 import torch
 from packaging.version import Version
+from torch import Tensor, nn
+from transformers import DynamicCache, GenerationConfig, GenerationMixin
 
 from regraft.core import state
-from regraft.engine import adapters, devices, models
-from regraft.engine.generation import decoding, generating, obstacles, trials
-from regraft.engine.generation.prompts import Prompts
-from regraft.engine.media import spelling
-from regraft.engine.probe import planner
+from regraft.core.changes import overriding, overriding_all
+from regraft.engine.device import has_pluggable_allocator, kernels_of
+from regraft.engine.errors import Unsupported
+from regraft.engine.generation.decode import history_of
+from regraft.engine.generation.generate import generate
+from regraft.engine.generation.prefill import Prompts, max_length
+from regraft.engine.model import adapters, info, structure
+from regraft.engine.model.distributed import any_rank
+from regraft.engine.model.protocols import Inputs
+from regraft.engine.model.wrappers import unwrap
+from regraft.engine.packing.images import MEDIA_INPUTS
+from regraft.engine.probe import planner, readings
 from regraft.engine.scoring.plan import Plan
-from regraft.engine.traits import passing_obstacle
-from regraft.engine.unsupported import Unsupported
 
 _ARGUMENTS = {"input_ids", "attention_mask", "generation_config", "disable_compile", "logits_processor"}
-_ARGUMENTS |= {"stopping_criteria"}
+_ARGUMENTS |= {"stopping_criteria", *MEDIA_INPUTS}
 # Set, these leave the plain sampling loop or need something that only the model's own cache gives.
 _OTHER_MODES = (
     *("penalty_alpha", "dola_layers", "prompt_lookup_num_tokens", "assistant_early_exit", "force_words_ids"),
     *("constraints", "token_healing", "return_dict_in_generate", "prefill_chunk_size", "compile_config"),
 )
-
-
-class _Verdicts:
-    """What the trials have found for one model, by the plan that was tried."""
-
-    def __init__(self) -> None:
-        self.adjusted: dict[tuple[Plan, bool], Plan] = {}
-        self.media_failures: dict[tuple[Plan, Hashable], str | None] = {}  # and by the kind of batch
-        self.replay_failures: dict[Plan, str | None] = {}
+_MUST_BE_ONE = ("num_beams", "num_return_sequences", "guidance_scale")
+_PROMPTS = ("..012345", "..012345", "01234678", ".....987")
 
 
 class StockLosesContext(Unsupported):
     """The fault is stock's, and the same run has it too."""
 
 
-def plan_for(model: Any, inputs: dict[str, Any], float32: bool) -> Plan:
-    """Raises Unsupported where this call needs the model's own cache."""
+@dataclass
+class _Findings:
+    """One model's, by the plan that was tried."""
+
+    plans: dict[tuple[Plan, bool], Plan] = field(default_factory=dict)
+    failures: dict[Hashable, str | None] = field(default_factory=dict)  # with graphs, or a kind of images
+
+
+def plan_for(model: nn.Module, inputs: Inputs, in_float32: bool) -> Plan:
+    """The plan for this call of `generate`. Raises Unsupported where it needs the model's own cache."""
     device = inputs["input_ids"].device
-    if models.language_model(model) is not None and (reason := adapters.obstacle(model)):
-        raise Unsupported(reason)  # before the probe, which would draw from the adapter's own generator
+    if reason := adapters.obstacle(model):  # before the probe, which would draw from the adapter's generator
+        raise Unsupported(reason)
     with torch.no_grad():
         plan = planner.plan_for(model, device)
     if plan.tier != "packed":
         raise Unsupported(plan.reason)
-    if plan.mixers and (reason := _obstacle_to_own_prefill(model, plan)):
+    if plan.recurrent_layers and (reason := _obstacle_to_own_cache(model, plan)):
         raise Unsupported(reason)
-    known = state.part(models.language_model(model), _Verdicts).adjusted
-    if (plan, float32) not in known:
-        # Merged adapters are a copy of the weights: on a GPU that would raise the peak, to save little.
-        merges = float32 and not plan.sharded and not devices.acts_as_gpu(device)
-        known[plan, float32] = trials.adjusted(model, plan, device, merges)
-    plan = known[plan, float32]
+    known = state.part(unwrap(model), _Findings).plans
+    if (plan, in_float32) not in known:
+        known[plan, in_float32] = _fastest_variant(model, plan, device, in_float32)
+    plan = known[plan, in_float32]
     if _stock_loses_context(model, inputs):  # before whatever depends on this rank's batch
         raise StockLosesContext
-    if reason := plan.reason or passing_obstacle(model) or _obstacle(model, plan, inputs):
+    if reason := plan.reason or info.training_obstacle(model) or _obstacle_in_call(model, plan, inputs):
         raise Unsupported(reason)
-    if inputs.keys() & spelling.NAMES and (reason := _obstacle_to_media(model, plan, inputs)):
+    if inputs.keys() & MEDIA_INPUTS and (reason := _obstacle_in_media(model, plan, inputs)):
         raise Unsupported(reason)
     return plan
 
 
-def with_replay(model: Any, plan: Plan, inputs: dict[str, Any]) -> Plan:
+def with_graphs(model: nn.Module, plan: Plan, device: torch.device) -> Plan:
     """The plan with its steps replayed. Raises Unsupported where they cannot be."""
-    language_model, device = models.language_model(model), inputs["input_ids"].device
-    if plan.sharded:
+    language_model = unwrap(model)
+    devices = {tensor.device for tensor in chain(language_model.parameters(), language_model.buffers())}
+    hooks = (vars(module).get("_hf_hook") for module in structure.of(language_model).modules.values())
+    if plan.is_sharded:
         raise Unsupported("the weights are sharded")
-    if reason := obstacles.to_replaying(language_model, device):
-        raise Unsupported(reason)
-    replaying = dataclasses.replace(plan, replays=True)
-    known = state.part(language_model, _Verdicts).replay_failures
-    if plan not in known:
-        known[plan] = trials.failure(model, replaying, device)
-    if known[plan]:
-        raise Unsupported(f"on fixed buffers, {known[plan]}")
-    history = decoding.history_of(language_model)
-    return plan if history.refusal or history.failure else replaying
+    if has_pluggable_allocator(device):
+        raise Unsupported("a pluggable allocator does not keep a CUDA graph's memory apart")
+    if torch.device("meta") in devices or any(getattr(hook, "offload", False) for hook in hooks):
+        raise Unsupported("some weights are offloaded")
+    if devices != {device}:
+        raise Unsupported("the model is on several devices")
+    graphed, known = replace(plan, uses_graphs=True), state.part(language_model, _Findings).failures
+    if graphed not in known:
+        known[graphed] = _failure_on_text(model, graphed, device)
+    if known[graphed]:
+        raise Unsupported(f"with a static cache, {known[graphed]}")
+    history = history_of(language_model)
+    return plan if history.refusal or history.failure else graphed
 
 
-def _stock_loses_context(model: Any, inputs: dict[str, Any]) -> bool:
-    """Whether `generate` would count on a cache that the layers drop because they are checkpointing."""
-    language_model = models.language_model(model)
-    defaults = language_model.generation_config
-    if inputs["generation_config"].use_cache is False:
-        return False
-    # transformers 4 lets a model's defaults win only if they were saved by 4.50 or later.
-    if defaults.use_cache is False and Version(defaults.transformers_version or "0") >= Version("4.50"):
-        return False
-    recomputing, device = _recomputing(model), inputs["input_ids"].device
-    return bool(recomputing) and state.part(language_model, trials.drops_cache, model, recomputing, device)
-
-
-def _recomputing(model: Any) -> list[torch.nn.Module]:
-    return [m for m in model.modules() if m.training and vars(m).get("gradient_checkpointing")]
-
-
-def _obstacle_to_own_prefill(model: Any, plan: Plan) -> str | None:
-    if plan.sharded:  # it calls the model once more than a rank that generates as stock does
-        return "its prompts need the model's own cache, and its weights are sharded"
-    if _recomputing(model):
-        return "its prompts need the model's own cache, which gradient checkpointing turns off"
-    return None
-
-
-def _obstacle_to_media(model: Any, plan: Plan, inputs: dict[str, Any]) -> str | None:
-    if plan.sharded:  # ranks differ in their batches, and a trial needs them all
-        return "generate is called with pictures or token types, and the weights are sharded"
-    language_model = models.language_model(model)
-    prompts = Prompts(language_model, inputs)
-    if prompts.spelling.pictures and (reason := _obstacle_to_own_prefill(model, plan)):
-        return reason
-    kind = prompts.spelling.kind, bool(prompts.sharing_a_picture())  # features are then handed on
-    known, key = state.part(language_model, _Verdicts).media_failures, (plan, kind)
-    if key not in known:
-        known[key] = trials.failure_on(prompts, model, plan)
-    return known[key] and f"with pictures or token types, {known[key]}"
-
-
-def _obstacle(model: Any, plan: Plan, inputs: dict[str, Any]) -> str | None:
-    if unknown := inputs.keys() - _ARGUMENTS - spelling.NAMES:
+def _obstacle_in_call(model: nn.Module, plan: Plan, inputs: Inputs) -> str | None:
+    if unknown := inputs.keys() - _ARGUMENTS:
         return f"generate is called with {', '.join(sorted(unknown))}"
     config, mask = inputs["generation_config"], inputs["attention_mask"]
-    for settings in (config, models.language_model(model).generation_config):
+    for settings in (config, unwrap(model).generation_config):
         chosen = [name for name in _OTHER_MODES if getattr(settings, name, None)]
-        scales = ("num_beams", "num_return_sequences", "guidance_scale")
-        chosen += [name for name in scales if getattr(settings, name, None) not in (None, 1)]
+        chosen += [name for name in _MUST_BE_ONE if getattr(settings, name, None) not in (None, 1)]
         if chosen:
             return f"the generation config sets {chosen[0]}"
     if config.cache_implementation not in (None, "dynamic"):
         return f"cache_implementation is {config.cache_implementation!r}"
     if not (mask[:, -1].all() and (mask[:, 1:] >= mask[:, :-1]).all()):
         return "a prompt is empty or not padded on the left"
-    longest = generating.longest(model, inputs)
-    traits = plan.traits
-    limit = min(
-        traits.packs_up_to,
-        plan.decodes_up_to,
-        traits.plain_positions_up_to if traits.rope_follows_length else longest,
-    )
-    if longest > limit or mask.sum() > traits.packs_up_to:
-        return f"the model's attention changes beyond {min(limit, traits.packs_up_to)} tokens"
+    limits = [plan.info.max_packed_tokens, plan.max_decoded_length]
+    limit = min(limits + [plan.info.max_plain_position] * plan.info.has_dynamic_rope)
+    if max_length(model, inputs) > limit or mask.sum() > plan.info.max_packed_tokens:
+        return f"the model's attention changes beyond {limit} tokens"
     return None
+
+
+def _obstacle_in_media(model: nn.Module, plan: Plan, inputs: Inputs) -> str | None:
+    if plan.is_sharded:  # ranks differ in their batches, and a probe needs them all
+        return "generate is called with images or token types, and the weights are sharded"
+    prompts = Prompts(unwrap(model), inputs)
+    if prompts.keys.images and (reason := _obstacle_to_own_cache(model, plan)):
+        return reason
+    sharing = prompts.rows_sharing_an_image()  # features are then handed on
+    known, key = state.part(unwrap(model), _Findings).failures, (plan, prompts.keys.kind, bool(sharing))
+    if key not in known:
+        most_images = (prompts.keys.image_of(prompts.keys.table) >= 0).sum(1).argmax()
+        rows = np.unique([most_images, prompts.starts.argmax(), *sharing])
+        with readings.undisturbed(model, prompts.ids.device):
+            known[key] = _failure(model, plan, prompts.inputs_for(rows))
+    return known[key] and f"with images or token types, {known[key]}"
+
+
+def _obstacle_to_own_cache(model: nn.Module, plan: Plan) -> str | None:
+    if plan.is_sharded:  # it calls the model once more than a rank that generates as stock does
+        return "its prompts need the model's own cache, and its weights are sharded"
+    if _checkpointing_layers(model):
+        return "its prompts need the model's own cache, which gradient checkpointing turns off"
+    return None
+
+
+def _checkpointing_layers(model: nn.Module) -> list[nn.Module]:
+    return [m for m in model.modules() if m.training and vars(m).get("gradient_checkpointing")]
+
+
+def _stock_loses_context(model: nn.Module, inputs: Inputs) -> bool:
+    """Whether `generate` would count on a cache that the layers drop because they are checkpointing."""
+    defaults = unwrap(model).generation_config
+    # transformers 4 lets a model's defaults win only if they were saved by 4.50 or later.
+    is_off = defaults.use_cache is False and Version(defaults.transformers_version or "0") >= Version("4.50")
+    layers = _checkpointing_layers(model)
+    if is_off or inputs["generation_config"].use_cache is False or not layers:
+        return False
+    return state.part(unwrap(model), _drops_cache, model, layers, inputs["input_ids"].device)
+
+
+@torch.no_grad()
+def _drops_cache(model: nn.Module, layers: list[nn.Module], device: torch.device) -> bool:
+    ids, cache = readings.tiny_batch(unwrap(model), device).input_ids, DynamicCache()
+    with readings.undisturbed(model, device), overriding_all([(layer, "training", True) for layer in layers]):
+        model(input_ids=ids, past_key_values=cache, use_cache=True)
+    return cache.get_seq_length() == 0
+
+
+def _fastest_variant(model: nn.Module, plan: Plan, device: torch.device, in_float32: bool) -> Plan:
+    """One that samples as the model does, or else the plan with a `reason`."""
+    may_replace = in_float32 and not plan.is_sharded and kernels_of(device).decode_linears
+    variants = [replace(plan, replaces_linears=True), plan] if may_replace else [plan]
+    if (window := plan.info.sliding_window) is not None:  # some models apply it only through their cache
+        variants += [replace(variant, max_decoded_length=window) for variant in variants]
+    for variant in variants:
+        reason = _failure_on_text(model, variant, device)
+        if not (any_rank(reason is not None) if plan.is_sharded else reason):
+            return variant
+    return replace(plan, reason=reason or "another rank's probe failed")
+
+
+def _failure_on_text(model: nn.Module, plan: Plan, device: torch.device) -> str | None:
+    window, batch = plan.info.sliding_window, readings.tiny_batch(unwrap(model), device, _PROMPTS)
+    shows_window = window is not None and plan.max_decoded_length > window
+    with (
+        readings.undisturbed(model, device),
+        readings.small_windows(unwrap(model)) if shows_window else nullcontext(),
+    ):
+        return _failure(model, plan, {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask})
+
+
+def _failure(model: nn.Module, plan: Plan, prompts: Inputs) -> str | None:
+    """Why generating by this plan would not sample as the model does, if it would not."""
+    language_model, device = unwrap(model), prompts["input_ids"].device
+    watching = readings.seeing_autocast(language_model.get_input_embeddings(), device)
+    try:
+        # The model's own defaults, such as penalties, would only blur the comparison.
+        with watching as seen, overriding(language_model, "generation_config", GenerationConfig()):
+            ours, own = _forced_logits(model, plan, prompts), _forced_logits(model, None, prompts)
+    except Exception as error:  # an unknown model can fail in any way; stock code then serves
+        return readings.describe(error)
+    if readings.relative_error(ours, own, 0.1) < readings.tolerance(language_model, device, any(seen)):
+        return None
+    return "its logits would differ from those of the model's own cache"
+
+
+def _forced_logits(model: nn.Module, plan: Plan | None, prompts: Inputs) -> Tensor:
+    ids, seen = prompts["input_ids"], []
+    forced = readings.tiny_batch(unwrap(model), ids.device, _PROMPTS).input_ids[: len(ids)]
+
+    def force(ids: Tensor, scores: Tensor) -> Tensor:
+        seen.append(scores.clone())
+        return scores.scatter(1, forced[:, -len(seen), None], 1e9)
+
+    config = GenerationConfig(max_new_tokens=3, pad_token_id=0, disable_compile=True)
+    inputs = prompts | {"generation_config": config, "logits_processor": [force]}
+    if plan is None:
+        cast(GenerationMixin, model).generate(**inputs)
+    else:
+        generate(model, plan, inputs)
+    return torch.stack(seen).nan_to_num(neginf=0)

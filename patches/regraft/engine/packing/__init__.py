@@ -1,1 +1,1 @@
-"""Lay rows out as one sequence, in which a shared prefix appears once."""
+"""Lay rows out as one sequence without padding, in which a shared prefix or image appears once."""

@@ -1,23 +1,25 @@
 """A model's plan: searched for at first use, and kept for as long as the model runs in the same way."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import nn
 
 from regraft.core import notices, state
-from regraft.engine import devices, models, traits, user_code
-from regraft.engine.attention import routing
-from regraft.engine.probe import readings, rebuilding
-from regraft.engine.probe.search import CallersHead as CallersHead
+from regraft.engine.attention import dispatch
+from regraft.engine.device import kernels_of
+from regraft.engine.errors import Unsupported
+from regraft.engine.model import info, user_hooks
+from regraft.engine.model.wrappers import find_language_model, unwrap, without_ddp, wrapper_names
+from regraft.engine.probe import readings
+from regraft.engine.probe.readings import Reader, TrainersHead
 from regraft.engine.probe.search import Search
 from regraft.engine.scoring.plan import Plan
-from regraft.engine.unsupported import Unsupported
 from regraft.upstream import peft
 
 
-class _Plans(dict[Any, Plan]):
+class _Plans(dict[object, Plan]):
     """One model's, by all that the probe's findings depend on."""
 
 
@@ -25,53 +27,65 @@ def plan_for(
     model: nn.Module,
     device: torch.device,
     aux_loss: bool = False,
-    callers_head: CallersHead | None = None,
-    search: type[Search] = Search,
+    trainers_head: TrainersHead | None = None,
+    reader: type[Reader] = Reader,
 ) -> Plan:
-    """The plan for this model in the current gradient mode."""
-    language_model = models.language_model(model)
-    if language_model is None:
-        raise Unsupported("the model is not a transformers model")
-    model = models.without_ddp(model)
-    place = device, devices.acts_as_gpu(device), language_model.dtype
-    code = routing.backends(language_model), frozenset(models.wrappers(model)), _adapters(model)
-    described = traits.settings(language_model), user_code.forwards(language_model)
-    setting = place, code, described, aux_loss, callers_head, search
-    key = setting, torch.is_grad_enabled()
-    plans = state.part(language_model, _Plans)
-    plan = plans.get(key)
-    if plan is None:
-        original = rebuilding.Original(model)
+    """The plan for this model in the current gradient mode. Raises Unsupported if its own code must run."""
+    language_model, model = unwrap(model), without_ddp(model)
+    # One base model can serve several trainers in turn, each with adapters of another kind.
+    adapters = repr([(type(config), peft.invocation_tokens(config)) for config in peft.configs(model)])
+    setting = (
+        *(device, id(kernels_of(device)), language_model.dtype, info.settings_key(language_model), adapters),
+        *(dispatch.backends_key(language_model), user_hooks.custom_forwards(language_model)),
+        *(frozenset(wrapper_names(model)), aux_loss, trainers_head, reader),
+    )
+    plans, key = state.part(language_model, _Plans), (setting, torch.is_grad_enabled())
+    if key not in plans:
+        # Once the trainer's head has agreed, another trial would come on top of the policy's activations.
+        head = None if (setting, True) in plans and plans[setting, True].tier != "stock" else trainers_head
+        temperature, restore_layers = trainers_head.temperature if trainers_head else 1.0, _save_layers(model)
         try:
             with readings.undisturbed(model, device):
-                trial = search(model, device, aux_loss, callers_head)
-                if (setting, True) in plans and plans[setting, True].tier != "stock":
-                    trial.head = None  # it has agreed, and would now come on top of the policy's activations
-                plan = trial.run()
+                plan = Search(reader(model, device, aux_loss, temperature), head).run()
         except notices.RegraftError:
             raise
         except Exception as failure:  # no probe may end a run that stock completes
-            plan = Plan("stock", traits.Traits(), readings.describe(failure))
-        if original.restore():
+            plan = Plan("stock", info.ModelInfo(), readings.describe(failure))
+        if restore_layers():
             plan = replace(plan, tier="stock", reason="the model replaces its own layers as it runs")
         plans[key] = plan
-    if plan.tier == "stock":
-        raise Unsupported(plan.reason)
-    return plan
+    if plans[key].tier == "stock":
+        raise Unsupported(plans[key].reason)
+    return plans[key]
 
 
 def plans_of(model: nn.Module) -> list[Plan]:
     """What the probe has found for this model so far."""
-    language_model = models.language_model(model)
+    language_model = find_language_model(model)
     return [] if language_model is None else list(state.part(language_model, _Plans).values())
 
 
 def never_packs(model: nn.Module) -> bool:
     """Whether the model has been probed, and each time found unfit for packing."""
-    plans = state.part(models.language_model(model), _Plans)
-    return bool(plans) and all(plan.tier != "packed" for plan in plans.values())
+    plans = plans_of(model)
+    return bool(plans) and all(plan.tier != "packed" for plan in plans)
 
 
-def _adapters(model: nn.Module) -> str:
-    """One base model can serve several trainers in turn, each with adapters of another kind."""
-    return repr([(type(config), peft.invocation_tokens(config)) for config in peft.configs(model)])
+def _save_layers(model: nn.Module) -> Callable[[], bool]:
+    """Return a function that puts replaced layers back, and says whether there were any.
+
+    BigBird replaces its layers for good at its first short batch. After a probe the run would go on with
+    other layers than stock's, and without the random numbers that stock draws to build them.
+    """
+    saved = [(module, dict(module._modules), dict(vars(module))) for module in model.modules()]
+
+    def restore() -> bool:
+        if all(module._modules == children for module, children, _ in saved):
+            return False
+        for module, children, settings in saved:
+            module._modules.clear()
+            module._modules.update(children)
+            vars(module).update({k: v for k, v in settings.items() if type(v) in (str, bool, int, float)})
+        return True
+
+    return restore

@@ -1,34 +1,48 @@
-"""Run a model on a tiny batch and leave it, its gradients and the random state as they were."""
+"""Run a model on a tiny batch, and leave it, its gradients and the random state as they were."""
 
 import inspect
 import math
 import random
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
 
 from regraft.core.changes import overriding, overriding_all
-from regraft.engine import devices, models, user_code
-from regraft.engine.attention import flex, routing
-from regraft.engine.devices import compiling, selfcheck
-from regraft.engine.head.softmax import LogitTransform, Request
-from regraft.engine.scoring import passes, scorer
+from regraft.engine.attention import dispatch, flex
+from regraft.engine.device import autocasts, uses_tf32
+from regraft.engine.errors import Unsupported, summarize
+from regraft.engine.isolation import CPU, dynamo_paused, save_rng
+from regraft.engine.kernels.logprobs import LogitTransform, Request
+from regraft.engine.model import user_hooks
+from regraft.engine.model.distributed import is_sharded
+from regraft.engine.model.protocols import LanguageModel, Output
+from regraft.engine.model.wrappers import eval_overrides, unwrap
+from regraft.engine.scoring import classifier, scorer
 from regraft.engine.scoring.batch import Batch
+from regraft.engine.scoring.forward import plain_options
 from regraft.engine.scoring.plan import Plan
-from regraft.engine.unsupported import Unsupported
 
 # Digits are tokens by their place in a sample of the vocabulary, dots are padding, and letters are scored.
 # Two rows share a prompt, and a third begins like them further left.
 _ROWS = ("..012345abc.", "..012345de..", "01234678fgh.", ".....987ijk.")
 _SCORED_COLUMNS = 5  # the last ones, which predict all the letters
-_LETTERS = ".0123456789abcdefghijkxyz"
+_ALPHABET = ".0123456789abcdefghijkxyz"
 SMALL_WINDOW = 4
-HALF_TOLERANCE = 0.1
-FLOAT32_TOLERANCE = 5e-4
+HALF_TOLERANCE, FLOAT32_TOLERANCE = 0.1, 5e-4
+
+Result = tuple[Tensor, Tensor | None]  # log-probs, and the balancing loss
+
+
+@dataclass(frozen=True)
+class TrainersHead:
+    """The trainer's own way to score a batch, where that is not through the model's logits."""
+
+    score: Callable[[nn.Module, Batch], Result]  # its log-probs are [rows, width - 1]
+    temperature: float
 
 
 @dataclass(frozen=True)
@@ -42,105 +56,101 @@ class Reading:
 @contextmanager
 def undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Dropout, compiling and the user's hooks are off inside; random state, modes and buffers come back."""
-    if flex.NAME in routing.implementations(model):
+    if flex.NAME in dispatch.implementations(model):
         flex.install()
-    buffers = [
-        (m, name, b, b.clone()) for m in model.modules() for name, b in m._buffers.items() if _small(b)
-    ]
-    rewind = devices.random_rewinder(device)
-    with (
-        compiling.paused(),
-        user_code.hidden(model),
-        overriding_all(models.evaluating(model)),
-    ):
-        # Length-dependent RoPE remembers the longest batch so far.
-        lengths = [(m, "max_seq_len_cached", vars(m).get("max_seq_len_cached")) for m in model.modules()]
-        try:
-            with overriding_all([change for change in lengths if change[2] is not None]):
-                yield
-        finally:
-            rewind()
-            for module, name, buffer, before in buffers:
-                module._buffers[name] = buffer
-                buffer.data.copy_(before)
+    modules = list(model.modules())
+    buffers = [(m, name, b, b.clone()) for m in modules for name, b in m._buffers.items() if _is_state(b)]
+    # Dynamic RoPE remembers the longest batch so far.
+    lengths = [(m, name, vars(m)[name]) for m in modules for name in vars(m).keys() & {"max_seq_len_cached"}]
+    restore_rng = save_rng(device)
+    try:
+        with dynamo_paused(), user_hooks.hidden(model), overriding_all([*eval_overrides(model), *lengths]):
+            yield
+    finally:
+        restore_rng()
+        for module, name, buffer, before in buffers:
+            module._buffers[name] = buffer
+            buffer.data.copy_(before)
 
 
-def _small(buffer: Any) -> TypeGuard[Tensor]:
+def _is_state(buffer: Tensor | None) -> TypeGuard[Tensor]:
     """State that a forward pass changes is small. Large buffers are tables and quantised weights."""
     return type(buffer) is Tensor and buffer.numel() < 2**16 and buffer.is_contiguous() and not buffer.is_meta
 
 
 @contextmanager
 def as_if_trained(model: nn.Module) -> Iterator[None]:
-    """Vary the vectors that are still constant. A norm of all ones commutes with RoPE and a gate of zeros
-    hides its branch, but neither holds for their gradients, nor after the first step.
+    """Vary the vectors that are still constant.
+
+    A norm of all ones commutes with RoPE and a gate of zeros hides its branch, but neither holds for their
+    gradients, nor after the first step.
     """
-    noise = torch.Generator().manual_seed(0)
-    swapped = [
-        (module._parameters, name, weight)
-        for module in model.modules()
-        for name, weight in module._parameters.items()
-        if type(weight) is nn.Parameter and _is_constant(weight)
-    ]
+    noise, tables = torch.Generator().manual_seed(0), [module._parameters for module in model.modules()]
+    swapped = [(table, name, w) for table in tables for name, w in table.items() if _is_constant(w)]
     try:
-        for weights, name, weight in swapped:
-            change = torch.rand(weight.shape, generator=noise, device="cpu") / 2 - 0.25
-            weights[name] = nn.Parameter(weight.detach() + change.to(weight), requires_grad=False)
+        for table, name, weight in swapped:
+            change = torch.rand(weight.shape, generator=noise, device=CPU) / 2 - 0.25
+            table[name] = nn.Parameter(weight.detach() + change.to(weight), requires_grad=False)
         yield
     finally:
-        for weights, name, weight in swapped:
-            weights[name] = weight
+        for table, name, weight in swapped:
+            table[name] = weight
 
 
-def _is_constant(weight: Tensor) -> bool:
-    is_vector = weight.ndim <= 1 and weight.numel() > 0 and weight.is_floating_point() and not weight.is_meta
-    return is_vector and bool(weight.min() == weight.max())
+def _is_constant(weight: Tensor | None) -> TypeGuard[nn.Parameter]:
+    if type(weight) is not nn.Parameter or weight.ndim > 1 or weight.is_meta:
+        return False
+    return weight.numel() > 0 and weight.is_floating_point() and bool(weight.min() == weight.max())
 
 
-def small_windows(language_model: Any) -> Any:
+def small_windows(model: LanguageModel) -> AbstractContextManager[None]:
     """Shrink the sliding window until the tiny batch shows it.
 
     A layer's own copy gets another size than the config's, so that it shows which of the two counts. A user
     can change one of them at any time. The larger of the two stays the larger.
     """
-    owners = {id(c): c for m in language_model.modules() for c in (m, vars(m).get("config")) if c is not None}
+    owners = {id(c): c for m in model.modules() for c in (m, vars(m).get("config")) if c is not None}
     windowed = [owner for owner in owners.values() if type(vars(owner).get("sliding_window")) is int]
-    in_config = vars(language_model.config.get_text_config()).get("sliding_window") or math.inf
+    in_config = vars(model.config.get_text_config()).get("sliding_window") or math.inf
 
-    def size(owner: Any) -> int:
-        if not isinstance(owner, nn.Module):
-            return SMALL_WINDOW
-        return SMALL_WINDOW + (2 if vars(owner)["sliding_window"] > in_config else -2)
+    def size(owner: object) -> int:
+        step = 2 if vars(owner)["sliding_window"] > in_config else -2
+        return SMALL_WINDOW + step if isinstance(owner, nn.Module) else SMALL_WINDOW
 
     return overriding_all([(owner, "sliding_window", size(owner)) for owner in windowed])
 
 
 def tiny_batch(
-    language_model: Any, device: torch.device, rows: tuple[str, ...] = _ROWS, draw: int = 0, **more: Any
+    model: LanguageModel, device: torch.device, rows: tuple[str, ...] = _ROWS, draw: int = 0
 ) -> Batch:
-    """Each `draw` has the same shape, with the tokens in other places."""
-    size, letters = language_model.config.get_text_config().vocab_size, list(_LETTERS)
+    """A batch with one token for each character. Each `draw` has the same shape, with other tokens."""
+    size, alphabet = model.config.get_text_config().vocab_size, list(_ALPHABET)
     if draw:
-        random.Random(draw).shuffle(letters)
+        random.Random(draw).shuffle(alphabet)
     # The middle of the vocabulary, because special tokens sit at its ends.
-    ids = torch.tensor([[(size // 3 + letters.index(letter)) % size for letter in row] for row in rows])
-    attended = torch.tensor([[letter != "." for letter in row] for row in rows])
-    scored = torch.tensor([[letter.isalpha() for letter in row] for row in rows])
-    return Batch(ids.to(device), attended.long().to(device), scored.to(device), **more)
+    ids = torch.tensor([[(size // 3 + alphabet.index(sign)) % size for sign in row] for row in rows])
+    attended = torch.tensor([[sign != "." for sign in row] for row in rows])
+    scored = torch.tensor([[sign.isalpha() for sign in row] for row in rows])
+    return Batch(ids.to(device), attended.long().to(device), scored.to(device))
+
+
+@contextmanager
+def seeing_autocast(module: nn.Module, device: torch.device) -> Iterator[list[bool]]:
+    """Collect whether autocast is on at each call of the module. A wrapper may turn it on."""
+    seen: list[bool] = []
+    with module.register_forward_pre_hook(lambda *_: seen.append(autocasts(device))):
+        yield seen
 
 
 def describe(failure: Exception) -> str:
-    if isinstance(failure, Unsupported):
-        return str(failure)
-    return f"the probe failed ({selfcheck.summary(failure)})"
+    return str(failure) if isinstance(failure, Unsupported) else f"the probe failed ({summarize(failure)})"
 
 
-def tolerance(language_model: Any, device: torch.device, autocasts: bool) -> float:
+def tolerance(model: nn.Module, device: torch.device, has_autocast: bool) -> float:
     """The relative error that rounding alone stays well under."""
-    halves = any(weight.dtype in (torch.float16, torch.bfloat16) for weight in language_model.parameters())
-    if halves or autocasts:
+    if has_autocast or any(weight.dtype in (torch.float16, torch.bfloat16) for weight in model.parameters()):
         return HALF_TOLERANCE
-    return 0.02 if devices.rounds_float32(device) else FLOAT32_TOLERANCE
+    return 0.02 if uses_tf32(device) else FLOAT32_TOLERANCE
 
 
 def relative_error(found: Tensor, wanted: Tensor, least_spread: float = 1e-12) -> float:
@@ -154,34 +164,28 @@ def relative_error(found: Tensor, wanted: Tensor, least_spread: float = 1e-12) -
 class Reader:
     """Reads one model on tiny batches, by its own code or by a plan."""
 
-    def __init__(
-        self, model: nn.Module, device: torch.device, gradients: bool, aux_loss: bool, temperature: float
-    ) -> None:
-        self.model, self.language_model = model, models.language_model(model)
-        self.device, self.gradients, self.temperature = device, gradients, temperature
-        self.batch = tiny_batch(self.language_model, device, aux_loss=aux_loss)
-        self.checkpoints = gradients
-        self.autocasts = False
-        own_forward = type(self.language_model).forward
-        self._keeps_some_logits = "logits_to_keep" in inspect.signature(own_forward).parameters
+    def __init__(self, model: nn.Module, device: torch.device, aux_loss: bool, temperature: float) -> None:
+        self.model, self.language_model, self.is_sharded = model, unwrap(model), is_sharded(model)
+        self.device, self.aux_loss, self.temperature = device, aux_loss, temperature
+        # A sharded model's backward pass would reduce gradients, so there only values are compared.
+        self.gradients = self.checkpoints = torch.is_grad_enabled() and not self.is_sharded
+        self.batch, self.has_autocast = self.drawn(0), False
+        self.options = plain_options(self.language_model)
 
     def drawn(self, draw: int) -> Batch:
-        return tiny_batch(self.language_model, self.device, draw=draw, aux_loss=self.batch.aux_loss)
+        return replace(tiny_batch(self.language_model, self.device, draw=draw), aux_loss=self.aux_loss)
 
     def own(self, draw: int = 0) -> Reading:
         """What the model computes by itself."""
-        batch, entropies = self.drawn(draw), []
+        batch, entropies, options = self.drawn(draw), [], plain_options(self.language_model, self.aux_loss)
+        if "logits_to_keep" in inspect.signature(type(self.language_model).forward).parameters:
+            options["logits_to_keep"] = _SCORED_COLUMNS
 
-        def compute() -> tuple[Tensor, Tensor | None]:
-            options = passes.quiet_options(self.language_model, batch.aux_loss)
-            if self._keeps_some_logits:
-                options["logits_to_keep"] = _SCORED_COLUMNS
+        def compute() -> Result:
             output = self.model(input_ids=batch.input_ids, attention_mask=batch.attention_mask, **options)
-            scored = batch.scored[:, 1:].to(output.logits.device)
+            rows, columns = batch.scored[:, 1:].to(output.logits.device).nonzero(as_tuple=True)
             # With a wide vocabulary these can be a run's peak, so all the logits exist only once.
-            extra = output.logits.shape[1] - batch.input_ids.shape[1]
-            rows, columns = scored.nonzero(as_tuple=True)
-            places = rows * output.logits.shape[1] + columns + extra
+            places = (rows + 1) * output.logits.shape[1] + columns - batch.width
             picked, aux_loss = output.logits.flatten(0, 1).index_select(0, places), output.get("aux_loss")
             del output
             everything = (picked.float() / self.temperature).log_softmax(-1)
@@ -192,7 +196,7 @@ class Reader:
         reading = self._measure(compute)
         return replace(reading, leverage=reading.log_probs + entropies[0])
 
-    def steady(self) -> Reading:
+    def own_steady(self) -> Reading:
         reading = self.own()
         if self.checkpoints and not torch.equal(reading.log_probs, self.own().log_probs):
             self.checkpoints = False  # these layers drop out whenever they checkpoint
@@ -202,7 +206,7 @@ class Reader:
     def own_rounded_otherwise(self, draw: int = 0) -> Reading:
         """Embeddings that differ in their last bit make every later layer round in another way."""
 
-        def flip(_: nn.Module, __: Any, embedded: Tensor) -> Tensor:
+        def flip(_: nn.Module, __: object, embedded: Tensor) -> Tensor:
             places = torch.arange(embedded.shape[-1], device=embedded.device)
             return embedded * (1 + (places % 3 - 1) * 2**-7).to(embedded.dtype)
 
@@ -212,65 +216,62 @@ class Reader:
     def ours(self, plan: Plan, batch: Batch | None = None) -> Reading:
         chosen = batch or self.batch
 
-        def compute() -> tuple[Tensor, Tensor | None]:
+        def compute() -> Result:
             scores = scorer.score(self.model, plan, chosen, Request(self.temperature))
-            return scores["log_probs"][:, 1 - chosen.scored.shape[1] :][chosen.scored[:, 1:]], scores.aux_loss
+            return scores["log_probs"][:, 1 - chosen.width :][chosen.scored[:, 1:]], scores.aux_loss
 
         return self._measure(compute)
 
     @torch.no_grad()
+    def by_trainer(self, head: TrainersHead, draw: int) -> Reading:
+        (log_probs, aux_loss), scored = head.score(self.model, self.drawn(draw)), self.batch.scored[:, 1:]
+        return Reading(log_probs[:, -scored.shape[1] :].to(scored.device)[scored], None, aux_loss)
+
+    @torch.no_grad()
     def transform(self) -> tuple[LogitTransform, int]:
         """Put known numbers in place of the head's output, and see what the model makes of them."""
-        if self.language_model.get_output_embeddings() is None:
+        if (output_layer := self.language_model.get_output_embeddings()) is None:
             raise Unsupported("the model has no output layer")
-        seen, widths = [], []
-        whole, tiny, huge = self.language_model.forward, 2.0**-14, 2.0**30
+        seen, widths, own_forward, tiny, huge = [], [], self.language_model.forward, 2.0**-14, 2.0**30
 
-        def plant(_: nn.Module, __: Any, raw: Tensor) -> Tensor:
+        def plant(_: nn.Module, __: object, raw: Tensor) -> Tensor:
             planted = torch.zeros_like(raw, dtype=torch.float32)
             widths.append(raw.shape[-1])
-            planted[..., raw.shape[-1] // 3] = tiny
-            planted[..., raw.shape[-1] // 3 + 1] = huge
+            planted[..., widths[0] // 3], planted[..., widths[0] // 3 + 1] = tiny, huge
             return planted
 
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            output = whole(*args, **kwargs)
+        def forward(*args: object, **kwargs: object) -> Output:
+            output = own_forward(*args, **kwargs)
             seen.append(output.logits[0, -1])  # before a wrapper can round it
             return output
 
-        with (
-            self.language_model.get_output_embeddings().register_forward_hook(plant),
-            overriding(self.language_model, "forward", forward),
-        ):
+        with output_layer.register_forward_hook(plant), overriding(self.language_model, "forward", forward):
             ids = self.batch.input_ids[:1, -4:]
-            self.model(
-                input_ids=ids,
-                attention_mask=torch.ones_like(ids),
-                **passes.quiet_options(self.language_model),
-            )
+            self.model(input_ids=ids, attention_mask=torch.ones_like(ids), **self.options)
         if not seen:
             raise Unsupported("its adapter calls the model by a path of its own")
-        size = len(seen[0])  # less than the head's width, if the model drops the rows that pad its head
-        first = min(widths, default=size) // 3
+        first = min(widths, default=len(seen[0])) // 3  # the model may drop the logits that pad its head
         low, high = seen[0][first : first + 2].tolist()
-        return LogitTransform(low / tiny, high if high < huge * low / tiny / 2 else None), size
+        return LogitTransform(low / tiny, high if high < huge * low / tiny / 2 else None), len(seen[0])
 
-    def _measure(self, compute: Callable[[], tuple[Tensor, Tensor | None]]) -> Reading:
+    def _measure(self, compute: Callable[[], Result]) -> Reading:
         nudge: list[Tensor] = []
 
-        def embed(_: nn.Module, args: Any, embedded: Tensor) -> Tensor:
-            self.autocasts |= torch.is_autocast_enabled(self.device.type)
+        def embed(_: nn.Module, args: tuple[Tensor, ...], embedded: Tensor) -> Tensor:
+            self.has_autocast |= autocasts(self.device)
             if not self.gradients:
                 return embedded
             if not nudge:
-                nudge.append(torch.zeros(len(_LETTERS), embedded.shape[-1], device=embedded.device))
-            return embedded + nudge[0].requires_grad_()[args[0] % len(_LETTERS)].to(embedded.dtype)
+                nudge.append(torch.zeros(len(_ALPHABET), embedded.shape[-1], device=embedded.device))
+            return embedded + nudge[0].requires_grad_()[args[0] % len(_ALPHABET)].to(embedded.dtype)
 
         with ExitStack() as stack:
             stack.enter_context(self.language_model.get_input_embeddings().register_forward_hook(embed))
             stack.enter_context(torch.set_grad_enabled(self.gradients))
-            if self.gradients:
-                stack.enter_context(self._frozen())
+            if self.gradients:  # no weight gets a gradient, so neither `.grad` nor a hook of DDP's is touched
+                stack.callback(torch.clear_autocast_cache)
+                for weight in [weight for weight in self.model.parameters() if weight.requires_grad]:
+                    stack.callback(weight.requires_grad_(False).requires_grad_, True)
             if self.checkpoints:
                 recomputing = [m for m in self.model.modules() if getattr(m, "gradient_checkpointing", False)]
                 stack.enter_context(overriding_all([(m, "training", True) for m in recomputing]))
@@ -280,15 +281,41 @@ class Reader:
         aux_loss = aux_loss.detach() if isinstance(aux_loss, Tensor) else None
         return Reading(log_probs.detach(), nudge[0].grad if nudge else None, aux_loss)
 
-    @contextmanager
-    def _frozen(self) -> Iterator[None]:
-        """No weight gets a gradient, so neither `.grad` nor a hook of DDP's is touched."""
-        trained = [weight for weight in self.model.parameters() if weight.requires_grad]
-        for weight in trained:
-            weight.requires_grad_(False)
-        try:
-            yield
-        finally:
-            for weight in trained:
-                weight.requires_grad_(True)
-            torch.clear_autocast_cache()
+
+class ClassifierReader(Reader):
+    """A sequence classifier's scores take the place of log-probs."""
+
+    def transform(self) -> tuple[LogitTransform, int]:
+        """The model's own head runs, so there is none to learn. Raises if the model cannot be probed."""
+        config = self.language_model.config.get_text_config()
+        if self.language_model.base_model is self.language_model:
+            raise Unsupported("the model has no backbone apart from its head")
+        if config.pad_token_id not in range(config.vocab_size):
+            raise Unsupported("the model's config names no padding token. Set its pad_token_id")
+        if (scores := self.own().log_probs).min() == scores.max():
+            raise Unsupported("the model starts with one score for all texts, which shows the probe nothing")
+        return LogitTransform(), 0
+
+    def own(self, draw: int = 0) -> Reading:
+        return self._read(None, self.drawn(draw))
+
+    def ours(self, plan: Plan, batch: Batch | None = None) -> Reading:
+        return self._read(plan if plan.tier == "packed" else None, batch or self.batch)
+
+    def _read(self, plan: Plan | None, batch: Batch) -> Reading:
+        """Each scored token ends a row. Every other row attends to a padding token after it."""
+        rows, ends = (index[:, None] for index in batch.scored.nonzero(as_tuple=True))
+        columns = torch.arange(batch.width, device=self.device)
+        padding = self.language_model.config.get_text_config().pad_token_id
+        mask = batch.attention_mask[rows, columns] * (columns <= ends)
+        ids = batch.input_ids[rows, columns].masked_fill(mask == 0, padding or 0)
+        texts = classifier.PooledBatch.of(self.language_model, ids, mask | (columns == ends + ends % 2))
+
+        def compute() -> Result:
+            if plan:
+                output = classifier.classify(self.model, plan, texts)[0]
+            else:
+                output = self.model(input_ids=ids, attention_mask=texts.attention_mask, **self.options)
+            return output.logits[:, 0].float().to(self.device), None
+
+        return self._measure(compute)

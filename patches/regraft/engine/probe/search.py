@@ -4,33 +4,24 @@ import functools
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from typing import Any
-
-import torch
-from torch import Tensor, nn
+from dataclasses import replace
+from typing import TypeVar, cast
 
 from regraft.core import notices
 from regraft.core.changes import overriding_all
-from regraft.engine import models, ranks, traits
-from regraft.engine.attention import windows
-from regraft.engine.layers import fusion
+from regraft.engine.attention.dispatch import WINDOW_RULES
+from regraft.engine.kernels import fusion
+from regraft.engine.model import info
+from regraft.engine.model.distributed import gathers_weights, max_of_ranks
+from regraft.engine.model.wrappers import has_checkpoint_wrapper, wrapper_names
 from regraft.engine.probe import agreement, leaks, readings
 from regraft.engine.probe.agreement import BALANCE, GRADIENTS, LOG_PROBS
-from regraft.engine.probe.readings import Reader, Reading
-from regraft.engine.scoring import costs
-from regraft.engine.scoring.batch import Batch
+from regraft.engine.probe.readings import Reader, Reading, TrainersHead
+from regraft.engine.scoring import cost_model
 from regraft.engine.scoring.plan import Plan
 from regraft.upstream import peft
 
-
-@dataclass(frozen=True)
-class CallersHead:
-    """The caller's own way to score a batch, where that is not through the model's logits."""
-
-    score: Callable[[nn.Module, Batch], tuple[Tensor, Tensor | None]]  # [rows, width - 1], balancing loss
-    temperature: float
-
+Finding = TypeVar("Finding")
 
 _MOST_TOLERANCE = 0.2
 _GRADIENT_ALLOWANCE = 3  # gradients gather more rounding than values
@@ -44,49 +35,66 @@ class _Own:
         self.rounded_otherwise = functools.cache(reader.own_rounded_otherwise)
 
 
-class Search:
-    """Of a sharded model every verdict is the worst of all ranks', so they take the same branches.
+class Experiments:
+    """Of a sharded model every verdict is the worst of all ranks', so that they take the same branches.
 
-    Any other may be called by one rank alone, which must not wait for the rest.
+    Any other model may be probed by one rank alone, which must not wait for the rest.
     """
 
-    reads = Reader
+    def __init__(self, is_sharded: bool) -> None:
+        self.failure, self._is_sharded = "another rank's probe failed", is_sharded
 
-    def __init__(self, model: nn.Module, device: torch.device, aux_loss: bool, head: CallersHead | None):
-        self.sharded, self.head = models.is_sharded(model), head
-        # A sharded model's backward pass would reduce gradients, so there only values are compared.
-        gradients = torch.is_grad_enabled() and not self.sharded
-        self.reader = self.reads(model, device, gradients, aux_loss, head.temperature if head else 1.0)
-        self.tolerance = math.inf
+    def error(self, experiment: Callable[[], float]) -> float:
+        """The experiment's result, or infinity if it raises."""
+        try:
+            error = experiment()
+        except Exception as failure:  # an unknown model can fail in any way; a lower tier then serves
+            self.failure, error = readings.describe(failure), math.inf
+        return self.worst_of_ranks(error)
+
+    def finding(self, experiment: Callable[[], Finding]) -> Finding | None:
+        """What the experiment finds, unless that is nothing or it raises."""
+        found: list[Finding] = []
+
+        def keep() -> float:
+            found.append(experiment())
+            return 0.0 if found[0] else math.inf
+
+        return None if self.error(keep) else found[0]
+
+    def worst_of_ranks(self, error: float) -> float:
+        return max_of_ranks(error) if self._is_sharded else error
+
+
+class Search(Experiments):
+    def __init__(self, reader: Reader, trainers_head: TrainersHead | None) -> None:
+        super().__init__(reader.is_sharded)
+        self.reader, self.head, self.tolerance = reader, trainers_head, math.inf
         self.limits: dict[str, float] = {}
-        self.failure = ""
 
     def run(self) -> Plan:
-        reader = self.reader
-        plan = Plan("stock", traits.read(reader.language_model), sharded=self.sharded)
-        if reason := _ruled_out(reader.model, reader.language_model):
+        """From the model's own code, to padded rows with the tiled LM head, to a packed and fused pass."""
+        reader, head = self.reader, self.head
+        plan = Plan("stock", info.read(reader.language_model), is_sharded=reader.is_sharded)
+        if reason := _ruled_out(reader):
             return replace(plan, reason=reason)
-        found: dict[str, Any] = {}
-        theirs = functools.cache(self._head_reading)
+        theirs = functools.cache(lambda draw: reader.by_trainer(cast(TrainersHead, head), draw))
 
-        def calibrate() -> float:
-            if self.head:  # first, as in stock: ZeRO-3 must see TRL's head borrow its weight before a pass
+        def calibrate() -> tuple[Plan, Reading]:
+            if head:  # first, as in stock: ZeRO-3 must see TRL's head use its weight before a pass
                 theirs(0)
-            found["transform"], found["vocabulary"] = reader.transform()
-            found["own"] = reader.steady()
-            costs.of(reader.model)
-            self.tolerance = readings.tolerance(reader.language_model, reader.device, reader.autocasts)
-            return 0.0
+            transform, vocabulary = reader.transform()
+            cost_model.of(reader.model)  # an estimate that cannot be made must fail here
+            return replace(plan, transform=transform, vocabulary=vocabulary), reader.own_steady()
 
-        if self._worst(calibrate):
-            return replace(plan, reason=self.failure or "another rank's probe failed")
-        own = _Own(reader, found.pop("own"))
-        self._set_limits(own, plan.traits.has_experts)
-        if self.head and not self._agrees(theirs, own):
-            reason = f"the trainer's head differs from the model's: {self.failure}"
-            return replace(plan, reason=reason)
+        if (found := self.finding(calibrate)) is None:
+            return replace(plan, reason=self.failure)
+        own = _Own(reader, found[1])
+        self._set_limits(own, plan.info.has_experts)
+        if head and not self._agrees(theirs, own):
+            return replace(plan, reason=f"the trainer's head differs from the model's: {self.failure}")
         # Untrimmed, the layers round as the model's own do, so the head alone is compared.
-        plan = replace(plan, tier="rows", tolerance=self.tolerance, **found)
+        plan = replace(found[0], tier="rows", tolerance=self.tolerance)
         trimmed = replace(plan, trims_columns=True)
         if self._is_exact and self._holds(trimmed, own):
             plan = trimmed
@@ -94,7 +102,7 @@ class Search:
             return replace(plan, tier="stock", reason=f"with the tiled head, {self.failure}")
         elif not self._is_exact and self._holds(trimmed, own):
             plan = trimmed
-        with nullcontext() if self.sharded else readings.as_if_trained(reader.model):
+        with nullcontext() if reader.is_sharded else readings.as_if_trained(reader.model):
             return self._pack(plan) or replace(plan, reason=self.failure)
 
     @property
@@ -102,9 +110,11 @@ class Search:
         return self.tolerance == readings.FLOAT32_TOLERANCE
 
     def _set_limits(self, own: _Own, has_experts: bool) -> None:
+        reader = self.reader
+        self.tolerance = readings.tolerance(reader.language_model, reader.device, reader.has_autocast)
         self.limits = dict.fromkeys((LOG_PROBS, GRADIENTS, BALANCE), self.tolerance)
         if self.tolerance == readings.HALF_TOLERANCE:  # some models magnify rounding more than others
-            noise = self._worst(lambda: _largest_error(own.rounded_otherwise(0), own.reading(0))[0])
+            noise = self.error(lambda: _largest_error(own.rounded_otherwise(0), own.reading(0))[0])
             self.tolerance = max(self.tolerance, min(2 * noise, _MOST_TOLERANCE))
             if has_experts:  # rounding sends tokens to other experts in some batches and not in others
                 self.limits[GRADIENTS] *= 2
@@ -112,78 +122,75 @@ class Search:
             self.limits[GRADIENTS] *= _GRADIENT_ALLOWANCE
 
     def _pack(self, plan: Plan) -> Plan | None:
-        reader = self.reader
-        adapters = peft.configs(reader.model)
+        adapters = peft.configs(self.reader.model)
         if any(config.is_prompt_learning for config in adapters):
             self.failure = "its adapter adds virtual tokens to each row"
             return None
         if any(map(peft.invocation_tokens, adapters)):
             self.failure = "its adapter starts at a place of its own in each row"
             return None
-        plan, own = replace(plan, tier="packed"), _Own(reader)
-        packed = None if plan.traits.has_convolutions else self._packed(plan, own)
-        packed = packed or self._with_mixers(plan, own)
-        return packed and self._with_shortcuts(packed, own)
-
-    def _with_mixers(self, plan: Plan, own: _Own) -> Plan | None:
-        reader, failure = self.reader, self.failure
-
-        def find() -> float:
-            nonlocal plan
-            plan = replace(plan, mixers=leaks.mixers(reader, self.tolerance / 4))
-            return 0.0 if plan.mixers else math.inf
-
-        if self._worst(find):
-            self.failure = self.failure if plan.traits.has_convolutions else failure
+        plan, own = replace(plan, tier="packed"), _Own(self.reader)
+        packed = None if plan.info.has_convolutions else self._with_window(plan, own)
+        if not (packed := packed or self._with_recurrent_layers(plan, own)):
             return None
-        unseen = self._least_leak(plan)
-        if self._worst(lambda: leaks.from_padding(reader, rows=2)) >= unseen:
+        trimmed = replace(packed, trims_last_layer=True)
+        may_trim = len(info.decoder_layers(self.reader.language_model)) > 0 and self._holds(trimmed, own)
+        return self._with_fused_layers(trimmed if may_trim else packed, own)
+
+    def _with_recurrent_layers(self, plan: Plan, own: _Own) -> Plan | None:
+        reader, failure = self.reader, self.failure
+        if not (layers := self.finding(lambda: leaks.recurrent_layers(reader, self.tolerance / 4))):
+            self.failure = self.failure if plan.info.has_convolutions else failure
+            return None
+        if self.error(lambda: leaks.from_padding(reader, rows=2)) >= self._least_leak(plan):
             self.failure = "the tokens in its padding change its results"
             return None
-        lone = self._worst(lambda: leaks.from_padding(reader, rows=1)) >= unseen
-        # In training a mixer can run a fused kernel, which treats padding in another way.
-        mixers = (reader.language_model.get_submodule(mixer.name) for mixer in plan.mixers)
-        with overriding_all([(mixer, "training", True) for mixer in mixers]):
-            packed = self._packed(replace(plan, lone_rows_see_padding=lone), _Own(reader))
+        lone = self.error(lambda: leaks.from_padding(reader, rows=1)) >= self._least_leak(plan)
+        # In training such a layer can run a fused kernel, which treats padding in another way.
+        training = [(reader.language_model.get_submodule(x.name), "training", True) for x in layers]
+        plan = replace(plan, recurrent_layers=layers, lone_rows_see_padding=lone)
+        with overriding_all(training):
+            packed = self._with_window(plan, _Own(reader))
         return packed if packed and self._holds(packed, own) else None
 
-    def _packed(self, plan: Plan, own: _Own) -> Plan | None:
+    def _with_window(self, plan: Plan, own: _Own) -> Plan | None:
         reader, packed = self.reader, None
-        if plan.traits.window is not None:
+        if plan.info.sliding_window is not None:
             with readings.small_windows(reader.language_model):
                 narrow = _Own(reader)
-                for rule in windows.RULES:
+                for rule in WINDOW_RULES:
                     if packed := self._with_positions(replace(plan, window_of=rule), narrow):
                         break
             if packed is None or not self._holds(packed, own):
-                limit = min(plan.traits.window, plan.traits.packs_up_to)
-                packed, plan = None, replace(plan, traits=replace(plan.traits, packs_up_to=limit))
-        packed = packed or self._with_positions(plan, own)
-        if packed is None:
+                limit = min(plan.info.sliding_window, plan.info.max_packed_tokens)
+                packed, plan = None, replace(plan, info=replace(plan.info, max_packed_tokens=limit))
+        if (packed := packed or self._with_positions(plan, own)) is None:
             self.failure = f"when packed, {self.failure}"
             return None
-        if self._worst(lambda: leaks.between_rows(reader, packed)) >= self._least_leak(plan):
+        if self.error(lambda: leaks.between_rows(reader, packed)) >= self._least_leak(plan):
             self.failure = "when packed, one row's tokens change another row's results"
             return None
         return packed
 
-    def _least_leak(self, plan: Plan) -> float:
-        """With the same shapes, only experts round in another way when other tokens change."""
-        return self.tolerance / (1 if plan.traits.has_experts else 50)
-
-    def _with_shortcuts(self, plan: Plan, own: _Own) -> Plan:
-        trimmed = replace(plan, trims_last_layer=True)
-        if len(traits.layers(self.reader.language_model)) > 0 and self._holds(trimmed, own):
-            plan = trimmed
-        return self._with_fused_layers(plan, own)
+    def _with_positions(self, plan: Plan, own: _Own) -> Plan | None:
+        plans = replace(plan, positions="padded"), replace(plan, positions="unpadded")
+        padded, unpadded = (self.error(functools.partial(self._difference, one, own)) for one in plans)
+        if min(padded, unpadded) >= (self.tolerance if self._is_exact else math.inf):
+            return None
+        # Half precision's tolerance could hide a weak dependence on position, so compare the two errors.
+        noise = min(3 * min(padded, unpadded) + self.tolerance / 10, self.tolerance)
+        better = plans[0] if padded < unpadded else plans[1]
+        likeliest = replace(plan, positions="either") if max(padded, unpadded) < noise else better
+        choices = dict.fromkeys((likeliest, plans[0]))  # then the model's own, should rounding have misled
+        return next((choice for choice in choices if self._is_exact or self._holds(choice, own)), None)
 
     def _with_fused_layers(self, plan: Plan, own: _Own) -> Plan:
         reader = self.reader
         # Sharding gathers weights in the calls of the submodules that a fused layer goes around.
-        if models.gathers_weights(reader.model):
+        if gathers_weights(reader.model):
             notices.note(fusion.TOPIC, "nothing is fused, because the weights are sharded")
             return plan
-        if models.recomputed_from_outside(reader.language_model):
+        if has_checkpoint_wrapper(reader.language_model):
             notices.note(fusion.TOPIC, "nothing is fused, because torch's own wrapper checkpoints the layers")
             return plan
         everything = fusion.candidates(reader.language_model, reader.device, reader.own)
@@ -199,8 +206,8 @@ class Search:
                     kinds = more
                 else:
                     notices.fallback(fusion.TOPIC, f"not fused: {kind}, because {self.failure}")
-        for kind, hub_is_faster in fusion.hub_rivals(reader.language_model, fusing(kinds).fusion).items():
-            theirs = 0 < self._worst(hub_is_faster) < math.inf
+        for kind, hub_is_faster in fusion.hub_races(reader.language_model, fusing(kinds).fusion).items():
+            theirs = 0 < self.error(hub_is_faster) < math.inf
             kinds -= {kind} if theirs else set()
             way = "runs, because it is faster than" if theirs else "is replaced, as it is no faster than"
             notices.note(fusion.TOPIC, f"{kind}: the kernel from the Hub {way} regraft's")
@@ -208,27 +215,9 @@ class Search:
             notices.note(fusion.TOPIC, "fused: " + ", ".join(kind for kind in fusion.KINDS if kind in kinds))
         return fusing(kinds)
 
-    def _with_positions(self, plan: Plan, own: _Own) -> Plan | None:
-        padded, unpadded = (
-            self._error(replace(plan, positions=positions), own) for positions in ("padded", "unpadded")
-        )
-        if min(padded, unpadded) >= (self.tolerance if self._is_exact else math.inf):
-            return None
-        # Half precision's tolerance could hide a weak dependence on position, so compare the two errors.
-        noise = min(3 * min(padded, unpadded) + self.tolerance / 10, self.tolerance)
-        better = "padded" if padded < unpadded else "unpadded"
-        likeliest = "either" if max(padded, unpadded) < noise else better
-        # Then the model's own positions, should one batch's rounding have misled.
-        choices: dict[Any, None] = dict.fromkeys((likeliest, "padded"))
-        plans = (replace(plan, positions=choice) for choice in choices)
-        return next((plan for plan in plans if self._is_exact or self._holds(plan, own)), None)
-
-    def _head_reading(self, draw: int) -> Reading:
-        assert self.head is not None
-        with torch.no_grad():
-            log_probs, aux_loss = self.head.score(self.reader.model, self.reader.drawn(draw))
-        scored = self.reader.batch.scored[:, 1:]
-        return Reading(log_probs[:, -scored.shape[1] :].to(scored.device)[scored], None, aux_loss)
+    def _least_leak(self, plan: Plan) -> float:
+        """With the same shapes, only experts round in another way when other tokens change."""
+        return self.tolerance / (1 if plan.info.has_experts else 50)
 
     def _holds(self, plan: Plan, own: _Own) -> bool:
         return self._agrees(lambda draw: self.reader.ours(plan, self.reader.drawn(draw)), own)
@@ -250,29 +239,16 @@ class Search:
         for draw in range(agreement.MOST_BATCHES):
             # The first batch's noise is known already. That of the others costs a pass.
             with_noise = self.tolerance >= readings.HALF_TOLERANCE and (doubted or not draw)
-            excess = self._worst(functools.partial(weigh, draw, with_noise))
-            if self._is_exact or excess == math.inf or not self._worst_of_ranks(not settled):
+            excess = self.error(functools.partial(weigh, draw, with_noise))
+            if self._is_exact or excess == math.inf or not self.worst_of_ranks(not settled):
                 break
             doubted |= excess > 0.7
         return excess < 1
 
-    def _error(self, plan: Plan, own: _Own) -> float:
-        def compare() -> float:
-            error, quantity = _largest_error(self.reader.ours(plan), own.reading(0))
-            self.failure = f"{quantity} would differ from the model's own"
-            return error
-
-        return self._worst(compare)
-
-    def _worst(self, experiment: Callable[[], float]) -> float:
-        try:
-            error = experiment()
-        except Exception as failure:  # an unknown model can fail in any way; a lower tier then serves
-            self.failure, error = readings.describe(failure), math.inf
-        return self._worst_of_ranks(error)
-
-    def _worst_of_ranks(self, error: float) -> float:
-        return ranks.largest(error) if self.sharded else error
+    def _difference(self, plan: Plan, own: _Own) -> float:
+        error, quantity = _largest_error(self.reader.ours(plan), own.reading(0))
+        self.failure = f"{quantity} would differ from the model's own"
+        return error
 
 
 def _largest_error(found: Reading, own: Reading) -> tuple[float, str]:
@@ -280,15 +256,13 @@ def _largest_error(found: Reading, own: Reading) -> tuple[float, str]:
     return max((error / (_GRADIENT_ALLOWANCE if of == GRADIENTS else 1), of) for of, error in errors.items())
 
 
-def _ruled_out(model: nn.Module, language_model: Any) -> str | None:
-    if language_model.config.is_encoder_decoder:
+def _ruled_out(reader: Reader) -> str | None:
+    if reader.language_model.config.is_encoder_decoder:
         return "the model is an encoder-decoder"
-    wrappers = models.wrappers(model)
-    if "OptimizedModule" in wrappers or any(getattr(m, "_compiled_call_impl", None) for m in model.modules()):
-        return (
-            "the model is compiled, and packed shapes change at every step. "
-            "Unset torch_compile, or leave out torch.compile"
-        )
+    wrappers = wrapper_names(reader.model)
+    if "OptimizedModule" in wrappers or any(module._compiled_call_impl for module in reader.model.modules()):
+        way_out = "Unset torch_compile, or leave out torch.compile"
+        return f"the model is compiled, and packed shapes change at every step. {way_out}"
     if "DataParallel" in wrappers:
         return "DataParallel splits a batch by rows; launch one process per device"
     return None

@@ -1,1 +1,1 @@
-"""Per-token log-probs of a batch, as a plan says. `scorer.score` is the way in."""
+"""Per-token log-probs of a batch. `scorer.score` goes from batch to layout, forward, LM head and scores."""

@@ -1,4 +1,4 @@
-"""A stand-in for logits that answers the questions a loss asks from values computed in the head.
+"""Logits that do not exist: they answer what a loss asks from the values that the LM head has computed.
 
 Unscored positions read as zero. Any other question computes the real logits, and reports it.
 """
@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
+from regraft.engine.kernels import Context
 from regraft.engine.scoring.batch import Scores
 
 
@@ -22,12 +23,12 @@ class _GradientOnDemand(torch.autograd.Function):
     """A value that TRL only logs. Should a subclass train on it, the real logits give the gradient."""
 
     @staticmethod
-    def forward(ctx: Any, link: Tensor, value: Tensor, compute: Callable[[], Tensor]) -> Tensor:
+    def forward(ctx: Context, link: Tensor, value: Tensor, compute: Callable[[], Tensor]) -> Tensor:
         ctx.compute = compute
         return value.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:  # type: ignore[override]
+    def backward(ctx: Context, grad: Tensor) -> tuple[None, None, None]:  # type: ignore[override]
         with torch.enable_grad():
             real = ctx.compute()
         real.backward(grad.to(real), retain_graph=True)  # other values may rest on the same logits
@@ -60,7 +61,7 @@ class LazyLogits:
     def dim(self) -> int:
         return self.ndim
 
-    def size(self, dim: int | None = None) -> Any:
+    def size(self, dim: int | None = None) -> torch.Size | int:
         return self.shape if dim is None else self.shape[dim]
 
     def __len__(self) -> int:
@@ -72,7 +73,7 @@ class LazyLogits:
     def detach(self) -> "LazyLogits":
         return self._then(Tensor.detach, detached=True)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Any) -> "Logits":
         parts = index if isinstance(index, tuple) else (index,)
         spans = [part.ndim if getattr(part, "dtype", None) is torch.bool else 1 for part in parts]
         reaches_vocabulary = sum(spans) >= self.ndim or any(part is ... for part in parts[:-1])
@@ -82,20 +83,19 @@ class LazyLogits:
             parts = parts[:-1]
         return self._then(operator.itemgetter(index), slots=self.slots[parts])
 
-    def index_select(self, dim: int, index: Tensor) -> Any:
+    def index_select(self, dim: int, index: Tensor) -> "Logits":
         if not 0 <= dim < self.slots.ndim:
             return self.real("index_select").index_select(dim, index)
-        return self._then(
-            lambda real: real.index_select(dim, index), slots=self.slots.index_select(dim, index)
-        )
+        slots = self.slots.index_select(dim, index)
+        return self._then(lambda real: real.index_select(dim, index), slots=slots)
 
-    def chunk(self, chunks: int, dim: int = 0) -> Any:
+    def chunk(self, chunks: int, dim: int = 0) -> "tuple[Logits, ...]":
         if dim != 0:
             return self.real("chunk").chunk(chunks, dim)
         size = -(-len(self) // chunks)
         return tuple(self[start : start + size] for start in range(0, len(self), size))
 
-    def __truediv__(self, by: Any) -> Any:
+    def __truediv__(self, by: float | Tensor) -> "Logits":
         if not isinstance(by, int | float) or by <= 0:
             return self.real("division") / by
         return self._then(lambda real: real / by, divisor=self.divisor * by)
@@ -104,7 +104,7 @@ class LazyLogits:
         vars(self).update(vars(dataclasses.replace(self) / by))
         return self
 
-    def __mul__(self, by: Any) -> Any:
+    def __mul__(self, by: float | Tensor) -> "Logits":
         return self / (1 / by) if isinstance(by, int | float) and by > 0 else self.real("multiplication") * by
 
     __rmul__ = __mul__
@@ -122,11 +122,8 @@ class LazyLogits:
         return self._trainable(total, lambda: self.real("nansum").nansum())
 
     def argmax(self, dim: int | None = None) -> Tensor:
-        return (
-            self._read("top_token")
-            if dim == -1 and self._has("top_token")
-            else self.real("argmax").argmax(dim)
-        )
+        is_known = dim == -1 and self._has("top_token")
+        return self._read("top_token") if is_known else self.real("argmax").argmax(dim)
 
     def entropy(self) -> Tensor | None:
         return self._read("entropy") if self._has("entropy") else None
@@ -143,11 +140,8 @@ class LazyLogits:
         return wanted.shape == self.slots.shape and bool(((self.slots != 0) | ~wanted).all())
 
     def _trainable(self, value: Tensor, compute: Callable[[], Tensor]) -> Tensor:
-        return (
-            value
-            if self.detached
-            else _GradientOnDemand.apply(self.scores.values["log_probs"], value, compute)
-        )
+        link = self.scores.values["log_probs"]
+        return value if self.detached else _GradientOnDemand.apply(link, value, compute)
 
     def _has(self, name: str) -> bool:
         return name in self.scores.values and self.divisor == self.temperature and not self.normalised
@@ -160,7 +154,9 @@ class LazyLogits:
         real = self.real
         return dataclasses.replace(self, real=lambda operation: step(real(operation)), **changes)
 
-    def _log_softmax(self, dim: int | None = None, _stacklevel: int = 0, dtype: None = None) -> Any:
+    def _log_softmax(
+        self, dim: int | None = None, _stacklevel: int = 0, dtype: None = None
+    ) -> "LazyLogits | None":
         if dim != -1 or dtype is not None or not self._has("log_probs"):
             return None
         return self._then(lambda real: real.log_softmax(-1), normalised=True)
@@ -174,21 +170,21 @@ class LazyLogits:
             return self._read("log_sum_sq_probs") + offset
         return offset if power == 1 else None
 
-    def _flatten(self, start_dim: int = 0, end_dim: int = -1) -> Any:
+    def _flatten(self, start_dim: int = 0, end_dim: int = -1) -> "LazyLogits | None":
         if not 0 <= start_dim <= end_dim < self.slots.ndim:
             return None
-        return self._then(
-            lambda real: real.flatten(start_dim, end_dim), slots=self.slots.flatten(start_dim, end_dim)
-        )
+        slots = self.slots.flatten(start_dim, end_dim)
+        return self._then(lambda real: real.flatten(start_dim, end_dim), slots=slots)
 
-    def _cross_entropy(self, labels: Tensor, ignore_index: int = -100, **options: Any) -> Tensor | None:
+    def _cross_entropy(self, labels: Tensor, ignore_index: int = -100, **options: object) -> Tensor | None:
         counted = labels != ignore_index
         plain = options.pop("reduction", "mean") == "mean" and all(
-            v is None or v == 0.0 for v in options.values()
+            v is None or v == 0 for v in options.values()
         )
         if not plain or not self.covers(counted):
             return None
-        log_probs = self[counted].log_probs(labels[counted])
+        part = self[counted]
+        log_probs = part.log_probs(labels[counted]) if isinstance(part, LazyLogits) else None
         return None if log_probs is None else -log_probs.mean()
 
     @classmethod
@@ -204,13 +200,15 @@ class LazyLogits:
         args, kwargs = tree_map_only(cls, lambda lazy: lazy.real(func.__name__), (args, kwargs))
         return func(*args, **kwargs)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(name)
         return getattr(self.real(name), name)
 
 
-_SHORTCUTS: dict[Any, Callable[..., Any]] = {
+Logits = LazyLogits | Tensor
+
+_SHORTCUTS: dict[object, Callable[..., object]] = {
     functional.log_softmax: LazyLogits._log_softmax,
     functional.cross_entropy: LazyLogits._cross_entropy,
     torch.logsumexp: LazyLogits._logsumexp,
@@ -218,7 +216,7 @@ _SHORTCUTS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def _on_real(lazy: LazyLogits, name: str, *args: Any) -> Any:
+def _on_real(lazy: LazyLogits, name: str, *args: object) -> object:
     return getattr(lazy.real(name), name)(*args)
 
 

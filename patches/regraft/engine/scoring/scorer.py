@@ -1,24 +1,37 @@
 """Score a batch as a plan says: packed if this batch allows it, else as padded rows."""
 
-import dataclasses
 import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from regraft.engine import devices, models, ranks
-from regraft.engine.attention.packed import KeyStore, PackedAttention
-from regraft.engine.head import support
-from regraft.engine.head.softmax import Request
-from regraft.engine.layers.fusion import Recipe
-from regraft.engine.packing import lending
-from regraft.engine.packing.layout import Layout, Row, pack
-from regraft.engine.scoring import costs, passes, ties
+from regraft.engine.attention.packed import PrefixCache
+from regraft.engine.device import upload, upload_all
+from regraft.engine.kernels.fusion import FusionPlan
+from regraft.engine.kernels.logprobs import Request, Values
+from regraft.engine.model.distributed import any_rank
+from regraft.engine.model.protocols import Inputs
+from regraft.engine.model.wrappers import unwrap, without_ddp
+from regraft.engine.packing.prefix_tree import Layout, Row, pack, prefixes_to_cache
+from regraft.engine.scoring import cost_model, forward
 from regraft.engine.scoring.batch import Batch, Scores
+from regraft.engine.scoring.lm_head import LogProbHead, with_candidates
 from regraft.engine.scoring.plan import Plan
 
 _FIRST = np.zeros(1, np.int64)
+_OF_THE_TARGET = {"log_probs", "is_top1"}
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One pass's share of a batch's scores."""
+
+    rows: np.ndarray  # [rows]: which it has scored
+    values: Values
+    result: forward.Pass
+    tokens: int
 
 
 def score(
@@ -26,149 +39,75 @@ def score(
     plan: Plan,
     batch: Batch,
     request: Request,
-    lender: KeyStore | None = None,
-    lend: bool = False,
+    reuse: PrefixCache | None = None,
+    cache_prefixes: bool = False,
 ) -> Scores:
-    """With `lend`, the scores keep those of their prompts' keys that fit and pay, for a later call without
-    gradients to borrow.
+    """The requested values for each scored token.
+
+    With `cache_prefixes`, the scores keep those of their prompts' keys and values that fit and pay, which a
+    later call without gradients can `reuse`.
     """
     reason = obstacle(plan, batch)
     # ZeRO 1 and 2 add up the ranks' gradients in the order in which they come, and fusing changes that order.
-    if plan.sharded and plan.fusion.kinds and torch.is_grad_enabled() and ranks.anyone(reason is not None):
-        plan = dataclasses.replace(plan, fusion=Recipe())
-    splits = reason is None and _splits(model, plan, batch)
-    if plan.sharded and batch.idle is not None:  # the number of passes must be the same on all ranks
-        splits = not ranks.anyone(reason is not None) and ranks.anyone(splits)
+    if plan.is_sharded and plan.fusion.kinds and torch.is_grad_enabled() and any_rank(reason is not None):
+        plan = replace(plan, fusion=FusionPlan())
+    splits = reason is None and _skipping_backward_pays(model, plan, batch)
+    if plan.is_sharded and batch.no_grad_rows is not None:  # all ranks must make the same number of passes
+        splits = not any_rank(reason is not None) and any_rank(splits)
     if reason is not None:
-        return dataclasses.replace(_score_rows(model, plan, batch, request), reason=reason)
+        part = _padded_pass(model, plan, batch, request)
+        return replace(_assemble(plan, batch, [part], "rows"), reason=reason)
 
-    _, attended, predicts, idle = batch.on_host
-    needed = np.asarray((attended if batch.aux_loss else predicts).any(1))
-    if lender and lender.pixels is not _pixels(batch):
-        lender = None
+    needed = np.asarray((batch.host.attended if batch.aux_loss else batch.host.predicts).any(1))
     if not splits:
-        layout = _layout(plan, batch, needed, lender)
-        store = _store(model, plan, batch, layout) if lend else None
-        request = _with_room(request, model, plan, batch, _length(layout), store or lender)
-        part = _packed_pass(model, plan, batch, needed, layout, request, lender, store)
-        scores = _assemble(plan, batch, [(needed, part)], "packed", len(layout.tokens))
-        return dataclasses.replace(scores, keys=store)
-    live, idle = needed & ~idle, needed & idle
-    layout = _layout(plan, batch, live, None)
-    store = _store(model, plan, batch, layout, batch.rows(idle, plan.counts_padding(predicts.shape[1])))
-    request = _with_room(request, model, plan, batch, _length(layout), store)
-    first = _packed_pass(model, plan, batch, live, layout, request, None, store)
-    rest = _layout(plan, batch, idle, store)
+        reuse = reuse if reuse and reuse.pixels is _pixels(batch) else None
+        layout = layout_of(plan, batch, needed, reuse)
+        cache = _prefix_cache(model, plan, batch, layout) if cache_prefixes else None
+        request = _with_spare_bytes(request, model, plan, batch, layout.key_count, cache or reuse)
+        part = _packed_pass(model, plan, batch, needed, layout, request, reuse=reuse, fill=cache)
+        return replace(_assemble(plan, batch, [part], "packed"), prefix_cache=cache)
+    trained, rest = needed & ~batch.host.no_grad_rows, needed & batch.host.no_grad_rows
+    layout = layout_of(plan, batch, trained)
+    cache = _prefix_cache(model, plan, batch, layout, batch.rows(rest, plan.counts_padding(batch.width)))
+    request = _with_spare_bytes(request, model, plan, batch, layout.key_count, cache)
+    first = _packed_pass(model, plan, batch, trained, layout, request, fill=cache)
     with torch.no_grad():
-        second = _packed_pass(models.without_ddp(model), plan, batch, idle, rest, request, store, None)
-    tokens = len(layout.tokens) + len(rest.tokens)
-    scores = _assemble(plan, batch, [(live, first), (idle, second)], "packed", tokens)
-    return dataclasses.replace(scores, idle_rows=int(idle.sum()))
+        layout = layout_of(plan, batch, rest, cache)
+        second = _packed_pass(without_ddp(model), plan, batch, rest, layout, request, reuse=cache)
+    return replace(_assemble(plan, batch, [first, second], "packed"), no_grad_rows=int(rest.sum()))
 
 
 def obstacle(plan: Plan, batch: Batch) -> str | None:
     """Why this batch cannot be packed, if it cannot."""
     if plan.tier != "packed":
         return plan.reason
-    limit, width = plan.traits.packs_up_to, batch.input_ids.shape[1]
-    if max(width, batch.on_host[1].sum() + 1) > limit:
+    limit, attended, keys = plan.info.max_packed_tokens, batch.host.attended, batch.prefix_keys
+    if max(batch.width, attended.sum() + 1) > limit:
         return f"its attention changes beyond {limit} tokens"
-    if plan.lone_rows_see_padding and batch.stock_size == width and not batch.on_host[1][:, 0].all():
+    if plan.lone_rows_see_padding and batch.stock_size == batch.width and not attended[:, 0].all():
         return "its convolution or state-space layers read the left padding of a batch of one row"
-    return batch.obstacle_to_packing() or _obstacle_in_media(plan, batch)
-
-
-def packed_tokens(plan: Plan, batch: Batch) -> int:
-    return len(_layout(plan, batch, np.asarray(batch.on_host[2].any(1)), None).tokens)
-
-
-def _obstacle_in_media(plan: Plan, batch: Batch) -> str | None:
-    spelling, treatment = batch.spelling, plan.media
-    if spelling is None:
-        return None
-    if treatment is None or treatment.kind != spelling.kind:
+    if (reason := batch.obstacle_to_packing()) or keys is None:
+        return reason
+    if plan.media is None or plan.media.kind != keys.kind:
         return "the model has not been tried on such images"
-    if treatment.two_way and spelling.touching:
-        return "two pictures with no token between them see each other"
-    if treatment.has_axes and plan.traits.width_matters(batch.input_ids.shape[1]):
-        return "its rotary frequencies follow the positions in its pictures"
+    if plan.media.bidirectional and keys.has_adjacent:
+        return "two images with no token between them see each other"
+    if plan.media.has_mrope and plan.info.width_matters(batch.width):
+        return "its rotary frequencies follow the positions in its images"
     return None
 
 
-def _splits(model: nn.Module, plan: Plan, batch: Batch) -> bool:
-    if plan.traits.draws_per_pass:
-        return False
-    # An expert that only idle rows reach would get no gradient, where the optimizer expects zeros.
-    if not torch.is_grad_enabled() or batch.aux_loss or plan.traits.has_experts:
-        return False
-    _, attended, predicts, idle = batch.on_host
-    if not predicts[idle].any():
-        return False
-    sizes, device = costs.of(model), batch.input_ids.device
-    if sizes.repays_split(device, int(predicts[idle].sum())):
-        return True
-    if not sizes.repays_split(device, int(attended[idle].sum())):
-        return False
-    needed = np.asarray(predicts.any(1))  # it turns on the prompts, which live rows may need too
-    whole, live = (len(_layout(plan, batch, rows, None).tokens) for rows in (needed, needed & ~idle))
-    return sizes.repays_split(device, whole - live)
-
-
-def _length(layout: Layout) -> int:
-    return len(layout.tokens) + len(layout.borrowed)
-
-
-def _with_room(
-    request: Request, model: nn.Module, plan: Plan, batch: Batch, tokens: int, keys: KeyStore | None
-) -> Request:
-    if request.room == math.inf:  # stock's head holds more than ours ever does
-        return request
-    sizes = costs.of(model)
-    # Beside a mixer there may be no MLP, and so none of its tensors to free.
-    room = sizes.freed(batch.stock_size, tokens, torch.is_grad_enabled() and not plan.mixers)
-    return dataclasses.replace(request, room=room - (sizes.key_bytes(len(keys.kept)) if keys else 0))
-
-
-def _store(
-    model: nn.Module, plan: Plan, batch: Batch, layout: Layout, borrowers: list[Row] | None = None
-) -> KeyStore | None:
-    # A balancing loss needs every token, and these keys may have the frequencies of another width.
-    # A mixer needs more of a prefix than its keys.
-    if batch.aux_loss or plan.mixers or plan.traits.rope_follows_length:
-        return None
-    sizes, device = costs.of(model), batch.input_ids.device
-    most = sizes.most_keys(
-        batch.stock_size,
-        len(layout.tokens),
-        len(layout.reads),
-        torch.is_grad_enabled(),
-        plan.trims_last_layer,
-    )
-    lengths, tokens = lending.prefixes(layout, borrowers, most)
-    spares_tower = tokens > 0 and _pixels(batch) is not None  # a picture that is borrowed is not encoded
-    if not (spares_tower or sizes.repays_loan(device, tokens)):
-        return None
-    store = KeyStore.for_prefixes(layout, lengths, device)
-    store.pixels = _pixels(batch)
-    return store
-
-
-def _pixels(batch: Batch) -> Tensor | None:
-    return batch.spelling.source if batch.spelling else None
-
-
-def _layout(plan: Plan, batch: Batch, chosen: np.ndarray, lender: KeyStore | None) -> Layout:
-    width = batch.input_ids.shape[1]
-    rows = batch.rows(chosen, plan.counts_padding(width))
-    any_token = batch.letters.min(keepdims=True)[0]  # but none of a picture
-    if not any(len(row.reads) for row in rows):  # all weights still get a gradient, of zeros
+def layout_of(plan: Plan, batch: Batch, chosen: np.ndarray, reuse: PrefixCache | None = None) -> Layout:
+    """The packed layout of the `chosen` rows."""
+    rows = batch.rows(chosen, plan.counts_padding(batch.width))
+    any_token = batch.keys.min(keepdims=True)[0]  # but none of an image
+    if not any(len(row.outputs) for row in rows):  # all weights still get a gradient, of zeros
         rows.append(Row(any_token, 0, _FIRST))
-    if plan.traits.width_matters(width):
-        rows.append(Row(any_token, width - 1))  # the frequencies are then those of the padded batch
-    layout = pack(rows, lender.loans if lender and not batch.aux_loss else ())
-    if batch.aux_loss:
-        for path in layout.paths[int(chosen.sum()) :]:
-            layout.copies[path] -= 1  # the extra rows are no part of the balancing loss
+    if plan.info.width_matters(batch.width):
+        rows.append(Row(any_token, batch.width - 1))  # the frequencies are then those of the padded batch
+    layout = pack(rows, reuse.prefixes if reuse and not batch.aux_loss else ())
+    for path in layout.paths[int(chosen.sum()) :] if batch.aux_loss else ():
+        layout.copies[path] -= 1  # the extra rows are no part of the balancing loss
     return layout
 
 
@@ -179,63 +118,143 @@ def _packed_pass(
     chosen: np.ndarray,
     layout: Layout,
     request: Request,
-    lender: KeyStore | None,
-    store: KeyStore | None,
-) -> passes.Pass:
-    device = batch.input_ids.device
-    attention = PackedAttention(layout, plan.window_of, lender)
-    attention.keep_in = store
-    places = np.stack([np.zeros_like(layout.reads), layout.reads])
-    reads, targets = _reads_and_targets(plan, batch, chosen, places)
-    with passes.packed_inputs(
-        models.language_model(model), plan, attention, device, batch.aux_loss, batch.spelling
+    **caches: PrefixCache | None,
+) -> _Part:
+    places, device = np.stack([np.zeros_like(layout.outputs), layout.outputs]), batch.input_ids.device
+    with forward.packed_inputs(
+        unwrap(model), plan, layout, device, aux_loss=batch.aux_loss, prefix_keys=batch.prefix_keys, **caches
     ) as inputs:
-        return passes.run(model, plan, inputs, reads, targets, request)
+        return _run(model, plan, batch, chosen, inputs, places, request)
 
 
-def _score_rows(model: nn.Module, plan: Plan, batch: Batch, request: Request) -> Scores:
-    _, attended, predicts, _ = batch.on_host
-    width = batch.input_ids.shape[1]
-    length_matters = width > plan.traits.packs_up_to or width >= plan.traits.plain_positions_up_to
-    draws = plan.traits.has_dropout and model.training  # the same shapes give stock's random draws
+def _padded_pass(model: nn.Module, plan: Plan, batch: Batch, request: Request) -> _Part:
+    attended, predicts, width = batch.host.attended, batch.host.predicts, batch.width
+    length_matters = width > plan.info.max_packed_tokens or width >= plan.info.max_plain_position
+    draws = plan.info.has_dropout and model.training  # the same shapes give stock's random draws
     if plan.trims_columns and not (batch.media or length_matters or draws):
         width = int(np.flatnonzero((attended | predicts).any(0)).max(initial=0)) + 1
     inputs = {"input_ids": batch.input_ids[:, :width], "attention_mask": batch.attention_mask[:, :width]}
-    inputs |= batch.media | passes.quiet_options(models.language_model(model), batch.aux_loss)
-    everyone = np.ones(len(predicts), bool)
+    inputs |= batch.media | forward.plain_options(unwrap(model), batch.aux_loss)
     places = np.stack(predicts.nonzero() if predicts.any() else [_FIRST, _FIRST])
-    reads, targets = _reads_and_targets(plan, batch, everyone, places)
-    request = _with_room(request, model, plan, batch, len(predicts) * width, None)
-    part = passes.run(model, plan, inputs, reads, targets, request)
-    return _assemble(plan, batch, [(everyone, part)], "rows", len(predicts) * width)
+    request = _with_spare_bytes(request, model, plan, batch, len(predicts) * width, None)
+    return _run(model, plan, batch, np.ones(len(predicts), bool), inputs, places, request)
 
 
-def _reads_and_targets(plan: Plan, batch: Batch, chosen: np.ndarray, places: np.ndarray) -> list[Tensor]:
-    tokens, _, predicts, _ = batch.on_host
-    device, (rows, columns) = batch.input_ids.device, (predicts & chosen[:, None]).nonzero()
-    targets = tokens[rows, columns + 1] if len(rows) else _FIRST
-    if batch.support is None or not len(rows):
-        return devices.upload_all(device, places, targets)
-    from_the_end = columns + 1 - tokens.shape[1]
-    reads, on_device, *index = devices.upload_all(device, places, targets, rows, from_the_end)
-    return [reads, support.attach(on_device, batch.support[tuple(index)], plan.vocabulary)]
+def _run(
+    model: nn.Module,
+    plan: Plan,
+    batch: Batch,
+    chosen: np.ndarray,
+    inputs: Inputs,
+    places: np.ndarray,
+    request: Request,
+) -> _Part:
+    device, (rows, columns) = batch.input_ids.device, (batch.host.predicts & chosen[:, None]).nonzero()
+    following = batch.host.input_ids[rows, columns + 1] if len(rows) else _FIRST
+    if batch.support_ids is None or not len(rows):
+        on_device, targets = upload_all(device, places, following)
+    else:
+        on_device, targets, *index = upload_all(device, places, following, rows, columns + 1 - batch.width)
+        targets = with_candidates(targets, batch.support_ids[tuple(index)], plan.vocabulary)
+    head = LogProbHead(targets, request, plan.transform, plan.vocabulary, plan.is_sharded)
+    result = forward.run(model, plan, inputs, on_device, head)
+    return _Part(chosen, head.values(result.head), result, inputs["input_ids"].numel())
 
 
-def _assemble(
-    plan: Plan, batch: Batch, parts: list[tuple[np.ndarray, passes.Pass]], tier: str, tokens: int
-) -> Scores:
-    predicts, first = batch.on_host[2], parts[0][1]
+def _assemble(plan: Plan, batch: Batch, parts: list[_Part], tier: str) -> Scores:
+    predicts, first = batch.host.predicts, parts[0]
     slots, offset = np.zeros(predicts.shape, np.int64), 1
-    for chosen, part in parts:
-        places = predicts & chosen[:, None]
+    for part in parts:
+        places = predicts & part.rows[:, None]
         slots[places] = offset + np.arange(places.sum())
         offset += len(part.values["log_probs"])
     values = {
-        name: torch.cat([value.new_zeros(1), *(part.values[name] for _, part in parts)])
+        name: torch.cat([value.new_zeros(1), *(part.values[name] for part in parts)])
         for name, value in first.values.items()
     }
     if tier == "packed":
-        on_device, values = ties.tied(batch, slots, values)
+        on_device, values = _tie_equal_prefixes(batch, slots, values)
     else:
-        on_device = devices.upload(np.pad(slots, ((0, 0), (first.extra_columns, 0))), batch.input_ids.device)
-    return Scores(values, on_device, tier, vocabulary=plan.vocabulary, aux_loss=first.aux_loss, tokens=tokens)
+        on_device = upload(np.pad(slots, ((0, 0), (first.result.virtual_tokens, 0))), batch.input_ids.device)
+    tokens = sum(part.tokens for part in parts)
+    return Scores(values, on_device, tier, "", plan.vocabulary, first.result.aux_loss, tokens=tokens)
+
+
+def _tie_equal_prefixes(batch: Batch, slots: np.ndarray, values: Values) -> tuple[Tensor, Values]:
+    """Give rows that begin alike the very same values there, as a padded pass does.
+
+    Packed, they can differ in the last digit: a short agreement is not shared, and a matmul rounds each row
+    in its own way. A loss that ranks tokens, as by an entropy quantile, would then split a tie.
+    """
+    table = np.where(batch.host.attended, batch.keys, -1)
+    order = sorted(range(len(table)), key=lambda row: table[row].tobytes())
+    is_new, prefixes = np.ones(table.shape, bool), np.empty(table.shape, np.int64)
+    is_new[1:] = np.logical_or.accumulate(table[order[1:]] != table[order[:-1]], axis=1)
+    prefixes[order] = is_new.cumsum(0) * batch.width + np.arange(batch.width)  # equal if the rows are so far
+    (rows, columns), everyone = slots.nonzero(), np.arange(len(values["log_probs"]))
+    by_slot = np.argsort(slots[rows, columns])
+    rows, columns = rows[by_slot], columns[by_slot]
+
+    def lowest_with_same(keys: np.ndarray) -> np.ndarray:  # the lowest serves: later ones may lack gradients
+        _, first, group = np.unique(keys, return_index=True, return_inverse=True)
+        lowest = everyone.copy()
+        lowest[slots[rows, columns]] = slots[rows, columns][first][group]
+        return lowest
+
+    by_context = lowest_with_same(prefixes[rows, columns])
+    if np.array_equal(by_context, everyone):
+        return upload(slots, batch.input_ids.device), values
+    if batch.support_ids is None:  # which are each row's own. The next token need not be attended
+        slots = lowest_with_same(prefixes[rows, columns] << 32 | batch.keys[rows, columns + 1])[slots]
+    on_device, index = upload_all(batch.input_ids.device, slots, by_context)
+    return on_device, {name: x if name in _OF_THE_TARGET else x[index] for name, x in values.items()}
+
+
+def _skipping_backward_pays(model: nn.Module, plan: Plan, batch: Batch) -> bool:
+    """Whether the rows that no gradient will reach should have a pass of their own."""
+    # An expert that only those rows reach would get no gradient, where the optimizer expects zeros.
+    if not torch.is_grad_enabled() or batch.aux_loss or plan.info.has_experts or plan.info.has_layerdrop:
+        return False
+    _, attended, predicts, no_grad = batch.host
+    if not predicts[no_grad].any():
+        return False
+    sizes, device = cost_model.of(model), batch.input_ids.device
+    if sizes.repays_extra_pass(device, int(predicts[no_grad].sum())):
+        return True
+    if not sizes.repays_extra_pass(device, int(attended[no_grad].sum())):
+        return False
+    needed = np.asarray(predicts.any(1))  # it turns on the prompts, which the other rows may need too
+    whole, trained = (len(layout_of(plan, batch, rows).tokens) for rows in (needed, needed & ~no_grad))
+    return sizes.repays_extra_pass(device, whole - trained)
+
+
+def _with_spare_bytes(
+    request: Request, model: nn.Module, plan: Plan, batch: Batch, tokens: int, cache: PrefixCache | None
+) -> Request:
+    if request.spare_bytes == math.inf:  # stock's head holds more than ours ever does
+        return request
+    sizes = cost_model.of(model)
+    # Beside a recurrent layer there may be no MLP, and so none of its tensors to free.
+    freed = sizes.freed_bytes(batch.stock_size, tokens, torch.is_grad_enabled() and not plan.recurrent_layers)
+    return replace(request, spare_bytes=freed - (sizes.kv_bytes(len(cache.tokens)) if cache else 0))
+
+
+def _prefix_cache(
+    model: nn.Module, plan: Plan, batch: Batch, layout: Layout, later: list[Row] | None = None
+) -> PrefixCache | None:
+    # A balancing loss needs every token, and these keys may have the frequencies of another width.
+    # A recurrent layer needs more of a prefix than its keys and values.
+    if batch.aux_loss or plan.recurrent_layers or plan.info.has_dynamic_rope:
+        return None
+    sizes, device = cost_model.of(model), batch.input_ids.device
+    counts = batch.stock_size, len(layout.tokens), len(layout.outputs)
+    most = sizes.most_cached_tokens(*counts, torch.is_grad_enabled(), plan.trims_last_layer)
+    lengths, tokens = prefixes_to_cache(layout, later, most)
+    spares_encoder = tokens > 0 and _pixels(batch) is not None  # an image that is reused is not encoded
+    if not (spares_encoder or sizes.repays_kv_reuse(device, tokens)):
+        return None
+    return PrefixCache.for_prefixes(layout, lengths, device, _pixels(batch))
+
+
+def _pixels(batch: Batch) -> Tensor | None:
+    return batch.prefix_keys.pixels if batch.prefix_keys else None

@@ -1,1 +1,1 @@
-"""GRPO options that TRL lacks."""
+"""Make TRL's GRPO trainer act on the options in `regraft.controls`."""

@@ -1,14 +1,17 @@
 """A thread that samples beside training, with its own random stream and its own line to other ranks."""
 
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from regraft.core.threads import thread
-from regraft.engine import devices
+from regraft.engine.device import is_accelerator
+from regraft.engine.isolation import PrivateRng
+
+Item = TypeVar("Item")
 
 
 class SideChannel:
@@ -23,10 +26,10 @@ class SideChannel:
     def gather(self, tensor: torch.Tensor) -> torch.Tensor:
         return torch.cat([torch.atleast_1d(part) for part in self._from_all(tensor.cpu())]).to(tensor.device)
 
-    def gather_object(self, items: Any) -> list[Any]:
+    def gather_object(self, items: Iterable[Item]) -> list[Item]:
         return [item for part in self._from_all(items) for item in part]
 
-    def broadcast_object_list(self, items: list[Any], source: int) -> list[Any]:
+    def broadcast_object_list(self, items: list[Item], source: int) -> list[Item]:
         dist.broadcast_object_list(items, source, group=self._group)
         return items
 
@@ -36,8 +39,8 @@ class SideChannel:
     def close(self) -> None:
         dist.destroy_process_group(self._group)
 
-    def _from_all(self, value: Any) -> list[Any]:
-        parts = [None] * dist.get_world_size()
+    def _from_all(self, value: Item) -> list[Item]:
+        parts = [value] * dist.get_world_size()
         dist.all_gather_object(parts, value, group=self._group)
         return parts
 
@@ -46,13 +49,13 @@ class Cancelled(BaseException):
     """Not an Exception, so that a handler in a tool or a reward function lets it pass."""
 
 
-class BackgroundTask:
+class BackgroundTask(Generic[Item]):
     """Runs `work` once. `wait` returns its result or raises its error."""
 
     def __init__(
-        self, work: Callable[[], Any], seed: int, device: torch.device, channel: SideChannel | None
+        self, work: Callable[[], Item], seed: int, device: torch.device, channel: SideChannel | None
     ) -> None:
-        self._result: Any = None
+        self._result: Item | None = None
         self._error: BaseException | None = None
         self._draws = _Cancellable(seed)
         self._thread = threading.Thread(
@@ -60,7 +63,7 @@ class BackgroundTask:
         )
         self._thread.start()
 
-    def wait(self) -> Any:
+    def wait(self) -> Item | None:
         self._thread.join()
         self.check()
         return self._result
@@ -73,10 +76,10 @@ class BackgroundTask:
         """End at the next tensor operation."""
         self._draws.cancelled = True
 
-    def _run(self, work: Callable[[], Any], device: torch.device, channel: SideChannel | None) -> None:
+    def _run(self, work: Callable[[], Item], device: torch.device, channel: SideChannel | None) -> None:
         thread.is_background, thread.channel = True, channel
         try:
-            if not devices.is_host(device) and device.index is not None:
+            if is_accelerator(device) and device.index is not None:
                 torch.accelerator.set_device_index(device.index)  # it is per thread
             with self._draws:
                 self._result = work()
@@ -86,7 +89,7 @@ class BackgroundTask:
             self._error = error
 
 
-class _Cancellable(devices.PrivateDraws):
+class _Cancellable(PrivateRng):
     """Checkpointing rewinds the global generator to replay dropout, so sharing it would corrupt gradients."""
 
     cancelled = False

@@ -1,59 +1,29 @@
-"""`regraft.GRPOConfig`: TRL's own, with the controls as extra fields."""
+"""Swap TRL's `GRPOConfig` for ours where a parser reads settings, and back where a checkpoint stores them.
+
+Pickles of 0.1.0 look for `GRPOConfig` under this module's name.
+"""
 
 import copy
-import dataclasses
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable
 
 import trl
 
-from regraft.core import outcomes
-from regraft.features.controls import options
-
-TRL_FIELDS = {field.name for field in dataclasses.fields(trl.GRPOConfig)}
-_FURTHER_PATCHES = {"async_grpo_prefetch": "controls-prefetch"}
-_WAYS_OUT = {
-    "disabled": ". Take it out of that variable, or turn the control off",
-    "refused": "\n    Install the versions that `regraft doctor` names, or turn the control off",
-}
+from regraft.controls import options
+from regraft.controls.config import TRL_FIELDS, GRPOConfig
 
 
-@dataclass
-class GRPOConfig(options.Controls, trl.GRPOConfig):
-    """TRL's `GRPOConfig` plus regraft's controls, which are all off by default."""
-
-    def __post_init__(self) -> None:
-        options.validate(self)
-        require_patches(self)
-        if self.grpo_fp16:
-            self.fp16, self.bf16 = True, False
-        super().__post_init__()
-
-    def get_process_log_level(self) -> int:
-        # Every Trainer asks this as it starts, also one that was unpatched after the config was made.
-        require_patches(self)
-        return int(super().get_process_log_level())
-
-    def __repr__(self) -> str:
-        return str(self)
+def with_controls(dataclass_types: type | Iterable[type] | None) -> list[type] | None:
+    """What a parser is given, with `regraft.GRPOConfig` in place of TRL's."""
+    if dataclass_types is None:
+        return None
+    kinds = list(dataclass_types) if isinstance(dataclass_types, Iterable) else [dataclass_types]
+    ours = options.DEFAULTS.keys() - TRL_FIELDS
+    if any(ours & set(getattr(kind, "__dataclass_fields__", ())) for kind in kinds):
+        return kinds  # a flag cannot be declared twice, and the script's own meaning stands
+    return [GRPOConfig if kind is trl.GRPOConfig else kind for kind in kinds]
 
 
-def require_patches(args: Any) -> None:
-    """A control that nothing would act on is an error."""
-    problems = []
-    for control in sorted(options.chosen(args).keys() - TRL_FIELDS):
-        needed = ["controls", _FURTHER_PATCHES.get(control)]
-        if control == "grpo_fp16" and args.use_vllm:
-            needed.append("vllm-engine")
-        for name in filter(None, needed):
-            if not outcomes.is_applied(name):
-                state, reason = outcomes.outcomes.get(name, ("not applied", ""))
-                reason = (reason or "call regraft.patch()") + _WAYS_OUT.get(state, "")
-                problems.append(f"{control} needs the patch {name}, which is {state}: {reason}")
-    options.refuse(problems)
-
-
-def as_stock(args: Any) -> Any:
+def as_stock(args: object) -> object:
     """The same settings as TRL's own class, so that a checkpoint loads without regraft."""
     if not isinstance(args, GRPOConfig):
         return args

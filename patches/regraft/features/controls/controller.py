@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import TrainerCallback
 
-from regraft.features.controls import advantages, loss, options, reference, rows, sampling, storage, support
-from regraft.features.controls.config import TRL_FIELDS
+from regraft.controls import options
+from regraft.controls.config import TRL_FIELDS
+from regraft.features.controls import advantages, loss, reference, rows, sampling, storage, support
 from regraft.features.controls.prefetch import Prefetcher
 from regraft.features.controls.prompts import Example
 from regraft.features.controls.replay import ReplayBuffer
@@ -82,7 +82,7 @@ class Controller(TrainerCallback):
 
     def as_reference(self) -> AbstractContextManager[None] | None:
         """A context in which an adapted policy is the moving reference."""
-        return self.average.worn() if self.average and self.average.is_worn else None
+        return self.average.swapped_in() if self.average and self.average.is_in_policy else None
 
     @contextmanager
     def training(self, checkpoint: str | None) -> Iterator[None]:
@@ -117,11 +117,11 @@ class Controller(TrainerCallback):
             }
             storage.save_state(folder, {**state, "averages": self.average.averages if self.average else None})
 
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, *_: object, **__: object) -> None:
         if self.average:
             self.average.start()
 
-    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+    def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
         needs_loss = (
             self._mask_threshold is not None or self._tis_threshold or self.controls.skip_zero_advantage
         )
@@ -132,13 +132,13 @@ class Controller(TrainerCallback):
                 "Call super() there, or turn the controls off."
             )
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
+    def on_step_end(self, *_: object, **__: object) -> None:
         if self.average:
             self.average.step()
         if self.controls.skip_zero_advantage:
             loss.drop_empty_means(self._trainer._metrics["train"])
 
-    def on_prediction_step(self, *_: Any, **__: Any) -> None:
+    def on_prediction_step(self, *_: object, **__: object) -> None:
         if self.controls.skip_zero_advantage:
             loss.drop_empty_means(self._trainer._metrics["eval"])
 
@@ -147,7 +147,7 @@ class Controller(TrainerCallback):
         return self._mixes_batches or self.average is not None
 
     @property
-    def _rollout_settings(self) -> dict[str, Any]:
+    def _rollout_settings(self) -> dict[str, object]:
         """What decides the entries of a stored row, and the rows of a group."""
         trainer = self._trainer
         is_scored_later = self.controls.async_grpo_prefetch and self._reference_moves

@@ -3,22 +3,24 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from regraft.controls import config, options
 from regraft.core.threads import thread as thread
-from regraft.features.controls import config, loss, options, precision, reference, storage, support
+from regraft.features.controls import loss, precision, reference, storage, support
+from regraft.features.controls.config import as_stock
+from regraft.features.controls.config import with_controls as with_controls
 from regraft.features.controls.controller import Controller
-from regraft.features.controls.parsing import with_controls as with_controls
+from regraft.features.controls.prompts import Example
 from regraft.features.controls.sampling import Rewarded
 from regraft.upstream.configs import Args, GRPOArgs
 from regraft.upstream.trainers import GRPOTrainer, Inputs, Trainer
 
 
 def controller_of(trainer: Trainer) -> Controller | None:
-    """It lives on the trainer, so that it outlasts `unpatch()` and the prefetch stand-in has it too."""
+    """It lives on the trainer, so that it outlasts `unpatch()` and the prefetch thread's copy has it too."""
     return vars(trainer).get("_regraft_controls")
 
 
@@ -58,7 +60,7 @@ def attach_reference(trainer: GRPOTrainer) -> None:
         )
 
 
-def next_batch(trainer: GRPOTrainer, examples: Any) -> Any:
+def next_batch(trainer: GRPOTrainer, examples: list[Example]) -> Inputs:
     if controller := controller_of(trainer):
         return controller.next_batch(examples)
     return trainer._generate_and_score_completions(examples)
@@ -118,15 +120,15 @@ def before_micro_batch(trainer: GRPOTrainer) -> None:
         controller.prefetcher.launch_if_due()
 
 
-def look_ahead(trainer: Trainer, epoch_iterator: Iterator[Any]) -> Iterator[Any]:
+def look_ahead(trainer: Trainer, epoch_iterator: Iterator[object]) -> Iterator[object]:
     controller = controller_of(trainer)
     prefetcher = controller and controller.prefetcher
     return prefetcher.lookahead.feed(epoch_iterator) if prefetcher else epoch_iterator
 
 
 def supervised(
-    trainer: Trainer, training_loop: Callable[..., Any], checkpoint: str | None
-) -> Callable[..., Any]:
+    trainer: Trainer, training_loop: Callable[..., object], checkpoint: str | None
+) -> Callable[..., object]:
     """The loop, with the controls' state restored before it and their thread stopped after it."""
     if checkpoint:
         storage.warn_of_changes(Path(checkpoint), options.chosen(trainer.args))
@@ -140,6 +142,6 @@ def save_state(trainer: Trainer, folder: str) -> None:
 
 
 def save_config(args: Args, path: str) -> None:
-    torch.save(config.as_stock(args), path)
+    torch.save(as_stock(args), path)
     if isinstance(args, config.GRPOConfig):
         storage.save_settings(Path(path).parent, options.chosen(args))

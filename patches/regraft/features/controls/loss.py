@@ -1,7 +1,6 @@
 """The factors that controls put on TRL's per-token loss. Its formula and its reduction stay TRL's."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -58,7 +57,7 @@ def off_policy_mask(batch: Inputs, logps: Tensor, old_logps: Tensor, threshold: 
     return torch.logical_or(batch["advantages"] >= 0, mean_drift <= threshold)[:, None]
 
 
-def drop_empty_means(metrics: dict[str, list[Any]]) -> None:
+def drop_empty_means(metrics: dict[str, list[float]]) -> None:
     """A micro-batch of skipped rows has no tokens, and older releases log its means as 0/0."""
     for name in [name for name in metrics if name == "kl" or name.startswith("clip_ratio")]:
         metrics[name] = [value for value in metrics[name] if not math.isnan(value)]

@@ -1,12 +1,12 @@
 """`grpo_fp16`: float16 arithmetic in the trainer, its adapters and the sampler."""
 
 import threading
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from regraft.core import state
-from regraft.engine import devices
+from regraft.engine.device import is_accelerator
 from regraft.features.vllm.sync import EngineState
 from regraft.upstream.trainers import GRPOTrainer
 
@@ -21,7 +21,7 @@ def use_float16(trainer: GRPOTrainer) -> None:
             f"grpo_fp16 conflicts with accelerate's mixed_precision={accelerator.mixed_precision!r}. "
             "Set it to fp16, or leave it out."
         )
-    if devices.is_host(accelerator.device):  # where accelerate accepts fp16 and then does nothing
+    if not is_accelerator(accelerator.device):  # where accelerate accepts fp16 and then does nothing
         accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
     state.part(accelerator, EngineState).float16 = True
     cast(trainer.model, trains=True)
@@ -42,7 +42,7 @@ def cast(model: torch.nn.Module, *, trains: bool) -> None:
             vars(module)["compute_dtype"] = torch.float16
 
 
-def _enter_autocast(model: Any, _: object) -> None:
+def _enter_autocast(model: PreTrainedModel, _: object) -> None:
     _entered.autocast = torch.autocast(model.device.type, torch.float16)
     _entered.autocast.__enter__()
 

@@ -6,7 +6,7 @@ import random
 from typing import TypedDict
 
 from regraft.core import notices
-from regraft.features.controls import standin
+from regraft.features.controls import trainer_copy
 from regraft.features.controls.background import BackgroundTask, SideChannel
 from regraft.features.controls.prompts import Example
 from regraft.features.controls.sampling import Group, Sampler, log
@@ -31,8 +31,8 @@ class Prefetcher:
         self.lookahead = Lookahead()
         self._trainer, self._sampler, self._scores_reference = trainer, sampler, scores_reference
         self._ready = saved
-        self._task: BackgroundTask | None = None
-        self._double: GRPOTrainer | None = None
+        self._task: BackgroundTask[Prefetched] | None = None
+        self._clone: GRPOTrainer | None = None
         self._snapshot: Snapshot | None = None
         self._channel = SideChannel() if trainer.accelerator.num_processes > 1 else None
 
@@ -43,7 +43,7 @@ class Prefetcher:
         wanted = len(examples) * trainer.accelerator.num_processes // trainer.num_generations
         if ready is None or trainer.state.global_step - ready["step"] > 1 or len(ready["groups"]) != wanted:
             notices.count("controls-prefetch", "batches sampled in the foreground")
-            ready = self._sample(self._new_double(), examples)
+            ready = self._sample(self._new_clone(), examples)
         else:
             notices.count("controls-prefetch", "batches sampled in the background")
         trainer.state.num_input_tokens_seen += ready["tokens"]
@@ -51,8 +51,8 @@ class Prefetcher:
             trainer._metrics["train"][name].extend(values)
         trainer._metrics["train"]["num_tokens"] = [trainer.state.num_input_tokens_seen]
         log(trainer, "stale_steps", trainer.state.global_step - ready["step"])
-        if self._double is not None:
-            standin.show_completions(trainer, self._double)
+        if self._clone is not None:
+            trainer_copy.show_completions(trainer, self._clone)
         return ready["groups"]
 
     def launch_if_due(self) -> None:
@@ -70,9 +70,9 @@ class Prefetcher:
         if (examples := self.lookahead.peek(distance, loader, epoch)) is None:
             return
         is_first_use = self._snapshot is None
-        double, accelerator = self._new_double(), trainer.accelerator
+        clone, accelerator = self._new_clone(), trainer.accelerator
         stream = random.Random(f"{trainer.args.seed}/{accelerator.process_index}/{self._sampler.batches}")
-        work = functools.partial(self._sample, double, examples)
+        work = functools.partial(self._sample, clone, examples)
         self._task = BackgroundTask(work, stream.getrandbits(63), accelerator.device, self._channel)
         if is_first_use:  # after a resume: probing a new model forks the trainer's random stream
             self.settle()
@@ -97,25 +97,25 @@ class Prefetcher:
         if self._channel is not None and not failed:
             self._channel.close()
 
-    def _new_double(self) -> GRPOTrainer:
+    def _new_clone(self) -> GRPOTrainer:
         trainer = self._trainer
         if self._snapshot is None:
             self._snapshot = Snapshot(trainer.accelerator.unwrap_model(trainer.model), trainer.use_vllm)
         else:
             self._snapshot.refresh()
-        self._double = standin.stand_in(
+        self._clone = trainer_copy.make(
             trainer, self._snapshot.model, scores_reference=self._scores_reference
         )
-        return self._double
+        return self._clone
 
-    def _sample(self, double: GRPOTrainer, examples: list[Example]) -> Prefetched:
-        before = double.state.num_input_tokens_seen
-        with standin.sampler_lent(self._trainer, double):
-            groups = self._sampler.sample(double, examples)
-        tokens = double.state.num_input_tokens_seen - before
+    def _sample(self, clone: GRPOTrainer, examples: list[Example]) -> Prefetched:
+        before = clone.state.num_input_tokens_seen
+        with trainer_copy.vllm_on_snapshot(self._trainer, clone):
+            groups = self._sampler.sample(clone, examples)
+        tokens = clone.state.num_input_tokens_seen - before
         return Prefetched(
             groups=groups,
-            step=double.state.global_step,
-            metrics=dict(double._metrics["train"]),
+            step=clone.state.global_step,
+            metrics=dict(clone._metrics["train"]),
             tokens=tokens,
         )

@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from datasets import Dataset, IterableDataset
+
 from regraft.core import notices
 
 Example = dict[str, Any]
@@ -18,7 +20,7 @@ _MOST_SKIPS = 256  # in search of one prompt that the step has not tried
 class FreshPrompts:
     """An endless shuffled pass over the data set, apart from the loader's and the same on every rank."""
 
-    def __init__(self, dataset: Any, seed: int, drawn: int = 0) -> None:
+    def __init__(self, dataset: Dataset | IterableDataset, seed: int, drawn: int = 0) -> None:
         self.drawn = drawn
         self._stream = _shuffled_passes(dataset, seed, drawn)
         self._most_skips = min(len(dataset), _MOST_SKIPS) if hasattr(dataset, "__len__") else _MOST_SKIPS
@@ -39,7 +41,9 @@ class FreshPrompts:
 class DeferredPrompts:
     """Prompts of uniform groups come back in place of scheduled ones, which then wait their turn."""
 
-    def __init__(self, returning: Sequence[Any] = (), postponed: Sequence[Example] = ()) -> None:
+    def __init__(
+        self, returning: Sequence[tuple[int, int, Example]] = (), postponed: Sequence[Example] = ()
+    ) -> None:
         self.returning: list[tuple[int, int, Example]] = list(returning)  # due batch, returns so far, prompt
         self.postponed = deque(postponed)
 
@@ -71,7 +75,7 @@ class DeferredPrompts:
         )
 
 
-def _shuffled_passes(dataset: Any, seed: int, start: int) -> Iterator[Example]:
+def _shuffled_passes(dataset: Dataset | IterableDataset, seed: int, start: int) -> Iterator[Example]:
     if not hasattr(dataset, "__len__"):
         passes = (dataset.shuffle(seed=seed + 1 + number) for number in itertools.count())
         return itertools.islice(itertools.chain.from_iterable(passes), start, None)

@@ -13,11 +13,11 @@ from regraft.upstream.trainers import GRPOTrainer, Inputs
 class MovingAverage:
     """Averages the trained weights in float32: in 16 bits, a small alpha rounds every step away.
 
-    With adapters there is no reference model, so the policy wears the averages while it acts as one.
+    With adapters there is no reference model, so the averages are swapped into the policy while it is one.
     """
 
     def __init__(self, policy: torch.nn.Module, reference: torch.nn.Module | None, alpha: float) -> None:
-        self._alpha, self.is_worn = alpha, reference is None
+        self._alpha, self.is_in_policy = alpha, reference is None
         self._has_moved = False
         trained = {name: weight for name, weight in policy.named_parameters() if weight.requires_grad}
         targets = trained if reference is None else dict(reference.named_parameters(remove_duplicate=False))
@@ -30,13 +30,13 @@ class MovingAverage:
                 )
         self._weights = {name: (weight, targets[name]) for name, weight in trained.items()}
         self.averages = {
-            name: target.detach().to(weight.device, torch.float32, copy=self.is_worn)
+            name: target.detach().to(weight.device, torch.float32, copy=self.is_in_policy)
             for name, (weight, target) in self._weights.items()
         }
 
     def start(self) -> None:
         """Only now are adapters the same on all ranks, and loaded from a checkpoint."""
-        if self.is_worn and not self._has_moved:
+        if self.is_in_policy and not self._has_moved:
             self.load({name: weight.detach() for name, (weight, _) in self._weights.items()})
 
     @torch.no_grad()
@@ -57,22 +57,22 @@ class MovingAverage:
         self._publish()
 
     @contextmanager
-    def worn(self) -> Iterator[None]:
+    def swapped_in(self) -> Iterator[None]:
         trained = {name: weight.data for name, (weight, _) in self._weights.items()}
-        self._wear({name: self.averages[name].to(data) for name, data in trained.items()})
+        self._set_weights({name: self.averages[name].to(data) for name, data in trained.items()})
         try:
             yield
         finally:
-            self._wear(trained)
+            self._set_weights(trained)
 
-    def _wear(self, values: dict[str, Tensor]) -> None:
+    def _set_weights(self, values: dict[str, Tensor]) -> None:
         for name, (weight, _) in self._weights.items():
             weight.data = values[name]
         torch.clear_autocast_cache()  # it remembers each weight's cast by identity
 
     def _publish(self) -> None:
         self._has_moved = True
-        if not self.is_worn:
+        if not self.is_in_policy:
             for name, (_, target) in self._weights.items():
                 target.copy_(self.averages[name])
 

@@ -1,4 +1,4 @@
-"""A buffer of informative groups that stand in for uniform ones."""
+"""A buffer of informative groups that take the place of uniform ones."""
 
 import random
 from collections import deque

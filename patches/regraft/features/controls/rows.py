@@ -97,7 +97,7 @@ def join(rows: Sequence[Rollout], pad_token: int, multiple_of: int, device: torc
     return batch
 
 
-def _blank(key: str, row: Rollout, owner: Rollout) -> Any:
+def _blank(key: str, row: Rollout, owner: Rollout) -> object:
     """An entry for a row whose batch had no need of it: no images, or no tokens from an environment."""
     if key == "tool_mask":
         return owner[key].new_ones(len(row["completion_ids"]))

@@ -7,11 +7,11 @@ _SCORE = f"{_GRPO}._generate_and_score_completions"
 _TRL, _TRANSFORMERS, _ACCELERATE = ">=0.18.2", ">=4.52", ">=1.7"
 
 
-def _advantages(era: str, window: str, counted: str = "") -> Rule:
+def _advantages(era: str, version_range: str, counted: str = "") -> Rule:
     return Rule(
         name=f"controls-advantages-{era}",
         target=_SCORE,
-        window=window,
+        version_range=version_range,
         anchor="all_process_advantages = advantages.clone()",
         replacement=(
             f"advantages = _regraft.controls.advantages(self, advantages, rewards, rewards_per_func{counted})"
@@ -21,22 +21,22 @@ def _advantages(era: str, window: str, counted: str = "") -> Rule:
     )
 
 
-def _old_logps(era: str, window: str, condition: str) -> Rule:
+def _old_logps(era: str, version_range: str, condition: str) -> Rule:
     return Rule(
         name=f"controls-old-logps-{era}",
         target=_SCORE,
-        window=window,
+        version_range=version_range,
         anchor=condition,
         replacement="$MATCH or _regraft.controls.keeps_old_logps(self)",
         why="A row that is trained on later needs the log-probs of the policy that sampled it.",
     )
 
 
-def _reference(era: str, target: str, window: str, context: str) -> Rule:
+def _reference(era: str, target: str, version_range: str, context: str) -> Rule:
     return Rule(
         name=f"controls-reference-{era}",
         target=target,
-        window=window,
+        version_range=version_range,
         anchor=context,
         replacement="_regraft.controls.as_reference(self) or $MATCH",
         why="With adapters, the moving reference is the policy with its averaged weights.",
@@ -47,7 +47,7 @@ def _saved_config(method: str) -> Rule:
     return Rule(
         name=f"controls-config{method.replace('_', '-')}",
         target=f"transformers.Trainer.{method}",
-        window=_TRANSFORMERS,
+        version_range=_TRANSFORMERS,
         anchor="torch.save(self.args, $path)",
         replacement="_regraft.controls.save_config(self.args, $path)",
         why="training_args.bin holds TRL's own class, so that it loads without regraft.",
@@ -58,7 +58,7 @@ def _collective(function: str, arguments: str, owner: str = "utils.operations") 
     return Rule(
         name=f"prefetch-{function.replace('_', '-')}",
         target=f"accelerate.{owner}.{function}",
-        window=_ACCELERATE,
+        version_range=_ACCELERATE,
         anchor=ENTRY,
         replacement=(
             "if _regraft.controls.thread.channel:\n"
@@ -78,7 +78,7 @@ CONTROLS = Patch(
         Rule(
             name="controls-prepare",
             target=f"{_GRPO}.__init__",
-            window=_TRL,
+            version_range=_TRL,
             anchor=ENTRY,
             replacement="_regraft.controls.prepare(args)",
             why="Settings are checked, and handed to TRL's own fields, before a model is loaded.",
@@ -86,7 +86,7 @@ CONTROLS = Patch(
         Rule(
             name="controls-attach",
             target=f"{_GRPO}.__init__",
-            window=_TRL,
+            version_range=_TRL,
             anchor="self.beta = args.beta",
             after="super().__init__($*_)",
             replacement="_regraft.controls.attach(self)\n$MATCH",
@@ -95,7 +95,7 @@ CONTROLS = Patch(
         Rule(
             name="controls-attach-reference",
             target=f"{_GRPO}.__init__",
-            window=_TRL,
+            version_range=_TRL,
             anchor="self._total_train_tokens = 0",
             after="self.ref_model = None",
             replacement="$MATCH\n_regraft.controls.attach_reference(self)",
@@ -104,7 +104,7 @@ CONTROLS = Patch(
         Rule(
             name="controls-next-batch",
             target=f"{_GRPO}._prepare_inputs",
-            window=_TRL,
+            version_range=_TRL,
             anchor="self._generate_and_score_completions(generation_batch)",
             replacement="_regraft.controls.next_batch(self, generation_batch)",
             hits=2,
@@ -118,7 +118,7 @@ CONTROLS = Patch(
         Rule(
             name="controls-sampler-logps",
             target=_SCORE,
-            window=">=0.23.0,<0.27.0",
+            version_range=">=0.23.0,<0.27.0",
             anchor="return output",
             replacement=(
                 "return _regraft.controls.with_sampler_logps("
@@ -129,7 +129,7 @@ CONTROLS = Patch(
         Rule(
             name="controls-loss",
             target=f"{_GRPO}._compute_loss",
-            window=_TRL,
+            version_range=_TRL,
             anchor="if self.beta != 0.0:\n    per_token_loss = per_token_loss + self.beta * per_token_kl",
             replacement=(
                 "per_token_loss = _regraft.controls.policy_term("
@@ -142,7 +142,7 @@ CONTROLS = Patch(
         Rule(
             name="controls-masked-kl",
             target=f"{_GRPO}._compute_loss",
-            window=">=0.19.0",
+            version_range=">=0.19.0",
             anchor="inputs['ref_per_token_logps']",
             replacement="_regraft.controls.reference_logps(self, inputs, $MATCH, per_token_logps)",
             why="A mask cannot remove an infinite KL term, which skipped or padded tokens could have.",
@@ -153,7 +153,7 @@ CONTROLS = Patch(
         Rule(
             name="controls-training",
             target="transformers.Trainer.train",
-            window=_TRANSFORMERS,
+            version_range=_TRANSFORMERS,
             anchor="find_executable_batch_size($*_)",
             replacement="_regraft.controls.supervised(self, $MATCH, resume_from_checkpoint)",
             why="State is restored before the loop, and the prefetch thread stops however the loop ends.",
@@ -161,7 +161,7 @@ CONTROLS = Patch(
         Rule(
             name="controls-checkpoint",
             target="transformers.Trainer._save_checkpoint",
-            window=_TRANSFORMERS,
+            version_range=_TRANSFORMERS,
             anchor="output_dir = os.path.join(run_dir, checkpoint_folder)",
             replacement="$MATCH\n_regraft.controls.save_state(self, output_dir)",
             why="Buffers, queues and averages are on disk before older checkpoints are deleted.",
@@ -179,7 +179,7 @@ PREFETCH = Patch(
         Rule(
             name="prefetch-launch",
             target=f"{_GRPO}._prepare_inputs",
-            window=_TRL,
+            version_range=_TRL,
             anchor="inputs = self._buffered_inputs[$_]",
             replacement="$MATCH\n_regraft.controls.before_micro_batch(self)",
             why="Sampling starts one optimizer step before its batch is due.",
@@ -187,7 +187,7 @@ PREFETCH = Patch(
         Rule(
             name="prefetch-look-ahead",
             target="transformers.Trainer.get_batch_samples",
-            window=_TRANSFORMERS,
+            version_range=_TRANSFORMERS,
             anchor=ENTRY,
             replacement="epoch_iterator = _regraft.controls.look_ahead(self, epoch_iterator)",
             why="The next batch's prompts are read early, in the loader's own order.",
@@ -207,7 +207,7 @@ PARSER = Patch(
         Rule(
             name="controls-parser",
             target="trl.TrlParser.__init__",
-            window=_TRL,
+            version_range=_TRL,
             anchor=ENTRY,
             replacement="dataclass_types = _regraft.controls.with_controls(dataclass_types)",
             why="TRL's scripts name TRL's own config, which has no such fields.",

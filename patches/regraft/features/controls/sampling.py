@@ -12,8 +12,8 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor
 
+from regraft.controls.options import Controls
 from regraft.features.controls import advantages, rows
-from regraft.features.controls.options import Controls
 from regraft.features.controls.prompts import DeferredPrompts, Example, FreshPrompts
 from regraft.features.controls.rows import Rollout
 from regraft.upstream.trainers import GRPOTrainer, Inputs
@@ -71,7 +71,7 @@ class Sampler:
         self._controls = controls
         self.load_state({})
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, object]:
         return {
             "batches": self.batches,
             "drawn": self._fresh.drawn if self._fresh else self._drawn,

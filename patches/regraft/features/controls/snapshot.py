@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from regraft.engine import models
+from regraft.engine.model.wrappers import eval_overrides
 from regraft.features.vllm.sync import adapted_weights
 
 
@@ -22,7 +22,7 @@ class Snapshot:
         shared = {id(w): _alias(w) for w in policy.parameters() if not w.requires_grad and w not in adapted}
         self.model = _copy(policy, shared)
         self.model.eval()  # dropout would draw from the trainer's random stream
-        for module, name, value in models.evaluating(self.model):  # or shared weights could be repacked
+        for module, name, value in eval_overrides(self.model):  # or shared weights could be repacked
             setattr(module, name, value)
         self.model.training = True  # how TRL tells training from evaluation
         pairs = zip(self.model.parameters(), policy.parameters(), strict=True)
@@ -39,19 +39,21 @@ def _alias(weight: nn.Parameter) -> nn.Parameter:
     return nn.Parameter(weight.detach(), requires_grad=False) if type(weight) is nn.Parameter else weight
 
 
-def _copy(model: nn.Module, shared: dict[int, Any]) -> nn.Module:
+def _copy(model: nn.Module, shared: dict[int, nn.Parameter]) -> nn.Module:
     hooks = [h for m in model.modules() for h in (*m._forward_pre_hooks.values(), *m._forward_hooks.values())]
     # A hook that is a method of some other object must not drag a copy of that object along.
     foreign = {id(hook): hook for hook in hooks if not isinstance(getattr(hook, "__self__", None), nn.Module)}
-    result = copy.deepcopy(model, shared | foreign)
-    twins = {id(old): new for old, new in zip(model.modules(), result.modules(), strict=True)}
+    result = copy.deepcopy(model, {**shared, **foreign})
+    twins: dict[int, object] = {
+        id(old): new for old, new in zip(model.modules(), result.modules(), strict=True)
+    }
     for module in result.modules():
         if "forward" in vars(module):
             vars(module)["forward"] = _rebound(module.forward, twins)
     return result
 
 
-def _rebound(value: Any, twins: dict[int, Any]) -> Any:
+def _rebound(value: Any, twins: dict[int, object]) -> Any:
     """TRL and accelerate wrap `forward` in closures over the original modules, which deepcopy keeps."""
     if id(value) in twins:
         return twins[id(value)]

@@ -18,14 +18,14 @@ SCHEMA = 1
 _PLAIN_TYPES: list[Any] = [bytes, datetime.date, datetime.time, datetime.timedelta, decimal.Decimal]
 
 
-def save_settings(folder: Path, chosen: dict[str, Any]) -> None:
+def save_settings(folder: Path, chosen: dict[str, object]) -> None:
     with replacing(folder / SETTINGS) as file:
         file.write(
             json.dumps({"schema": SCHEMA, "controls": chosen}, indent=2, default=float).encode() + b"\n"
         )
 
 
-def warn_of_changes(folder: Path, chosen: dict[str, Any]) -> None:
+def warn_of_changes(folder: Path, chosen: dict[str, object]) -> None:
     try:
         saved = dict(json.loads((folder / SETTINGS).read_bytes())["controls"])
     except FileNotFoundError:
@@ -41,7 +41,7 @@ def warn_of_changes(folder: Path, chosen: dict[str, Any]) -> None:
             notices.warn("controls", f"{name} was {was} in {folder} and is now {now}")
 
 
-def save_state(folder: Path, state: dict[str, Any]) -> None:
+def save_state(folder: Path, state: dict[str, object]) -> None:
     with replacing(folder / STATE) as file:
         torch.save({"schema": SCHEMA, **_encode(state)}, file)
 
@@ -64,7 +64,7 @@ def load_state(folder: Path) -> dict[str, Any]:
     return _decode(state)
 
 
-def drop_unfit_rollouts(state: dict[str, Any], settings: dict[str, Any]) -> None:
+def drop_unfit_rollouts(state: dict[str, Any], settings: dict[str, object]) -> None:
     saved = state.get("rollout_settings", settings)
     changed = [
         f"{name}: {saved.get(name)}, now {now}" for name, now in settings.items() if saved.get(name) != now

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from regraft.controls import options
 from regraft.core import notices
-from regraft.features.controls import options
 from regraft.upstream import losses, releases
 from regraft.upstream.configs import GRPOArgs
 from regraft.upstream.trainers import GRPOTrainer

@@ -1,7 +1,7 @@
 """See the data loader's coming batches, also across the end of an epoch, without changing their order."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 _END_OF_EPOCH = object()
@@ -12,11 +12,11 @@ class Lookahead:
 
     def __init__(self) -> None:
         self._epoch_iterator: object = None
-        self._source: Iterator[Any] = iter(())
-        self._ahead: deque[Any] = deque()  # read early, and not yet asked for
-        self._handed_out: deque[Any] = deque()  # asked for, and not yet trained on
+        self._source: Iterator[object] = iter(())
+        self._ahead: deque[object] = deque()  # read early, and not yet asked for
+        self._handed_out: deque[object] = deque()  # asked for, and not yet trained on
 
-    def feed(self, epoch_iterator: Iterator[Any]) -> Iterator[Any]:
+    def feed(self, epoch_iterator: Iterator[object]) -> Iterator[object]:
         """The batches of one optimizer step come from this."""
         if epoch_iterator is not self._epoch_iterator:
             self._epoch_iterator = epoch_iterator
@@ -35,7 +35,7 @@ class Lookahead:
             self._handed_out.popleft()
         return len(self._handed_out)
 
-    def peek(self, distance: int, loader: Any, epoch: int) -> Any:
+    def peek(self, distance: int, loader: Iterable[object], epoch: int) -> Any:
         """The batch `distance` after the current one, or None if it is beyond the next epoch."""
         while (
             len(coming := [b for b in (*self._handed_out, *self._ahead) if b is not _END_OF_EPOCH]) < distance
@@ -50,7 +50,7 @@ class Lookahead:
             self._ahead.append(batch)
         return coming[distance - 1]
 
-    def _batches(self) -> Iterator[Any]:
+    def _batches(self) -> Iterator[object]:
         while not (self._ahead and self._ahead[0] is _END_OF_EPOCH):
             batch = self._ahead.popleft() if self._ahead else next(self._source, _END_OF_EPOCH)
             if batch is _END_OF_EPOCH:

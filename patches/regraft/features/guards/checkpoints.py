@@ -34,10 +34,10 @@ class Origin:
 
 
 # Not in `core.state`: these are facts of the past, which must outlast `unpatch()`.
-origins: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
+origins: WeakKeyDictionary[torch.nn.Module, Origin] = WeakKeyDictionary()
 
 
-def lineage_of(model: Any) -> Lineage:
+def lineage_of(model: torch.nn.Module) -> Lineage:
     own, origin = identity.of_model(model), origins.setdefault(model, Origin())
     source, earlier = Path(own.name), origin.lineage
     if earlier is None and own.name and (source / "config.json").is_file():

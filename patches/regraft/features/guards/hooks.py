@@ -1,11 +1,10 @@
 """Where the trainers meet the guards."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import ProcessorMixin
 from transformers.trainer_utils import get_last_checkpoint
 
@@ -22,7 +21,9 @@ _LINEAGE = "_regraft_lineage"  # on the trainer, so that it outlasts `unpatch()`
 
 
 @never_fatal(checkpoints.PATCH, "note where an adapter came from")
-def note_adapter(model: Any, source: Any, name: str | None, keywords: dict[str, Any] | None) -> None:
+def note_adapter(
+    model: nn.Module, source: str | Path | None, name: str | None, keywords: dict[str, str] | None
+) -> None:
     if source is not None:
         subfolder, revision = ((keywords or {}).get(key) for key in ("subfolder", "revision"))
         folder = checkpoints.on_disk(str(source), "adapter_config.json", subfolder or "", revision)
@@ -42,7 +43,7 @@ def warn_of_settings(trainer: Trainer) -> None:
 
 
 @never_fatal(checkpoints.PATCH, "identify the base model")
-def identify(trainer: Trainer, model: Any) -> None:
+def identify(trainer: Trainer, model: nn.Module) -> None:
     if not kinds.of_trainer(trainer) or not hasattr(model, "config"):
         return
     lineage = vars(trainer)[_LINEAGE] = checkpoints.lineage_of(model)
@@ -55,7 +56,7 @@ def identify(trainer: Trainer, model: Any) -> None:
 
 
 @never_fatal(checkpoints.PATCH, "compare the checkpoint with the base model")
-def before_training(trainer: Trainer, checkpoint: Any) -> None:
+def before_training(trainer: Trainer, checkpoint: str | bool | None) -> None:
     if not checkpoint or not (lineage := vars(trainer).get(_LINEAGE)):
         return
     if checkpoint is True:
@@ -71,14 +72,14 @@ def mark(trainer: Trainer, folder: str | None) -> None:
         checkpoints.write_marker(Path(folder or trainer.args.output_dir), lineage)
 
 
-def tool_reply(trainer: GRPOTrainer, name: str, result: Any, *, takes_blocks: bool) -> Any:
+def tool_reply(trainer: GRPOTrainer, name: str, result: object, *, takes_blocks: bool) -> object:
     with never_fatal(replies.PATCH, "look into a tool's reply"):
         if not replies.is_plain(result):
             return replies.carried(result, f"The tool {name}", _obstacle_to_images(trainer, takes_blocks))
     return result if takes_blocks and isinstance(result, list) else str(result)
 
 
-def observation(trainer: GRPOTrainer, value: Any, *, takes_blocks: bool) -> Any:
+def observation(trainer: GRPOTrainer, value: object, *, takes_blocks: bool) -> object:
     with never_fatal(replies.PATCH, "look into an environment's reply"):
         value = replies.carried(value, "The environment's reset", _obstacle_to_images(trainer, takes_blocks))
     replies.refuse_incomplete(value)
@@ -92,7 +93,7 @@ def refuse_unread_blocks(
     overlong: list[bool],
     next_ids: Rows,
     prompts: Rows,
-    completions: Any,
+    completions: Sequence[Sequence[Mapping[str, object]]],
 ) -> None:
     limit = trainer.max_completion_length
     for row, is_over, ids in zip(rows, overlong, next_ids, strict=True):
@@ -112,7 +113,12 @@ def check_next_turn(
 
 @never_fatal(rollouts.PATCH, "check a rollout")
 def check_rollout(
-    trainer: GRPOTrainer, count: int, prompts: Rows, completions: Rows, logprobs: Any, mask: Any = None
+    trainer: GRPOTrainer,
+    count: int,
+    prompts: Rows,
+    completions: Rows,
+    logprobs: Sequence[Sequence[float]] | None,
+    mask: Rows | None = None,
 ) -> None:
     has_tools = getattr(trainer, "tools", None)
     source, mask_name = ("The tool loop", "tool_mask") if has_tools else ("rollout_func", "env_mask")
@@ -122,7 +128,11 @@ def check_rollout(
 
 @never_fatal(rollouts.PATCH, "count image placeholders")
 def check_images(
-    trainer: GRPOTrainer, ids: Tensor, prompt_length: int, images: Sequence[Any] | None, inputs: Any
+    trainer: GRPOTrainer,
+    ids: Tensor,
+    prompt_length: int,
+    images: Sequence[Sequence[object] | None] | None,
+    inputs: Mapping[str, Tensor],
 ) -> None:
     processor, config = trainer.processing_class, trainer.model.config
     token = getattr(config, "image_token_id", None) or getattr(config, "image_token_index", None)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 _ARCHITECTURE = (
     *("model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
@@ -23,7 +24,7 @@ _SMALLEST = 1e-7  # float16 cannot tell apart values closer than this
 @dataclass(frozen=True)
 class Identity:
     name: str  # only for messages
-    architecture: dict[str, Any]
+    architecture: dict[str, object]
     weights: dict[str, list[float]]  # empty where they are sharded, quantised or not on disk
 
     @property
@@ -55,7 +56,7 @@ class Identity:
         return replace(self, weights=found)
 
 
-def of_model(model: Any) -> Identity:
+def of_model(model: PreTrainedModel) -> Identity:
     """For an adapted model, that of its base."""
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     configs = getattr(model, "peft_config", {}).values()

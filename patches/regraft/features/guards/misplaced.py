@@ -4,23 +4,22 @@ import dataclasses
 import difflib
 import functools
 import itertools
-from typing import Any
 
 import trl
 
+from regraft.controls import options
 from regraft.core import changes, notices, outcomes
 from regraft.features import kinds
-from regraft.features.controls import options
 from regraft.trainers import TrainerSpec
 
 PATCH = "guards-options"
 
 
-def refuse_assigned(args: Any, spec: TrainerSpec) -> None:
+def refuse_assigned(args: object, spec: TrainerSpec) -> None:
     options.refuse([_only_for_grpo(name, spec) for name in options.assigned(args)])
 
 
-def refuse_unread(parser: Any, words: list[str]) -> None:
+def refuse_unread(parser: "trl.TrlParser", words: list[str]) -> None:
     """`words` are the command line, and the config file's unknown keys in the form of flags."""
     configs = [(kind, spec) for kind in parser.dataclass_types if (spec := kinds.of_config(kind))]
     if not configs:
@@ -46,7 +45,7 @@ def explain_keywords(spec: TrainerSpec) -> None:
     foreign = options.DEFAULTS.keys() - {field.name for field in dataclasses.fields(kind)}
 
     @functools.wraps(stock)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: object, *args: object, **kwargs: object) -> None:
         if names := sorted(foreign & kwargs.keys()):
             raise TypeError(". ".join(_not_a_field(name, kind, spec) for name in names))
         stock(self, *args, **kwargs)

@@ -5,6 +5,7 @@ from typing import Any
 from regraft.features.bookkeeping import refusal
 
 PATCH = "guards-replies"
+Block = dict[str, Any]  # one part of a message, as a chat template reads it
 
 _MEDIA = {
     *("image", "image_url", "input_image"),
@@ -27,10 +28,10 @@ class Incomplete(str):
     problem: str
 
 
-def blocks_of(reply: Any) -> list[dict[str, Any]] | None:
+def blocks_of(reply: object) -> list[Block] | None:
     """A reply's content blocks, or None if it is plain data."""
     is_list = isinstance(reply, list | tuple)
-    parts = list(reply) if is_list else [reply]
+    parts = list(reply) if isinstance(reply, list | tuple) else [reply]
     blocks = [_as_block(part) for part in parts]
     texts = [block for block in blocks if block and _is_text(block)]
     is_text = texts and all(_fields(block) <= {"type", "text", "cache_control"} for block in texts)
@@ -39,7 +40,7 @@ def blocks_of(reply: Any) -> list[dict[str, Any]] | None:
     return [block or {"type": "text", "text": str(part)} for block, part in zip(blocks, parts, strict=True)]
 
 
-def is_plain(reply: Any) -> bool:
+def is_plain(reply: object) -> bool:
     """Whether a tool's reply loses nothing in stock TRL. Outside a list, a text block is printed whole."""
     blocks = blocks_of(reply)
     if blocks and not isinstance(reply, list | tuple) and _is_text(blocks[0]):
@@ -47,7 +48,7 @@ def is_plain(reply: Any) -> bool:
     return blocks is None and _buried_media(reply) is None
 
 
-def carried(reply: Any, source: str, obstacle: str | None) -> Any:
+def carried(reply: object, source: str, obstacle: str | None) -> object:
     """The reply as text, or as blocks if it has images. `obstacle` says why images cannot be carried."""
     blocks = blocks_of(reply)
     if blocks is None:
@@ -65,7 +66,7 @@ def carried(reply: Any, source: str, obstacle: str | None) -> Any:
     return _incomplete(text, source, kinds, cause)
 
 
-def refuse_incomplete(content: Any) -> None:
+def refuse_incomplete(content: object) -> None:
     if isinstance(content, Incomplete):
         raise refusal(content.problem)
 
@@ -79,7 +80,7 @@ def _incomplete(text: str, source: str, kinds: str, cause: str | None) -> Incomp
     return incomplete
 
 
-def _buried_media(data: Any, depth: int = _DEPTH) -> str | None:
+def _buried_media(data: object, depth: int = _DEPTH) -> str | None:
     """The type of an image object anywhere in the data, or of media in the `content` of a message."""
     if _is_image(data):
         return "image"
@@ -94,27 +95,27 @@ def _buried_media(data: Any, depth: int = _DEPTH) -> str | None:
     return next(filter(None, (_buried_media(part, depth - 1) for part in data)), None)
 
 
-def _as_block(part: Any) -> dict[str, Any] | None:
+def _as_block(part: object) -> Block | None:
     if _is_image(part):
         return {"type": "image", "image": part}
     part = _dumped(part)
     return part if isinstance(part, dict) and isinstance(part.get("type"), str) else None
 
 
-def _dumped(value: Any) -> Any:
+def _dumped(value: object) -> object:
     """The MCP and OpenAI clients return pydantic models."""
     return value.model_dump() if hasattr(value, "model_dump") else value
 
 
-def _is_image(value: Any) -> bool:
+def _is_image(value: object) -> bool:
     return any((kind.__module__, kind.__name__) == ("PIL.Image", "Image") for kind in type(value).__mro__)
 
 
-def _fields(block: dict[str, Any]) -> set[str]:
+def _fields(block: Block) -> set[str]:
     return {name for name, value in block.items() if name not in _OPTIONAL or value}
 
 
-def _is_media(block: dict[str, Any], is_in_list: bool) -> bool:
+def _is_media(block: Block, is_in_list: bool) -> bool:
     """In a list, chat templates read `{"type": "audio", "audio": ...}` as a block whatever else it holds."""
     kind, fields = block["type"], _fields(block)
     if kind not in _MEDIA:
@@ -122,5 +123,5 @@ def _is_media(block: dict[str, Any], is_in_list: bool) -> bool:
     return (is_in_list and kind in fields) or (bool(fields & _PAYLOADS) and fields <= _PAYLOADS | _DETAILS)
 
 
-def _is_text(block: dict[str, Any]) -> bool:
+def _is_text(block: Block) -> bool:
     return block["type"] in _TEXT and isinstance(block.get("text"), str)

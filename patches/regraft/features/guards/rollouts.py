@@ -1,19 +1,19 @@
 """Rollouts whose parts do not line up would train on the wrong tokens without any error."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from regraft.features.bookkeeping import refusal
 
 PATCH = "guards-rollouts"
-Rows = Sequence[Sequence[Any]]
+Rows = Sequence[Sequence[int]]
 _ROUNDING = 1e-2  # a log-prob in 16 bits can come out just above zero
 
 
 def check_alignment(
-    source: str, count: int, prompts: Rows, completions: Rows, **per_token: Rows | None
+    source: str, count: int, prompts: Rows, completions: Rows, **per_token: Sequence[Sequence[object]] | None
 ) -> None:
     """`per_token` holds the log-probs and the mask, under the names that the user knows."""
     given = {name: rows for name, rows in per_token.items() if rows is not None}
@@ -31,7 +31,7 @@ def check_alignment(
                 raise _refusal(f"{source} gave row {index} {problem}.")
 
 
-def _problem(name: str, values: Sequence[Any] | None, length: int) -> str | None:
+def _problem(name: str, values: Sequence[object] | None, length: int) -> str | None:
     if values is None or len(values) != length:
         return (
             f"{0 if values is None else len(values)} values of {name} for {length} completion_ids. "
@@ -42,11 +42,13 @@ def _problem(name: str, values: Sequence[Any] | None, length: int) -> str | None
         return (
             f"{wrong[0]} among its logprobs. Return log-probabilities, which are at most 0" if wrong else None
         )
-    wrong = [value for value in values if value not in (0, 1)]
-    return f"{wrong[0]!r} in its {name}. Use 1 for the model's tokens and 0 for all others" if wrong else None
+    odd = [value for value in values if value not in (0, 1)]
+    return f"{odd[0]!r} in its {name}. Use 1 for the model's tokens and 0 for all others" if odd else None
 
 
-def check_extension(row: int, sampled: list[int], next_turn: Sequence[int], tokenizer: Any) -> None:
+def check_extension(
+    row: int, sampled: list[int], next_turn: Sequence[int], tokenizer: PreTrainedTokenizerBase
+) -> None:
     if list(next_turn[: len(sampled)]) == sampled:
         return
     pairs = enumerate(zip(sampled, next_turn, strict=False))

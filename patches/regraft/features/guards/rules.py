@@ -4,7 +4,8 @@ from functools import partial
 
 from regraft.features.entries import on_entry
 from regraft.rewriting import ENTRY, Patch, Rule
-from regraft.trainers import TRAINERS
+from regraft.trainers import TRAINERS, grpo
+from regraft.trainers.online.spec import OnlineSpec
 
 _GRPO = "trl.GRPOTrainer"
 _SCORE, _TOOLS = f"{_GRPO}._generate_and_score_completions", f"{_GRPO}._tool_call_loop"
@@ -14,22 +15,22 @@ _DROP_OVERLONG = "idxs_with_tool = [idx for idx, o in zip(idxs_with_tool, overlo
 _on_entry = partial(on_entry, "guards")
 
 
-def _observation(era: str, window: str, *, takes_blocks: bool) -> Rule:
+def _observation(era: str, version_range: str, *, takes_blocks: bool) -> Rule:
     return Rule(
         name=f"guards-observation-{era}",
         target=_SCORE,
-        window=window,
+        version_range=version_range,
         anchor="environment.reset($*_)",
         replacement=f"_regraft.guards.observation(self, $MATCH, takes_blocks={takes_blocks})",
         why="An environment's first reply joins the prompt, where blocks are lost just the same.",
     )
 
 
-def _unread_blocks(era: str, window: str, next_ids: str) -> Rule:
+def _unread_blocks(era: str, version_range: str, next_ids: str) -> Rule:
     return Rule(
         name=f"guards-unread-{era}",
         target=_TOOLS,
-        window=window,
+        version_range=version_range,
         anchor=_DROP_OVERLONG,
         replacement=(
             "_regraft.guards.refuse_unread_blocks("
@@ -39,11 +40,11 @@ def _unread_blocks(era: str, window: str, next_ids: str) -> Rule:
     )
 
 
-def _alignment(era: str, window: str, mask: str) -> Rule:
+def _alignment(era: str, version_range: str, mask: str) -> Rule:
     return Rule(
         name=f"guards-alignment-{era}",
         target=f"{_GRPO}._generate",
-        window=window,
+        version_range=version_range,
         anchor="prompt_lengths = torch.tensor($*_)",
         replacement=(
             f"_regraft.guards.check_rollout(self, len(prompts), prompt_ids, completion_ids, logprobs{mask})"
@@ -54,12 +55,17 @@ def _alignment(era: str, window: str, mask: str) -> Rule:
 
 
 def _images(
-    place: str, window: str, anchor: str, why: str, target: str = _SCORE, inputs: str = "forward_kwargs"
+    place: str,
+    version_range: str,
+    anchor: str,
+    why: str,
+    target: str = _SCORE,
+    inputs: str = "forward_kwargs",
 ) -> Rule:
     return Rule(
         name=f"guards-images-{place}",
         target=target,
-        window=window,
+        version_range=version_range,
         anchor=anchor,
         replacement=(
             "_regraft.guards.check_images("
@@ -69,15 +75,15 @@ def _images(
     )
 
 
-def _unprocessed_images(trainer: str, anchor: str) -> tuple[Rule, Rule]:
+def _unprocessed_images(spec: OnlineSpec) -> tuple[Rule, Rule]:
     """The batch holds the images as they came, so their sizes are known only when a pass processes them."""
-    name, window = trainer.lower(), ">=1.21.0"
+    name, anchor, version_range = spec.name, spec.after_sampling, ">=1.21.0"
     why = "A model that finds no placeholder may ignore the image."
-    target = f"trl.{trainer}Trainer._generate_and_score_completions"
+    target = f"trl.{spec.trainer_class}._generate_and_score_completions"
     sizes = Rule(
         name=f"guards-images-{name}-sizes",
-        target=f"trl.{trainer}Trainer._get_per_token_logps_and_entropies",
-        window=window,
+        target=f"trl.{spec.trainer_class}._get_per_token_logps_and_entropies",
+        version_range=version_range,
         anchor="if images is not None:\n    model_inputs.update(self._get_image_inputs($shown, $ids))",
         replacement=(
             "$MATCH\nif images is not None:\n"
@@ -85,7 +91,7 @@ def _unprocessed_images(trainer: str, anchor: str) -> tuple[Rule, Rule]:
         ),
         why="A row with too few placeholders would take features from the next row's image.",
     )
-    return _images(f"{name}-counts", window, anchor, why, target, inputs="{}"), sizes
+    return _images(f"{name}-counts", version_range, anchor, why, target, inputs="{}"), sizes
 
 
 CHECKPOINTS = Patch(
@@ -101,7 +107,7 @@ CHECKPOINTS = Patch(
         Rule(
             name="guards-adapter-source",
             target="peft.PeftModel.load_adapter",
-            window=">=0.15",
+            version_range=">=0.15",
             anchor=ENTRY,
             replacement="_regraft.guards.note_adapter(self, model_id, adapter_name, kwargs)",
             why="A warm start is judged by the marker in the folder that its adapter came from.",
@@ -109,7 +115,7 @@ CHECKPOINTS = Patch(
         Rule(
             name="guards-injected-adapter-source",
             target="transformers.integrations.peft.PeftAdapterMixin.load_adapter",
-            window=">=4.52",
+            version_range=">=4.52",
             anchor=ENTRY,
             replacement="_regraft.guards.note_adapter(self, peft_model_id, adapter_name, adapter_kwargs)",
             why="transformers loads an adapter by itself when it is given an adapter's folder as the model.",
@@ -125,7 +131,7 @@ OPTIONS = Patch(
         Rule(
             name="guards-foreign-controls",
             target="transformers.Trainer.__init__",
-            window=">=4.52",
+            version_range=">=4.52",
             anchor=ENTRY,
             replacement="_regraft.guards.refuse_controls(self, args)",
             why="Nothing in the other trainers would act on it.",
@@ -133,7 +139,7 @@ OPTIONS = Patch(
         Rule(
             name="guards-unread-controls",
             target="trl.TrlParser.parse_args_and_config",
-            window=">=0.18.2",
+            version_range=">=0.18.2",
             anchor="output = self.parse_args_into_dataclasses($*_)",
             replacement="_regraft.guards.refuse_unread(self, [*config_remaining_strings, *args])\n$MATCH",
             why="TRL's scripts drop the keys and flags that they do not know.",
@@ -149,7 +155,7 @@ SETTINGS = Patch(
         Rule(
             name="guards-settings",
             target="transformers.Trainer.train",
-            window=">=4.52",
+            version_range=">=4.52",
             anchor=ENTRY,
             replacement="_regraft.guards.warn_of_settings(self)",
             why="The model, the data and the sampler are final here, and nothing is spent yet.",
@@ -165,7 +171,7 @@ REPLIES = Patch(
         Rule(
             name="guards-reply-text",
             target=_TOOLS,
-            window=">=0.26.0,<1.1.0",
+            version_range=">=0.26.0,<1.1.0",
             anchor="tool_message = {'role': 'tool', 'name': name, 'content': str(result)}",
             replacement=(
                 "tool_message = {'role': 'tool', 'name': name, "
@@ -176,7 +182,7 @@ REPLIES = Patch(
         Rule(
             name="guards-reply-blocks",
             target=_TOOLS,
-            window=">=1.1.0",
+            version_range=">=1.1.0",
             anchor="result if isinstance(result, list) else str(result)",
             replacement="_regraft.guards.tool_reply(self, name, result, takes_blocks=True)",
             why="A chat template prints or drops the blocks that it does not know.",
@@ -196,7 +202,7 @@ ROLLOUTS = Patch(
         _images(
             "batch",
             ">=0.24.0,<1.21.0",
-            "generate_every = $_",
+            grpo.SPEC.after_sampling,
             "A model that finds no placeholder may ignore the image.",
         ),
         _images(
@@ -205,13 +211,13 @@ ROLLOUTS = Patch(
             "has_mismatch = True",
             "TRL would go on without any of the batch's images.",
         ),
-        *_unprocessed_images("GRPO", "generate_every = $_"),
+        *_unprocessed_images(grpo.SPEC),
         _alignment("single-turn", ">=0.25.0,<0.26.0", ""),
         _alignment("multi-turn", ">=0.26.0", ", tool_mask"),
         Rule(
             name="guards-next-turn",
             target=_TOOLS,
-            window=">=0.26.0,<0.29.1",
+            version_range=">=0.26.0,<0.29.1",
             anchor="overlong = $_",
             replacement=(
                 "_regraft.guards.check_next_turn(self, idxs_with_tool, pct_ids, prompt_ids, completion_ids)"
@@ -222,20 +228,25 @@ ROLLOUTS = Patch(
     ),
 )
 
-RLOO_ROLLOUTS = Patch(
-    name="guards-rollouts-rloo",
-    why="Refuses a rollout whose tokens and images do not line up.",
-    trainers=("rloo",),
-    rules=(
-        _images(
-            "rloo",
-            ">=1.0.0,<1.21.0",
-            "old_logps = $_",
-            "A model that finds no placeholder may ignore the image.",
-            "trl.RLOOTrainer._generate_and_score_completions",
-        ),
-        *_unprocessed_images("RLOO", "old_logps = $_"),
-    ),
-)
 
-PATCHES: tuple[Patch, ...] = (CHECKPOINTS, OPTIONS, SETTINGS, REPLIES, ROLLOUTS, RLOO_ROLLOUTS)
+def _image_guards(spec: OnlineSpec) -> Patch:
+    """For a trainer that samples, but has no tools, environments or `rollout_func`."""
+    return Patch(
+        name=f"guards-rollouts-{spec.name}",
+        why="Refuses a rollout whose tokens and images do not line up.",
+        trainers=(spec.name,),
+        rules=(
+            _images(
+                spec.name,
+                f"{spec.version_range},<1.21.0",
+                spec.after_sampling,
+                "A model that finds no placeholder may ignore the image.",
+                f"trl.{spec.trainer_class}._generate_and_score_completions",
+            ),
+            *_unprocessed_images(spec),
+        ),
+    )
+
+
+_OTHERS = [spec for spec in TRAINERS.values() if isinstance(spec, OnlineSpec) and spec is not grpo.SPEC]
+PATCHES: tuple[Patch, ...] = (CHECKPOINTS, OPTIONS, SETTINGS, REPLIES, ROLLOUTS, *map(_image_guards, _OTHERS))

@@ -7,7 +7,7 @@ import datasets
 from torch import nn
 
 from regraft.core import notices, outcomes
-from regraft.engine import traits
+from regraft.engine.model import info
 from regraft.trainers import TrainerSpec
 from regraft.upstream.trainers import DPOTrainer, OnlineTrainer, Trainer
 
@@ -49,7 +49,7 @@ def _cut_completions(trainer: DPOTrainer) -> Iterator[str]:
 def _dropout(trainer: Trainer, samples: bool) -> Iterator[str]:
     remedies: dict[str, None] = {}
     for path, module in trainer.model.named_modules():
-        if not traits.drops_out(module):
+        if not info.drops_out(module):
             continue
         if "lora_dropout" in path:
             remedies["lora_dropout=0"] = None

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-Attributes = dict[str, Any]  # a module's `vars`
+Attributes = dict[str, object]  # a module's `vars`
 Place = tuple[int, str]  # a module's position in the model's list, and the name of one of its attributes
 
 _SCALARS = (bool, int, float, str, type(None))

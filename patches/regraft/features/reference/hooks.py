@@ -14,14 +14,15 @@ from typing import cast
 from torch import nn
 
 from regraft.core import notices
-from regraft.engine import models, structure
+from regraft.engine.model import structure
+from regraft.engine.model.distributed import gathers_weights
 from regraft.features.reference.effects import Attributes, Effect, Snapshot, is_scalar
 from regraft.upstream import peft
 from regraft.upstream.peft import PeftModel
 
 PATCH = "reference-switch"
 
-_MOST_RECORDINGS = 8  # each is slower than PEFT alone, so adapters that keep changing are left to PEFT
+_MOST_ATTEMPTS = 8  # each is slower than PEFT alone, so adapters that keep changing are left to PEFT
 
 
 class _State:
@@ -50,7 +51,7 @@ class _State:
 
 
 @dataclass(frozen=True)
-class _Recording:
+class _SavedSwitch:
     before: _State
     entering: Effect
     inside: _State
@@ -64,28 +65,28 @@ class _Switch:
         self._weight_tables = [module._parameters for module in submodules if module._parameters]
         # The model itself comes first. It is not kept here, or it could never be freed.
         self._layers = {0} | {index for index, m in enumerate(submodules, 1) if hasattr(m, peft.OFF)}
-        self._recording: _Recording | None = None
-        self._recordings_left = _MOST_RECORDINGS
+        self._saved: _SavedSwitch | None = None
+        self._attempts_left = _MOST_ATTEMPTS
 
     def turned_off(self, model: PeftModel) -> AbstractContextManager[None] | None:
         modules = [vars(model), *self._attributes]
-        if self._recording and self._recording.before.holds(modules, self._weights()):
-            return self._replayed(model, modules, self._recording)
-        if not self._recordings_left or any(own.get(peft.OFF) for own in modules):  # as in a nested block
+        if self._saved and self._saved.before.holds(modules, self._weights()):
+            return self._replayed(model, modules, self._saved)
+        if not self._attempts_left or any(own.get(peft.OFF) for own in modules):  # as in a nested block
             return None
-        self._recordings_left -= 1
+        self._attempts_left -= 1
         return self._recorded(model, modules)
 
     @contextmanager
-    def _replayed(self, model: PeftModel, modules: list[Attributes], recording: _Recording) -> Iterator[None]:
+    def _replayed(self, model: PeftModel, modules: list[Attributes], saved: _SavedSwitch) -> Iterator[None]:
         notices.count(PATCH, "adapters switched from memory")
         weights = self._weights()
-        recording.entering.apply(modules, weights)
+        saved.entering.apply(modules, weights)
         try:
             yield
         finally:
-            is_as_recorded = recording.inside.holds(modules, self._weights())
-            recording.leaving.apply(modules, weights)
+            is_as_recorded = saved.inside.holds(modules, self._weights())
+            saved.leaving.apply(modules, weights)
             if not is_as_recorded:  # the block changed the adapters, so PEFT decides how they are left
                 with self._by_peft(model):
                     pass
@@ -107,8 +108,8 @@ class _Switch:
             and is_restored
             and self._stay_in_layers(entering, leaving)
         ):
-            self._recording = _Recording(before, entering, inside, leaving)
-        elif not self._recordings_left:
+            self._saved = _SavedSwitch(before, entering, inside, leaving)
+        elif not self._attempts_left:
             notices.note(PATCH, "PEFT switches these adapters itself, because that does more than set flags")
 
     def _stay_in_layers(self, entering: Effect, leaving: Effect) -> bool:
@@ -136,8 +137,8 @@ def without_adapters(model: PeftModel) -> AbstractContextManager[None] | None:
     """A block with the model's adapters off, or None where PEFT's own code has to run."""
     if any(config.peft_type != "LORA" for config in model.peft_config.values()):
         return None
-    known = structure.of(model)
-    if known.derived(models.gathers_weights, lambda: models.gathers_weights(cast(nn.Module, model))):
+    known = structure.of(cast(nn.Module, model))
+    if known.derived(gathers_weights, lambda: gathers_weights(cast(nn.Module, model))):
         return None
     switch = known.derived(_Switch, lambda: _Switch(list(known.modules.values())))
     return None if switch.is_running_peft else switch.turned_off(model)

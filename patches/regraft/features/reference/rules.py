@@ -11,7 +11,7 @@ REFERENCE_SWITCH = Patch(
         Rule(
             name="reference-adapters",
             target="peft.PeftModel.disable_adapter",
-            window=">=0.15",
+            version_range=">=0.15",
             anchor=ENTRY,
             replacement=(
                 "if block := _regraft.reference.without_adapters(self):\n"

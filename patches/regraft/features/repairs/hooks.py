@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from regraft.core import notices
 from regraft.core.changes import overriding_all
@@ -13,6 +13,7 @@ from regraft.upstream.trainers import GRPOTrainer
 
 if TYPE_CHECKING:
     from torch import nn
+    from transformers import PreTrainedModel
 
 _SAMPLING_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
@@ -21,7 +22,7 @@ def available(answer: bool | tuple[bool, str | None]) -> bool:
     return answer[0] if isinstance(answer, tuple) else answer
 
 
-def warnings_issued(model: Any) -> dict[str, bool]:
+def warnings_issued(model: object) -> dict[str, bool]:
     return getattr(model, "warnings_issued", {})
 
 
@@ -44,7 +45,7 @@ def without_checkpointing(model: "nn.Module") -> AbstractContextManager[None]:
     return overriding_all([(module, "gradient_checkpointing", False) for module in checkpointed])
 
 
-def with_trainers_settings(trainer: GRPOTrainer, model: Any) -> AbstractContextManager[None]:
+def with_trainers_settings(trainer: GRPOTrainer, model: "PreTrainedModel") -> AbstractContextManager[None]:
     """The model's generation config is as before afterwards, so checkpoints keep its settings."""
     asked, saved = trainer.generation_config, model.generation_config
     base = model.get_base_model() if hasattr(model, "get_base_model") else model

@@ -11,7 +11,7 @@ from regraft.trainers import TRAINERS
 _TRANSFORMERS_5 = "transformers>=5"
 
 # To 0.28.0, TRL returns the result of a private transformers function as it is.
-_AVAILABILITY_WINDOWS = {
+_AVAILABILITY_VERSION_RANGES = {
     "deepspeed": "<0.28.1",
     "diffusers": "<0.23.2",
     "fastapi": "<0.28.1",
@@ -38,21 +38,21 @@ AVAILABILITY = Patch(
         Rule(
             name=f"repair-{package.replace('_', '-')}-available",
             target=f"trl.import_utils.is_{package}_available",
-            window=window,
+            version_range=version_range,
             anchor="return $answer",
             replacement="return _regraft.repairs.available($answer)",
             why=f"Say that {package} is installed only if it is.",
         )
-        for package, window in _AVAILABILITY_WINDOWS.items()
+        for package, version_range in _AVAILABILITY_VERSION_RANGES.items()
     ),
 )
 
 
-def _warnings_issued(trainer: str, package: str, window: str) -> Rule:
+def _warnings_issued(trainer: str, package: str, version_range: str) -> Rule:
     return Rule(
         name=f"repair-{trainer}-warnings" + ("-experimental" if "experimental" in package else ""),
         target=f"{package}.{trainer}_trainer.{trainer.upper()}Trainer.__init__",
-        window=window,
+        version_range=version_range,
         anchor="model.warnings_issued",
         replacement="_regraft.repairs.warnings_issued(model)",
         why="Models of transformers 5 have no record of the warnings that they gave.",
@@ -62,7 +62,7 @@ def _warnings_issued(trainer: str, package: str, window: str) -> Rule:
 _VISION_MODELS = Rule(
     name="repair-dpo-vision-models",
     target="trl.trainer.dpo_trainer.DPOTrainer.__init__",
-    window="<0.22.3",
+    version_range="<0.22.3",
     anchor="MODEL_FOR_VISION_2_SEQ_MAPPING_NAMES",
     replacement="_regraft.repairs.vision_model_types()",
     obsoletes="transformers.models.auto.modeling_auto.MODEL_FOR_VISION_2_SEQ_MAPPING_NAMES",

@@ -9,11 +9,11 @@ from regraft.rewriting import Patch, Rule
 _SCORE, _SINGLE_TURN = "_generate_and_score_completions", "_generate_single_turn"
 
 
-def _around_generate(name: str, method: str, window: str, block: str, why: str) -> Rule:
+def _around_generate(name: str, method: str, version_range: str, block: str, why: str) -> Rule:
     return Rule(
         name=name,
         target=f"trl.trainer.grpo_trainer.GRPOTrainer.{method}",
-        window=window,
+        version_range=version_range,
         anchor="prompt_completion_ids = unwrapped_model.generate($*_)",
         replacement=f"with _regraft.repairs.{block}:\n    $MATCH",
         why=why,
@@ -43,11 +43,14 @@ SETTINGS = Patch(
         _around_generate(
             f"repair-sampling-settings-{era}",
             method,
-            window,
+            version_range,
             "with_trainers_settings(self, unwrapped_model)",
             "transformers takes a setting that equals its own default for one that was not given.",
         )
-        for era, method, window in (("0.18", _SCORE, "<0.24.0"), ("0.24", _SINGLE_TURN, ">=0.24.0,<0.26.2"))
+        for era, method, version_range in (
+            ("0.18", _SCORE, "<0.24.0"),
+            ("0.24", _SINGLE_TURN, ">=0.24.0,<0.26.2"),
+        )
     ),
 )
 

@@ -5,13 +5,13 @@ from regraft.trainers import TRAINERS
 
 NOTICE = Patch(
     name="stock",
-    why="Says once that a trainer is TRL's own, with no saving.",
+    why="Says once that a trainer is TRL's own, with no optimization.",
     trainers=tuple(TRAINERS),
     rules=(
         Rule(
             name="stock-notice",
             target="transformers.Trainer.__init__",
-            window=">=4.52",
+            version_range=">=4.52",
             anchor=ENTRY,
             replacement="_regraft.stock.announce(type(self))",
             why="After patch(), the user may take every trainer for a patched one.",

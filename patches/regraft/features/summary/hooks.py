@@ -5,7 +5,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from tqdm import tqdm  # type: ignore[import-untyped]
 
@@ -26,11 +25,11 @@ def take_turn(trainer: Trainer) -> None:
         ledger.take_turn(trainer)
 
 
-def summed_up(trainer: Trainer, training_loop: Callable[..., Any]) -> Callable[..., Any]:
+def summed_up(trainer: Trainer, training_loop: Callable[..., object]) -> Callable[..., object]:
     if (spec := kinds.of_trainer(trainer)) is None:
         return training_loop
 
-    def loop(*args: Any, **kwargs: Any) -> Any:
+    def loop(*args: object, **kwargs: object) -> object:
         account = ledger.of(trainer)
         account.at_start = account.at_last_log = account.totals()
         account.earlier_notes = frozenset(notices.notes[spec.name])
@@ -53,7 +52,7 @@ def after_step(trainer: Trainer) -> None:
 
 
 @never_fatal(PATCH, "add the regraft/... metrics")
-def add_metrics(trainer: Trainer, logs: dict[str, Any]) -> None:
+def add_metrics(trainer: Trainer, logs: dict[str, object]) -> None:
     if "loss" in logs and (spec := kinds.of_trainer(trainer)):
         account = ledger.of(trainer)
         earlier, account.at_last_log = account.at_last_log, account.totals()

@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
+from torch import nn
+
+from regraft.controls import options
 from regraft.core import notices, outcomes
-from regraft.engine import devices, models
-from regraft.engine.layers import fusion
+from regraft.engine.device import kernels_of
+from regraft.engine.kernels import fusion
+from regraft.engine.model.wrappers import find_language_model
 from regraft.engine.probe import planner
-from regraft.features.controls import options
 from regraft.features.summary import figures
 from regraft.features.summary.ledger import Totals
 from regraft.trainers import TrainerSpec
@@ -16,7 +19,7 @@ from regraft.upstream import releases
 from regraft.upstream.configs import OnlineArgs
 from regraft.upstream.trainers import Trainer
 
-_VOIDED = re.compile(r"because of (.*), these savings are off: ([^.]*)")  # by the user's code
+_TURNED_OFF = re.compile(r"because of (.*), these optimizations are off: ([^.]*)")  # by the user's code
 
 
 class Feature(NamedTuple):
@@ -28,11 +31,13 @@ class Feature(NamedTuple):
 
 def first(trainer: Trainer, spec: TrainerSpec, totals: Totals, notes: list[str]) -> str:
     """`notes` are those that the trainer's patch has gained in this run."""
-    model = models.language_model(trainer.model) or trainer.model
+    model = find_language_model(trainer.model) or trainer.model
     features = [*_scoring(model, spec, totals), *(_rollouts(trainer, spec, totals) if spec.samples else ())]
-    voided = {name: found[1] for found in map(_VOIDED.match, notes) if found for name in found[2].split(", ")}
-    features = [feature._replace(reason=voided.pop(feature.name, feature.reason)) for feature in features]
-    features += [Feature(name, 0, 1, culprit) for name, culprit in voided.items()]
+    turned_off = {
+        name: found[1] for found in map(_TURNED_OFF.match, notes) if found for name in found[2].split(", ")
+    }
+    features = [feature._replace(reason=turned_off.pop(feature.name, feature.reason)) for feature in features]
+    features += [Feature(name, 0, 1, culprit) for name, culprit in turned_off.items()]
     on = [feature.name for feature in features if 0 < feature.used == feature.calls]
     partly = [
         (name, f"{used:,} of {calls:,} calls; the others: {reason}")
@@ -73,7 +78,7 @@ def _grouped(title: str, reasons: list[tuple[str, str]]) -> str:
     return f" {title}: {'; '.join(groups)}." if groups else ""
 
 
-def _scoring(model: Any, spec: TrainerSpec, totals: Totals) -> Iterator[Feature]:
+def _scoring(model: nn.Module, spec: TrainerSpec, totals: Totals) -> Iterator[Feature]:
     counts, calls, reason = totals.of(spec.name), figures.calls(totals, spec.name), _why_not(spec.name)
     scored = counts["packed"] + counts["rows"]
     yield Feature("packing", counts["packed"], calls, reason)
@@ -92,11 +97,14 @@ def _rollouts(trainer: Trainer, spec: TrainerSpec, totals: Totals) -> Iterator[F
     counts, args = totals.of(patch), cast(OnlineArgs, trainer.args)
     reason = _other_generator(trainer, args) or _why_not(patch)
     yield Feature("the faster decoder", counts["packed"], figures.calls(totals, patch), reason)
-    if counts["packed"] and not devices.acts_as_gpu(trainer.accelerator.device):
+    if counts["packed"] and not kernels_of(trainer.accelerator.device).capture:
         reason = "it needs a GPU"
     elif counts["packed"]:
-        reason = _reason(patch, "decoding is not replayed") or "the first rollouts were too short to repay it"
-    yield Feature("replayed decoding", bool(counts["replayed steps"]), 1, reason)
+        reason = (
+            _reason(patch, "decoding runs without CUDA graphs")
+            or "the first rollouts were too short to repay the capture"
+        )
+    yield Feature("CUDA graphs", bool(counts["replayed steps"]), 1, reason)
 
 
 def _other_generator(trainer: Trainer, args: OnlineArgs) -> str | None:
@@ -113,7 +121,7 @@ def _other_generator(trainer: Trainer, args: OnlineArgs) -> str | None:
 
 def _why_not(patch: str) -> str:
     if outcomes.is_applied(patch):
-        culprits = [found[1] for found in map(_VOIDED.match, list(notices.notes[patch])) if found]
+        culprits = [found[1] for found in map(_TURNED_OFF.match, list(notices.notes[patch])) if found]
         return _reason(patch, "tier: ") or next(reversed(culprits), "see regraft.report()")
     return f"the patch {patch} is {outcomes.outcomes.get(patch, ('not applied',))[0]}"
 

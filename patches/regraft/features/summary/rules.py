@@ -9,13 +9,15 @@ from regraft.trainers import TRAINERS, TrainerSpec
 _on_entry = partial(on_entry, "summary")
 
 
-def _timed(trainer: TrainerSpec, era: str, method: str, window: str, anchor: str, rows: str) -> list[Rule]:
+def _timed(
+    trainer: TrainerSpec, era: str, method: str, version_range: str, anchor: str, rows: str
+) -> list[Rule]:
     target = f"trl.{trainer.trainer_class}.{method}"
     return [
         Rule(
             name=f"summary-{trainer.name}-start{era}",
             target=target,
-            window=window,
+            version_range=version_range,
             anchor=ENTRY,
             replacement="_regraft.summary.start_sampling()",
             why="The clock starts.",
@@ -23,7 +25,7 @@ def _timed(trainer: TrainerSpec, era: str, method: str, window: str, anchor: str
         Rule(
             name=f"summary-{trainer.name}-sampled{era}",
             target=target,
-            window=window,
+            version_range=version_range,
             anchor=anchor,
             replacement=f"$MATCH\n_regraft.summary.sampled(self, {rows})",
             why="The completions are lists here, so counting them needs no host sync.",
@@ -41,7 +43,7 @@ def _sampling(spec: TrainerSpec) -> Patch:
             *_timed(spec, "", "_generate", ">=0.26.0", lengths, "completion_ids, tool_mask"),
         ]
     else:
-        rules = _timed(spec, "", "_generate", spec.window, lengths, "completion_ids")
+        rules = _timed(spec, "", "_generate", spec.version_range, lengths, "completion_ids")
     return Patch(
         name=f"summary-{spec.name}",
         why="Times the rollouts, for regraft/decoded_tokens_per_second.",
@@ -63,7 +65,7 @@ SUMMARY = Patch(
         Rule(
             name="summary-train",
             target="transformers.Trainer.train",
-            window=">=4.52",
+            version_range=">=4.52",
             anchor="find_executable_batch_size($*_)",
             replacement="_regraft.summary.summed_up(self, $MATCH)",
             why="The last line comes after the progress bar has closed.",

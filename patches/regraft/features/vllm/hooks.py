@@ -2,7 +2,6 @@
 
 import contextlib
 from importlib import metadata
-from typing import Any
 
 from regraft.core import notices, state
 from regraft.core.changes import overriding
@@ -11,7 +10,7 @@ from regraft.upstream import releases
 from regraft.upstream.trainers import GRPOTrainer, VLLMGeneration, VLLMOwner
 
 
-def engine_options(owner: VLLMOwner) -> dict[str, Any]:
+def engine_options(owner: VLLMOwner) -> dict[str, object]:
     float16 = state.part(owner.accelerator, sync.EngineState).float16
     try:
         version = metadata.version("vllm")
@@ -71,20 +70,22 @@ def restore_weights(generation: VLLMGeneration) -> None:
     engine.is_synced = False
 
 
-def rollout(trainer: GRPOTrainer, *arguments: Any) -> Any:
+def rollout(trainer: GRPOTrainer, *arguments: object) -> object:
     """Run `rollout_func` with an engine that answers `reload_weights` with the trained weights."""
     owner: VLLMOwner = getattr(trainer, "vllm_generation", trainer)
     if not (trainer.use_vllm and sleeps(owner)):
         return trainer.rollout_func(*arguments)
     engines_own = owner.llm.collective_rpc
 
-    def collective_rpc(method: Any, *args: Any, **kwargs: Any) -> Any:
+    def collective_rpc(method: object, *args: object, **kwargs: object) -> object:
         if method != "reload_weights":
             return engines_own(method, *args, **kwargs)
         if owner is not trainer:
-            return restore_weights(trainer.vllm_generation)
-        owner.llm.wake_up(tags=["weights"])
-        return trainer._move_model_to_vllm()
+            restore_weights(trainer.vllm_generation)
+        else:
+            owner.llm.wake_up(tags=["weights"])
+            trainer._move_model_to_vllm()
+        return None
 
     with overriding(owner.llm, "collective_rpc", collective_rpc):
         return trainer.rollout_func(*arguments)

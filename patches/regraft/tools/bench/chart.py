@@ -35,12 +35,12 @@ def svg(document: dict[str, Any]) -> str:
 
 
 def _pair(result: dict[str, Any], figure: str, x: int, y: int) -> Iterator[str]:
-    _, spell, (better, worse) = _PANELS[figure]
+    _, label_of, (better, worse) = _PANELS[figure]
     values = {side: result[side].get(figure) for side in _COLOURS}
     largest = max(value or 1e-9 for value in values.values())
     for place, (side, value) in enumerate(values.items()):
         length = 0 if value is None else max(1, round(_BAR * value / largest))
-        label = "not measured" if value is None else spell(value)
+        label = "not measured" if value is None else label_of(value)
         if side == "patched" and all(values.values()):
             ratio = result["speedup"] if figure == "step_seconds" else values["stock"] / value
             label += f", {ratio:.1f}x {better}" if ratio >= 1 else f", {1 / ratio:.1f}x {worse}"

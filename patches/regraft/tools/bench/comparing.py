@@ -5,14 +5,13 @@ import statistics
 from collections.abc import Callable
 from typing import Any
 
-from regraft.engine.devices import card
-from regraft.tools import trials
+from regraft import trials
 from regraft.tools.bench import runs, scripts
 from regraft.tools.bench.budget import SPENT, UNLIMITED, Budget
 from regraft.tools.bench.isolation import Failed, Purpose, apart, isolated
 from regraft.tools.bench.runs import Measured
 from regraft.tools.bench.scripts import Script
-from regraft.tools.trials import Case
+from regraft.trials import Case, gpu
 
 SIDES = ("stock", "patched")
 _TOLERANCE = 1e-3  # twice the trials': these models are deeper, and their rows longer
@@ -48,10 +47,10 @@ def compare(name: str, case: Case, repeat: int, budget: Budget = UNLIMITED) -> d
     ]
     # Shorter runs keep the data set's size, and so its shuffle. Only a second step holds optimizer state.
     short, weighed, clocked = case.with_options(max_steps=2 if "optim" in case.options else 1), pairs[0], None
-    if not card.is_present():
+    if not gpu.is_present():
         weighed = {side: attempt(side, "memory", runs.weigh, short) for side in SIDES}
-    # The products inside a CUDA graph cannot be timed one by one, and a share without them would mislead.
-    if not (case.on_device or (card.is_present() and case.spec.samples)):
+    # The matmuls inside a CUDA graph cannot be timed one by one, and a share without them would mislead.
+    if not (case.on_device or (gpu.is_present() and case.spec.samples)):
         clocked = attempt("patched", "time", runs.train, case.with_options(max_steps=2), True)
     if attempt.ran_out_of_time():
         return None
@@ -66,7 +65,7 @@ def compare_script(name: str, script: Script, repeat: int, budget: Budget) -> di
         {side: attempt(side, "time", scripts.train, script, budget) for side in SIDES} for _ in range(repeat)
     ]
     weighed = pairs[0]
-    if not card.is_present():
+    if not gpu.is_present():
         weighed = {side: attempt(side, "memory", scripts.weigh, script) for side in SIDES}
     if attempt.ran_out_of_time():
         return None
@@ -117,7 +116,7 @@ def _result(
     }
     if "patched" not in errors:
         second_step = statistics.median(pair["patched"].run.step_seconds[1] for pair in pairs)
-        share = clocked and clocked.product_seconds / second_step
+        share = clocked and clocked.matmul_seconds / second_step
         result |= {"product_share": share, "notes": pairs[0]["patched"].notes}
     if not errors:
         speedups = [_step_seconds(pair["stock"]) / _step_seconds(pair["patched"]) for pair in pairs]

@@ -1,4 +1,4 @@
-"""The head alone, from hidden states to a loss and back: regraft's against the others that run here."""
+"""The LM head alone, from hidden states to a loss and back: regraft's against the others that run here."""
 
 import importlib
 import os
@@ -12,11 +12,11 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from regraft.engine.devices import card
-from regraft.engine.head import tiled_head
-from regraft.engine.head.softmax import LogitTransform, Request
+from regraft.engine.kernels.logprobs import LogitTransform, Request
+from regraft.engine.scoring.lm_head import LogProbHead
 from regraft.tools.bench import precision
 from regraft.tools.bench.isolation import Failed, Scale, isolated
+from regraft.trials import gpu
 
 _BETA = 0.1
 
@@ -31,7 +31,7 @@ class Problem:
     vocabulary: int
 
     def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
-        device, dtype = card.device(), getattr(torch, precision.half() if card.is_present() else "float32")
+        device, dtype = gpu.device(), getattr(torch, precision.half() if gpu.is_present() else "float32")
         torch.manual_seed(0)
         hidden = torch.randn(self.rows, self.length, self.hidden, device=device, dtype=dtype)
         weight = torch.randn(self.vocabulary, self.hidden, device=device, dtype=dtype).div_(self.hidden**0.5)
@@ -40,7 +40,7 @@ class Problem:
 
 
 def problems() -> list[Problem]:
-    shape = (8, 1024, 896, 151936) if card.is_present() else (4, 64, 256, 49152)
+    shape = (8, 1024, 896, 151936) if gpu.is_present() else (4, 64, 256, 49152)
     return [
         Problem(loss, trained, *shape) for loss, trained in (("grpo", False), ("grpo", True), ("dpo", False))
     ]
@@ -52,17 +52,15 @@ def compare(problem: Problem) -> Iterator[dict[str, Any]]:
     for name in _CONTENDERS:
         result = {"head": name, **vars(problem)}
         try:
-            seconds, added, gradient = isolated(
-                "time", _measure, name, problem, 5 if card.is_present() else 2
-            )
-            if not card.is_present():
+            seconds, added, gradient = isolated("time", _measure, name, problem, 5 if gpu.is_present() else 2)
+            if not gpu.is_present():
                 added = isolated("memory", _measure, name, problem, 1)[1]
         except Failed as failure:
             yield result | {"error": str(failure)}
             continue
         wanted = gradient if name == "full logits" else wanted
         error = None if wanted is None else float((gradient - wanted).norm() / wanted.norm())
-        agree = None if error is None else error <= (0.05 if card.is_present() else 1e-3)
+        agree = None if error is None else error <= (0.05 if gpu.is_present() else 1e-3)
         yield result | {"seconds": seconds, "added_bytes": added, "gradient_error": error, "agree": agree}
 
 
@@ -72,10 +70,10 @@ def _measure(name: str, problem: Problem, times: int) -> tuple[float, int | None
 
     def once() -> float:
         hidden.grad = weight.grad = None
-        card.synchronize()
+        gpu.synchronize()
         start = time.perf_counter()
         (loss_scale * _CONTENDERS[name](problem.loss, hidden, weight, targets)).backward()
-        card.synchronize()
+        gpu.synchronize()
         return time.perf_counter() - start
 
     with mock.patch.dict(os.environ, REGRAFT_STRICT="1"):  # a fallback's time would not be regraft's
@@ -121,7 +119,7 @@ def _trl(kind: str, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
 
 def _liger(kind: str, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     losses = importlib.import_module("liger_kernel.chunked_loss")
-    options = {"use_ref_model": False, "compiled": card.is_present()}  # on a CPU, compiling takes minutes
+    options = {"use_ref_model": False, "compiled": gpu.is_present()}  # on a CPU, compiling takes minutes
     if kind == "dpo":
         return losses.LigerFusedLinearDPOLoss(beta=_BETA, **options)(weight, hidden, targets)[0]
     loss = losses.LigerFusedLinearGRPOLoss(beta=0.0, loss_type="bnpo", **options)
@@ -129,10 +127,8 @@ def _liger(kind: str, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor
 
 
 def _regraft(kind: str, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    pair, _ = tiled_head.linear_head(
-        hidden.flatten(0, 1), weight, None, targets.flatten(), LogitTransform(), Request()
-    )
-    return _loss(kind, pair[:, 0], targets)
+    head = LogProbHead(targets.flatten(), Request(), LogitTransform(), vocabulary=len(weight))
+    return _loss(kind, head.linear(hidden.flatten(0, 1), weight, None).differentiable[:, 0], targets)
 
 
 _CONTENDERS: dict[str, Callable[[str, Tensor, Tensor, Tensor], Tensor]] = {

@@ -17,13 +17,13 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 from unittest import mock
 
-from regraft.engine.devices import card
 from regraft.trainers import TRAINERS
+from regraft.trials import gpu
 
 Result = TypeVar("Result")
 Purpose = Literal["time", "memory"]
 
-_PRELOADED = ["regraft.tools.trials", "peft", *(f"trl.trainer.{name}_trainer" for name in TRAINERS)]
+_PRELOADED = ["regraft.trials", "peft", *(f"trl.trainer.{name}_trainer" for name in TRAINERS)]
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # glibc's `mallopt` parameters
 _ALLOCATOR = {
     "time": {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1},  # keep freed memory, as a GPU's allocator does
@@ -38,16 +38,16 @@ class Failed(Exception):
 
 def isolated(purpose: Purpose, function: Callable[..., Result], *arguments: Any) -> Result:
     """On a CPU, in a new process. A GPU's allocator keeps exact accounts, so there one process serves."""
-    if card.is_present():
+    if gpu.is_present():
         gc.collect()
-        card.release_memory()
+        gpu.release_memory()
         return guarded(function, arguments)
     return _in_new_process(purpose, function, arguments)
 
 
 def apart(purpose: Purpose, function: Callable[..., Result], *arguments: Any) -> Result:
     """In a new process on a GPU too, for the user's own code and for vLLM, which leave things behind."""
-    return _in_new_process(purpose, function, arguments, may_fork=not card.is_present())
+    return _in_new_process(purpose, function, arguments, may_fork=not gpu.is_present())
 
 
 @contextlib.contextmanager
@@ -125,13 +125,13 @@ class Scale:
 
     def __init__(self) -> None:
         gc.collect()
-        if card.is_present():
-            card.reset_peak()
+        if gpu.is_present():
+            gpu.reset_peak()
         elif trim := _glibc("malloc_trim"):
             trim(0)
         self._start = None
         with contextlib.suppress(OSError):
-            if not card.is_present():
+            if not gpu.is_present():
                 _STATUS.with_name("clear_refs").write_text("5")  # resets the high-water mark
             self._start = _peak()
 
@@ -141,8 +141,8 @@ class Scale:
 
 
 def _peak() -> int:
-    if (on_card := card.peak_bytes()) is not None:
-        return on_card
+    if (on_device := gpu.peak_bytes()) is not None:
+        return on_device
     return 1024 * next(int(line.split()[1]) for line in _STATUS.read_text().splitlines() if "VmHWM" in line)
 
 

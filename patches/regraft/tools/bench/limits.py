@@ -1,4 +1,4 @@
-"""How fast this card multiplies and reads, and the least time that a step could take at those rates."""
+"""How fast this GPU multiplies and reads, and the least time that a step could take at those rates."""
 
 import statistics
 from collections.abc import Callable
@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
-from regraft.engine.devices import card
 from regraft.tools.bench import precision
 from regraft.tools.bench.shapes import Shape
-from regraft.tools.trials import Case
+from regraft.trials import Case, gpu
 
 Work = Callable[[], object]
 
@@ -18,7 +17,7 @@ _LONG_ENOUGH_SECONDS = 2e-3
 
 @dataclass(frozen=True)
 class Rates:
-    flops_per_second: float  # of a large half-precision product
+    flops_per_second: float  # of a large half-precision matmul
     bytes_per_second: float
 
 
@@ -40,29 +39,29 @@ def _largest(sizes: tuple[int, ...], make: Callable[[int], Work]) -> tuple[int, 
 def _matmul(side: int) -> Work:
     dtype = getattr(torch, precision.half())
     # Random factors: a GPU draws less power for zeros, and so runs faster than it does in training.
-    left, right, product = torch.randn(3, side, side, dtype=dtype, device=card.device())
+    left, right, product = torch.randn(3, side, side, dtype=dtype, device=gpu.device())
     return lambda: torch.mm(left, right.T, out=product)
 
 
 def _copy(size: int) -> Work:
-    source, target = torch.ones(2, size // 4, device=card.device())
+    source, target = torch.ones(2, size // 4, device=gpu.device())
     return lambda: target.copy_(source)
 
 
 def _seconds(work: Work, times: int = 10) -> float:
     def once() -> float:
-        start = card.moment()
+        start = gpu.moment()
         for _ in range(times):
             work()
-        end = card.moment()
-        card.synchronize()
-        return card.seconds_between(start, end) / times
+        end = gpu.moment()
+        gpu.synchronize()
+        return gpu.seconds_between(start, end) / times
 
     return min(once() for _ in range(3))
 
 
 def least_seconds(case: Case, rates: Rates) -> float:
-    """The products that the loss needs, for rows of mean length, and one reading of the weights a token.
+    """The matmuls that the loss needs, for rows of mean length, and one reading of the weights a token.
 
     A prompt counts once. Attention, adapters and what checkpointing recomputes are left out.
     """
@@ -73,7 +72,7 @@ def least_seconds(case: Case, rates: Rates) -> float:
         decoded = case.options.get("max_completion_length", case.completion[1])
         scored = passes * rows * decoded
         prompts = (passes + 1) * rows / case.generations  # and the prefill
-        if case.trainer == "rloo":  # which always scores its samples once more
+        if case.spec.always_rescores:
             scored, prompts = scored + rows * decoded, prompts + rows / case.generations
     elif not case.spec.has_reference:
         scored, prompts = passes * rows * completion * len(case.spec.columns), passes * rows

@@ -9,14 +9,13 @@ from unittest import mock
 
 import torch
 
+from regraft import trials
 from regraft.core import notices
-from regraft.engine import devices
-from regraft.engine.devices import card
-from regraft.tools import trials
+from regraft.engine.device import kernels_of
 from regraft.tools.bench import fast_paths, precision
 from regraft.tools.bench.isolation import Failed, guarded
-from regraft.tools.trials import Case, Run
 from regraft.trainers import TRAINERS
+from regraft.trials import Case, Run, gpu
 from regraft.upstream import releases
 
 _FAMILIES: dict[str, dict[str, Any]] = {
@@ -41,14 +40,15 @@ def check(hub_kernels: bool = False) -> list[dict[str, Any]]:
         f"{trainer} {family}": base.but(trainer=trainer, model_type=family, **more)
         for trainer in TRAINERS
         for family, more in _FAMILIES.items()
-        if releases.has(TRAINERS[trainer].window) and (trainer in _ON_ALL_FAMILIES or family == "mistral")
+        if releases.has(TRAINERS[trainer].version_range)
+        and (trainer in _ON_ALL_FAMILIES or family == "mistral")
     }
     results = [
         _tried(f"{name} float32", _exact, case.but(completion=_COMPLETION) if case.spec.samples else case)
         for name, case in cases.items()
     ]
     # Flash kernels run in half precision only. GRPO is left out: rounding would change what it samples.
-    has_flash = card.is_present() and card.has_bfloat16() and importlib.util.find_spec("flash_attn")
+    has_flash = gpu.is_present() and gpu.has_bfloat16() and importlib.util.find_spec("flash_attn")
     for name in ("dpo mistral", "kto qwen2"):
         results += [
             _tried(f"{name} {precision.half()} {backend}", _rounded, cases[name].but(steps=1), backend)
@@ -93,7 +93,7 @@ def _train(case: Case, *, patched: bool) -> Run:
 def _train_patched(case: Case) -> tuple[Run, list[str]]:
     with mock.patch.object(notices, "warn", wraps=notices.warn) as warn:  # every fallback goes through it
         run = _train(case, patched=True)
-    replays = case.spec.samples and devices.acts_as_gpu(card.device())
+    replays = case.spec.samples and kernels_of(gpu.device()).capture is not None
     not_run = fast_paths.not_run(case.trainer, replays=replays)
     warnings = (call.args for call in warn.call_args_list)
     not_run += [f"{topic}: {text}" for topic, text in warnings if fast_paths.is_about(topic, case.trainer)]

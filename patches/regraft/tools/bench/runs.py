@@ -13,16 +13,15 @@ import torch
 import transformers
 from torch import Tensor
 
+from regraft import trials
 from regraft.core import authors, notices
-from regraft.engine import traits
-from regraft.engine.devices import card
-from regraft.tools import trials
-from regraft.tools.bench import pictures
+from regraft.engine.model import info
+from regraft.tools.bench import images
 from regraft.tools.bench.budget import SPENT, UNLIMITED, Budget
 from regraft.tools.bench.isolation import Scale
-from regraft.tools.bench.products import ProductClock
-from regraft.tools.trials import Case, Run
-from regraft.tools.trials.models import model_folder
+from regraft.tools.bench.matmuls import MatmulClock
+from regraft.trials import Case, Run, gpu
+from regraft.trials.models import model_folder
 from regraft.upstream.trainers import GRPOTrainer, TrainerWithReference
 
 
@@ -32,25 +31,25 @@ class Measured:
     data_tokens: list[int]  # of each step's rows, without padding: the same work for both sides
     weight_bytes: int
     added_bytes: int | None
-    product_seconds: float  # of the last step, if they were timed
+    matmul_seconds: float  # of the last step, if they were timed
     exact: bool  # float32 and no dropout, so that two runs can be compared
     notes: list[str]
 
 
-def train(case: Case, patched: bool, time_products: bool = False, budget: Budget = UNLIMITED) -> Measured:
-    if case.model_type == pictures.MODEL_TYPE:
-        case = pictures.with_pictures(case)
+def train(case: Case, patched: bool, time_matmuls: bool = False, budget: Budget = UNLIMITED) -> Measured:
+    if case.model_type == images.MODEL_TYPE:
+        case = images.with_images(case)
     if case.pretrained:
         tokenizer = transformers.AutoTokenizer.from_pretrained(case.pretrained)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         tokenizer.padding_side = "left" if case.spec.samples else tokenizer.padding_side
         case = case.but(arguments={"processing_class": tokenizer})
-    elif card.is_present() and not case.on_device:
-        with card.device():  # random weights of this size take a CPU half a minute
+    elif gpu.is_present() and not case.on_device:
+        with gpu.device():  # random weights of this size take a CPU half a minute
             model_folder(case)
     with tempfile.TemporaryDirectory(prefix="regraft-bench-") as folder:
         run = trials.build(case, Path(folder), patched=patched)
-        trainer, watcher = run.trainer, Watcher(run, time_products, budget)
+        trainer, watcher = run.trainer, Watcher(run, time_matmuls, budget)
         trainer.add_callback(watcher)
         with watcher.timing:
             trials.measure(run)
@@ -85,17 +84,17 @@ def _is_exact(trainer: TrainerWithReference) -> bool:
     weights = (weight for weight in trainer.model.parameters() if weight.is_floating_point())
     halves = trainer.args.bf16 or trainer.args.fp16 or trainer.args.tf32
     halves = halves or any(weight.dtype != torch.float32 for weight in weights)
-    return not (halves or any(map(traits.drops_out, trainer.model.modules())))
+    return not (halves or any(map(info.drops_out, trainer.model.modules())))
 
 
 class Watcher(transformers.TrainerCallback):
-    def __init__(self, run: Run, time_products: bool, budget: Budget) -> None:
+    def __init__(self, run: Run, time_matmuls: bool, budget: Budget) -> None:
         case, trainer = run.case, run.trainer
         self.data_tokens: list[int] = []
         self.weight_bytes = 0
         self.added_bytes: int | None = None
-        self.clock, self.timing = ProductClock(), ExitStack()
-        self._time_products, self._budget = time_products, budget
+        self.clock, self.timing = MatmulClock(), ExitStack()
+        self._time_matmuls, self._budget = time_matmuls, budget
         reference = vars(trainer).get("ref_model")  # SFT and Reward have none
         self._models = [model for model in (trainer.model, reference) if model is not None]
         self._counts: list[Tensor | int] = []
@@ -109,21 +108,23 @@ class Watcher(transformers.TrainerCallback):
             self._counts += [inputs[name].sum() for name in _masks(inputs)] or [inputs["input_ids"].numel()]
             return loss
 
-        trainer.training_step = authors.harmless(counting)  # or it would turn off the savings that are timed
+        trainer.training_step = authors.harmless(
+            counting
+        )  # or it would turn off the optimizations that are timed
 
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, *_: object, **__: object) -> None:
         for weight in itertools.chain.from_iterable(model.parameters() for model in self._models):
             self.weight_bytes += weight.nbytes
             weight.detach().max()  # weights mapped from a file are not resident until they are read
         self._scale = Scale()
 
-    def on_step_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+    def on_step_begin(self, args: Any, state: Any, *_: object, **__: object) -> None:
         if self._budget.left() <= 0:
             raise TimeoutError(SPENT)
-        if self._time_products and state.global_step == state.max_steps - 1:
+        if self._time_matmuls and state.global_step == state.max_steps - 1:
             self.timing.enter_context(self.clock)
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
+    def on_step_end(self, *_: object, **__: object) -> None:
         self.timing.close()
         self.data_tokens.append(int(sum(self._counts)))
         self._counts.clear()

@@ -20,15 +20,14 @@ import yaml
 from accelerate.state import AcceleratorState
 
 import regraft
-from regraft import patching
-from regraft.features.controls import config, options
+from regraft import patching, trials
+from regraft.controls import config, options
 from regraft.features.repairs import sampling as sampling_repairs
-from regraft.tools import trials
 from regraft.tools.bench import runs
 from regraft.tools.bench.budget import UNLIMITED, Budget
-from regraft.tools.trials import Case, Run
-from regraft.tools.trials.meter import Meter
 from regraft.trainers import TRAINERS
+from regraft.trials import Case, Run
+from regraft.trials.meter import Meter
 from regraft.upstream.trainers import OnlineTrainer, Trainer
 
 # Nothing is saved, sent, resumed or evaluated.
@@ -162,7 +161,7 @@ def _trainer(script: Script, patched: bool, path: str) -> Any:
     os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
     transformers.set_seed(0)  # TRL draws an adapter before it seeds
 
-    def stop(trainer: Trainer, *_: Any, **__: Any) -> None:
+    def stop(trainer: Trainer, *_: object, **__: object) -> None:
         raise _Made(trainer)
 
     try:
@@ -183,7 +182,7 @@ class _Completions(transformers.TrainerCallback):
         self._trainer = trainer
         self._parts: list[list[tuple[torch.Tensor, torch.Tensor]]] = []
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
+    def on_step_end(self, *_: object, **__: object) -> None:
         batch = self._trainer._buffered_inputs
         self._parts.append([(part["completion_ids"], part["completion_mask"]) for part in batch])
 
@@ -201,7 +200,7 @@ class _Gradients(transformers.TrainerCallback):
     def __init__(self) -> None:
         self.parts: list[torch.Tensor] = []
 
-    def on_pre_optimizer_step(self, *_: Any, model: Any, **__: Any) -> None:
+    def on_pre_optimizer_step(self, *_: object, model: Any, **__: object) -> None:
         flat = [weight.grad.flatten() for weight in model.parameters() if weight.grad is not None]
         # An odd stride does not stay in one column of a matrix.
         self.parts += [values[:: len(values) // _SAMPLE | 1].clone() for values in flat]

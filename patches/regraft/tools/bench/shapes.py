@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from regraft.tools.trials import Case
+from regraft.trials import Case
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Shape:
 
     @property
     def cache_bytes(self) -> int:
-        """Of one token's keys and values."""
+        """Of one token's KV cache."""
         return 2 * 2 * self.layers * self.keys
 
     @property

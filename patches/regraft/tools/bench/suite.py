@@ -11,16 +11,15 @@ from typing import Any
 import torch
 import transformers
 
-from regraft.engine import devices
-from regraft.engine.devices import card
+from regraft.engine.device import is_emulated
 from regraft.tools import config_file, doctor
 from regraft.tools.bench import (
     comparing,
     heads,
     hub_kernels,
+    images,
     limits,
     parity,
-    pictures,
     precision,
     scripts,
     texts,
@@ -32,8 +31,8 @@ from regraft.tools.bench.launches import branches
 from regraft.tools.bench.launches import job as launches
 from regraft.tools.bench.peers import running as peers
 from regraft.tools.bench.scripts import Script
-from regraft.tools.trials import Case
 from regraft.trainers import TRAINERS
+from regraft.trials import Case, gpu
 from regraft.upstream import releases
 
 SCHEMA = 1
@@ -48,18 +47,18 @@ Announce = Callable[[str, Document], None]
 
 
 def default_names() -> list[str]:
-    if card.is_present():
+    if gpu.is_present():
         return ["parity", *(name for name, case in workloads.qwen3().items() if workloads.by_default(case))]
-    return ["parity", "launches", *workloads.built_in(gpu=False), "head"]
+    return ["parity", "launches", *workloads.built_in(on_gpu=False), "head"]
 
 
 def default_minutes() -> float | None:
-    return GPU_MINUTES if card.is_present() else None
+    return GPU_MINUTES if gpu.is_present() else None
 
 
 def built_in(names: Sequence[str], settings: Mapping[str, Any]) -> Jobs:
     """No names is this machine's default. Raises ValueError for bad input."""
-    cases, jobs = workloads.built_in(card.is_present()) | workloads.qwen3(), Jobs()
+    cases, jobs = workloads.built_in(gpu.is_present()) | workloads.qwen3(), Jobs()
     for name in names or default_names():
         if name in cases:
             jobs[name] = workloads.with_settings(cases[name], settings)
@@ -99,7 +98,7 @@ def _trainer_of(stored: Mapping[str, Any], path: Path) -> str:
         met = {name: len(needs[name]) for name in fitting if needs[name] <= columns}
         fitting = [name for name in met if met[name] == max(met.values())] or fitting
     # GRPO and DPO are far more common than the trainers that take the same keys and data.
-    if len(fitting) == 1 or set(fitting) in ({"grpo", "rloo"}, {"dpo", "reward"}):
+    if len({TRAINERS[name].columns for name in fitting}) == 1:
         return fitting[0]
     raise config_file.ask_for_trainer(fitting, path)
 
@@ -133,10 +132,10 @@ def run(
 def _obstacle(name: str, case: Case | Script | None, budget: Budget) -> str | None:
     if isinstance(case, Case) and case.on_device and (reason := workloads.obstacle(case)):
         return reason
-    if isinstance(case, Case) and case.model_type == pictures.MODEL_TYPE and not doctor.installed("pillow"):
+    if isinstance(case, Case) and case.model_type == images.MODEL_TYPE and not doctor.installed("pillow"):
         return "it needs pillow"
-    if isinstance(case, Case) and not releases.has(case.spec.window):
-        return f"regraft has {case.spec.title} on trl{case.spec.window}"
+    if isinstance(case, Case) and not releases.has(case.spec.version_range):
+        return f"regraft has {case.spec.title} on trl{case.spec.version_range}"
     if name == "launches" and (reason := branches.obstacle()):
         return reason
     return SPENT if budget.left() <= 0 else None
@@ -182,7 +181,7 @@ def _add_peers(result: Document, case: Case, budget: Budget, announce: Callable[
 
 
 def _pretrained(model: str, data: str | None, trainer: str, settings: Mapping[str, Any]) -> Case:
-    case = workloads.with_settings(workloads.pretrained(model, trainer, card.is_present()), settings)
+    case = workloads.with_settings(workloads.pretrained(model, trainer, gpu.is_present()), settings)
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     except (OSError, ValueError) as error:
@@ -194,9 +193,9 @@ def _pretrained(model: str, data: str | None, trainer: str, settings: Mapping[st
 def _machine() -> dict[str, Any]:
     packages = *_PACKAGES, *_PACKAGES_OF_PEERS
     return {
-        "device": card.name() or _processor(),
-        "kind": "GPU" if card.is_present() else "CPU",
-        "as_gpu": devices.stands_in(card.device()),
+        "device": gpu.name() or _processor(),
+        "kind": "GPU" if gpu.is_present() else "CPU",
+        "as_gpu": is_emulated(gpu.device()),
         "cores": os.cpu_count(),
         "threads": torch.get_num_threads(),
         "half_precision": precision.half(),

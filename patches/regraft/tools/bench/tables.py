@@ -68,7 +68,7 @@ def _parity(results: Results) -> Table:
     table = _table(["parity"], ["update error", "same run"])
     for result in results:
         table.add_row(
-            result["name"], _spell(result.get("update_error"), "{:.0e}"), _AGREE[result.get("agree")]
+            result["name"], _formatted(result.get("update_error"), "{:.0e}"), _AGREE[result.get("agree")]
         )
     return table
 
@@ -81,7 +81,7 @@ def _workloads(results: Results) -> Table:
         "through\nlayers",
         "peak\nMiB",
         "added\nMiB",
-        "matrix\nproducts",
+        "in\nmatmuls",
     ]
     table = _table(["workload", ""], [*figures, "same\nrun"])
     for result in results:
@@ -90,11 +90,11 @@ def _workloads(results: Results) -> Table:
             table.add_row(
                 "" if both else result["name"],
                 side,
-                _spell(found.get("step_seconds"), "{:.2f}") or "failed",
-                _spell(both.get("speedup"), "{:.2f}x"),
-                *(_spell(found.get(name), "{:,.0f}") for name in ("tokens_per_second", "layer_tokens")),
+                _formatted(found.get("step_seconds"), "{:.2f}") or "failed",
+                _formatted(both.get("speedup"), "{:.2f}x"),
+                *(_formatted(found.get(name), "{:,.0f}") for name in ("tokens_per_second", "layer_tokens")),
                 *(_mebibytes(found.get(name)) for name in ("peak_bytes", "added_bytes")),
-                _spell(both.get("product_share"), "{:.0%}"),
+                _formatted(both.get("product_share"), "{:.0%}"),
                 _AGREE[both["agree"]] if both else "",
             )
     return table
@@ -105,15 +105,15 @@ def _contenders(results: Results) -> Table:
     for result in results:
         limit = result["limit_seconds"]
         ours = result["patched"] | {"name": "regraft", "speedup": result["speedup"]}
-        table.add_row(result["name"], "limit", _spell(limit, "{:.3f}") or "unknown")
+        table.add_row(result["name"], "limit", _formatted(limit, "{:.3f}") or "unknown")
         for found in (result["stock"] | {"name": "stock"}, ours, *result["peers"]):
             seconds = found.get("step_seconds")
             table.add_row(
                 *("", found["name"]),
-                _spell(seconds, "{:.3f}") or found.get("status", "failed"),
-                _spell(found.get("speedup"), "{:.2f}x"),
+                _formatted(seconds, "{:.3f}") or found.get("status", "failed"),
+                _formatted(found.get("speedup"), "{:.2f}x"),
                 _mebibytes(found.get("peak_bytes")),
-                _spell(seconds and limit and seconds / limit, "{:,.1f}"),
+                _formatted(seconds and limit and seconds / limit, "{:,.1f}"),
             )
     return table
 
@@ -126,7 +126,7 @@ def _heads(results: Results) -> Table:
             *(result["loss"], "trained" if result["trained"] else "frozen", result["head"]),
             "did not run" if "error" in result else f"{1000 * result['seconds']:,.1f}",
             _mebibytes(result.get("added_bytes")),
-            _spell(result.get("gradient_error"), "{:.0e}"),
+            _formatted(result.get("gradient_error"), "{:.0e}"),
             _AGREE[result["agree"]] if "agree" in result else "",
         )
     return table
@@ -142,7 +142,9 @@ def _counts(launches: dict[str, Any]) -> Table:
         "and fused MLPs."
     )
     for part in launches["counts"]:
-        table.add_row(part["title"], *(_spell(part.get(side, {}).get(key), "{:,}") for key, side in columns))
+        table.add_row(
+            part["title"], *(_formatted(part.get(side, {}).get(key), "{:,}") for key, side in columns)
+        )
     return table
 
 
@@ -207,5 +209,5 @@ def _mebibytes(size: int | None) -> str:
     return "" if size is None else f"{size / 2**20:,.0f}"
 
 
-def _spell(value: float | None, form: str) -> str:
+def _formatted(value: float | None, form: str) -> str:
     return "" if value is None else form.format(value)

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from regraft.engine.devices import card
-from regraft.tools.bench import pictures, precision, shapes, texts
+from regraft.tools.bench import images, precision, shapes, texts
 from regraft.tools.bench.shapes import Shape
-from regraft.tools.trials import Case
-from regraft.tools.trials.training import classes
+from regraft.trainers import TRAINERS
+from regraft.trials import Case, gpu
+from regraft.trials.training import classes
 
+_BY_DEFAULT = ("grpo", "dpo", "kto")
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DOWNLOADING = {"smollm2-grpo": "grpo", "smollm2-dpo": "dpo"}
 
@@ -31,14 +32,14 @@ _OF_CASE = {
 _LEAST = {"seed": 0, "max_steps": 2}  # the first step is not timed
 
 
-def built_in(gpu: bool) -> dict[str, Case]:
+def built_in(on_gpu: bool) -> dict[str, Case]:
     """Random weights and random words. On a GPU the model has about the shape of Qwen2.5-0.5B."""
-    base = _base("dpo", gpu).but(
+    base = _base("dpo", on_gpu).but(
         traits={"max_position_embeddings": 8192}, spread=0.02, batch=8, accumulation=1
     )
     base = (
         base.but(hidden=896, layers=24, vocabulary=151936)
-        if gpu
+        if on_gpu
         else base.but(hidden=256, layers=6, vocabulary=8192)
     )
     grpo = base.but(trainer="grpo", prompt=(128, 384), completion=(1, 128), generations=8, accumulation=2)
@@ -48,13 +49,9 @@ def built_in(gpu: bool) -> dict[str, Case]:
         "grpo": grpo,
         "grpo-reasoning": grpo.but(prompt=(32, 96), completion=(1, 320)),
         "grpo-small-batches": grpo.but(batch=2, accumulation=8),
-        "dpo": dpo,
-        "kto": dpo.but(trainer="kto"),
-        "rloo": grpo.but(trainer="rloo"),
-        "sft": dpo.but(trainer="sft"),
-        "reward": dpo.but(trainer="reward"),
+        **{name: (grpo if spec.samples else dpo).but(trainer=name) for name, spec in TRAINERS.items()},
         "hybrid": grpo.but(model_type="lfm2", traits={**base.traits, "layer_types": kinds[: base.layers]}),
-        "images": grpo.but(model_type=pictures.MODEL_TYPE, prompt=(16, 64)),  # a run adds the pictures
+        "images": grpo.but(model_type=images.MODEL_TYPE, prompt=(16, 64)),  # a run adds the images
         "dense": base.but(prompt=(2, 2), completion=(128, 128)),
         "wide-vocab": base.but(
             hidden=128, layers=2, vocabulary=151936, prompt=(32, 64), completion=(64, 160), steps=2
@@ -66,9 +63,9 @@ def built_in(gpu: bool) -> dict[str, Case]:
 def qwen3() -> dict[str, Case]:
     """In the order in which a short time budget should go to them."""
     cases = {}
-    for trainers in ("grpo", "dpo"), ("kto",), ("rloo", "sft", "reward"):
+    for trainers in _BY_DEFAULT[:2], _BY_DEFAULT[2:], [name for name in TRAINERS if name not in _BY_DEFAULT]:
         for size, trainer in itertools.product([*shapes.QWEN3, "tiny"], trainers):
-            case = _base(trainer, gpu=True).but(dtype=precision.half(), spread=0.02, accumulation=1)
+            case = _base(trainer, on_gpu=True).but(dtype=precision.half(), spread=0.02, accumulation=1)
             if size == "tiny":
                 case = case.but(batch=4, generations=4, prompt=(8, 16), completion=(4, 12))
             else:
@@ -80,15 +77,15 @@ def qwen3() -> dict[str, Case]:
 
 def by_default(case: Case) -> bool:
     """Whether a GPU runs this Qwen3 workload unasked. More would leave the peers no time."""
-    return case.trainer in ("grpo", "dpo", "kto") and Shape.of(case) != shapes.TINY
+    return case.trainer in _BY_DEFAULT and Shape.of(case) != shapes.TINY
 
 
 def obstacle(case: Case) -> str | None:
     """Why one of the Qwen3 workloads cannot run here, if it cannot."""
-    shape, free = Shape.of(case), card.free_bytes()
+    shape, free = Shape.of(case), gpu.free_bytes()
     if free is None:
         return None if shape == shapes.TINY else "it needs a GPU; `launches` predicts it without one"
-    if (case.dtype == "bfloat16" or case.options.get("bf16")) and not card.has_bfloat16():
+    if (case.dtype == "bfloat16" or case.options.get("bf16")) and not gpu.has_bfloat16():
         return "this GPU has no bfloat16; without the settings dtype and bf16, it trains in float16"
     weights = shape.weight_bytes * getattr(torch, case.dtype).itemsize // 2
     needed = 1.25 * weights + 2**30  # a low estimate: a side that needs more fails, and says so
@@ -97,10 +94,10 @@ def obstacle(case: Case) -> str | None:
     return None
 
 
-def pretrained(model: str, trainer: str, gpu: bool) -> Case:
+def pretrained(model: str, trainer: str, on_gpu: bool) -> Case:
     """Without rows: `with_rows` adds them once the settings say how many."""
-    case = _base(trainer, gpu).but(pretrained=model, accumulation=1, completion=(1, 128 if gpu else 32))
-    return case.but(batch=8, generations=8) if gpu or case.spec.samples else case.but(batch=2)
+    case = _base(trainer, on_gpu).but(pretrained=model, accumulation=1, completion=(1, 128 if on_gpu else 32))
+    return case.but(batch=8, generations=8) if on_gpu or case.spec.samples else case.but(batch=2)
 
 
 def with_rows(case: Case, rows: list[dict[str, Any]] | None, chat: bool) -> Case:
@@ -145,9 +142,9 @@ def _checked(name: str, value: Any, kind: type) -> Any:
     return value
 
 
-def _base(trainer: str, gpu: bool) -> Case:
+def _base(trainer: str, on_gpu: bool) -> Case:
     options = {"learning_rate": 1e-3, "gradient_checkpointing": True, "bf16": False}
-    options[precision.AUTOCAST_OPTIONS[precision.half()]] = gpu
+    options[precision.AUTOCAST_OPTIONS[precision.half()]] = on_gpu
     options["gradient_checkpointing_kwargs"] = {"use_reentrant": False}  # type: ignore[assignment]
     lora = {"r": 16, "init_lora_weights": True}
     return Case(trainer, steps=3, reward_levels=100, lora_options=lora, options=options)

@@ -1,4 +1,4 @@
-"""Will it fit on this card, with which batch size, and if with none, what else would make it?"""
+"""Will it fit on this GPU, with which batch size, and if with none, what else would make it?"""
 
 import bisect
 import dataclasses
@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from regraft.engine.devices.card import total_bytes
 from regraft.tools.plan import estimate, shape, weights
 from regraft.tools.plan.estimate import Job
 from regraft.tools.plan.settings import Settings
+from regraft.trials.gpu import total_bytes
 
 SCHEMA = 1
 _MARGIN = 1.2  # for the estimate's error, and the allocator's fragments
@@ -32,18 +32,18 @@ def plan(
     trainer: str,
     settings: Settings,
     lengths: tuple[int, int],
-    card: int | None,
+    gpu_bytes: int | None,
     ignored: Mapping[str, str],
 ) -> dict[str, Any]:
-    """`card` is in bytes; None is this machine's GPU, if it has one. Raises ValueError for bad input."""
+    """Without `gpu_bytes`, the plan is for this machine's GPU, if any. Raises ValueError for bad input."""
     config = weights.load_config(model, settings.model_revision)
     settings = weights.as_stored(config, settings)
     if settings.is_quantised and not settings.use_peft:
         raise ValueError("a quantised model trains only with use_peft=true")
-    if card is None and not settings.use_cpu:
-        card = total_bytes()
+    if gpu_bytes is None and not settings.use_cpu:
+        gpu_bytes = total_bytes()
     job = _job(trainer, config, settings, lengths)
-    moment, parts = _peak(job, card)
+    moment, parts = _peak(job, gpu_bytes)
     document = {
         "schema": SCHEMA,
         "model": model,
@@ -57,15 +57,18 @@ def plan(
         "peak_bytes": sum(parts.values()),
         "peak_at": moment,
         "parts": parts,
-        "card_bytes": card,
+        "card_bytes": gpu_bytes,
     }
     document |= dict.fromkeys(("verdict", "suggestion", "tight_split", "remedy", "largest_batch_size"))
-    if card is None:
+    if gpu_bytes is None:
         return document
-    document |= {"verdict": _verdict(job, card), "largest_batch_size": _largest_batch(job, card)}
-    if split := _best_split(job, card):
+    document |= {"verdict": _verdict(job, gpu_bytes), "largest_batch_size": _largest_batch(job, gpu_bytes)}
+    if split := _best_split(job, gpu_bytes):
         return document | {"suggestion": split}
-    return document | {"tight_split": _best_split(job, card, "tight"), "remedy": _remedy(job, config, card)}
+    return document | {
+        "tight_split": _best_split(job, gpu_bytes, "tight"),
+        "remedy": _remedy(job, config, gpu_bytes),
+    }
 
 
 def _job(trainer: str, config: Any, settings: Settings, lengths: tuple[int, int]) -> Job:
@@ -87,30 +90,30 @@ def _notes(job: Job) -> Iterator[str]:
     if size := job.shape.weights.unquantised_expert_bytes:
         yield f"The fused experts, {size / 2**30:.1f} GiB, stay unquantised: they are no linear layers."
     if job.shape.sees_images:
-        yield "The vision tower's weights are counted, but not the activations of images."
+        yield "The vision encoder's weights are counted, but not the activations of images."
         yield "An image's tokens are part of its prompt: count them in --prompt-length."
-    if job.shape.mixer_bytes is None:
+    if job.shape.recurrent_bytes is None:
         yield "The activations of the convolution or state-space layers are unknown, and come on top."
-    elif job.shape.mixers and not job.settings.use_cpu:
+    elif job.shape.recurrent_layers and not job.settings.use_cpu:
         yield "Convolution and state-space layers are counted as torch runs them. Fused kernels keep less."
-    if job.shape.mixers and job.samples and not job.settings.use_vllm:
+    if job.shape.recurrent_layers and job.samples and not job.settings.use_vllm:
         yield "In generation, those layers' state for each row is not counted, and comes on top."
     if job.settings.use_dora:
         yield "DoRA's temporary copy of each adapted matrix is not counted."
 
 
-def _peak(job: Job, card: int | None) -> tuple[str, dict[str, int]]:
+def _peak(job: Job, gpu_bytes: int | None) -> tuple[str, dict[str, int]]:
     moment, parts = estimate.peak(job)
     if job.samples and job.settings.use_vllm and job.settings.vllm_mode == "colocate":
-        if card is None:
-            raise ValueError("vLLM takes a share of the card, so name one with --card")
-        parts["vLLM"] = job.settings.vllm_gpu_memory_utilization * card
+        if gpu_bytes is None:
+            raise ValueError("vLLM takes a share of the GPU, so name one with --card")
+        parts["vLLM"] = job.settings.vllm_gpu_memory_utilization * gpu_bytes
     return moment, {name: round(size) for name, size in parts.items()}
 
 
-def _verdict(job: Job, card: int) -> str:
-    parts = _peak(job, card)[1]
-    room = card - parts.pop("vLLM", 0) - (0 if job.settings.use_cpu else _CUDA_CONTEXT)
+def _verdict(job: Job, gpu_bytes: int) -> str:
+    parts = _peak(job, gpu_bytes)[1]
+    room = gpu_bytes - parts.pop("vLLM", 0) - (0 if job.settings.use_cpu else _CUDA_CONTEXT)
     needed = sum(parts.values())
     return "fits" if _MARGIN * needed <= room else "tight" if needed <= room else "too big"
 
@@ -133,11 +136,11 @@ def _splits(job: Job) -> Iterator[dict[str, int]]:
             yield split
 
 
-def _best_split(job: Job, card: int, verdict: str = "fits") -> dict[str, int] | None:
-    return next((split for split in _splits(job) if _verdict(job.but(**split), card) == verdict), None)
+def _best_split(job: Job, gpu_bytes: int, verdict: str = "fits") -> dict[str, int] | None:
+    return next((split for split in _splits(job) if _verdict(job.but(**split), gpu_bytes) == verdict), None)
 
 
-def _remedy(job: Job, config: Any, card: int) -> dict[str, Any] | None:
+def _remedy(job: Job, config: Any, gpu_bytes: int) -> dict[str, Any] | None:
     """Further settings with which a split fits. Each one lowers the estimate."""
     changed: dict[str, Any] = {}
     for change in _REMEDIES:
@@ -148,15 +151,15 @@ def _remedy(job: Job, config: Any, card: int) -> dict[str, Any] | None:
             other = _job(job.trainer, config, settings, (job.prompt, job.completion))
         except ValueError:  # PEFT has no default layers for some models
             continue
-        if sum(_peak(other, card)[1].values()) < 0.97 * sum(_peak(job, card)[1].values()):
+        if sum(_peak(other, gpu_bytes)[1].values()) < 0.97 * sum(_peak(job, gpu_bytes)[1].values()):
             if "gradient_checkpointing" in change and settings.activation_checkpointing is not None:
                 change = {"activation_checkpointing": True}  # the user's name for it, which wins
             job, changed = other, changed | change
-            if split := _best_split(job, card):
+            if split := _best_split(job, gpu_bytes):
                 return changed | _new_in(split, job.settings)
     while job.prompt + job.completion >= 2 * _SHORTEST:
         job = dataclasses.replace(job, prompt=-(-job.prompt // 2), completion=-(-job.completion // 2))
-        if split := _best_split(job, card):
+        if split := _best_split(job, gpu_bytes):
             shorter = {"prompt_length": job.prompt, "completion_length": job.completion}
             return changed | _new_in(split, job.settings) | shorter
     return None
@@ -166,7 +169,7 @@ def _new_in(split: dict[str, int], settings: Settings) -> dict[str, int]:
     return {name: value for name, value in split.items() if getattr(settings, name) != value}
 
 
-def _largest_batch(job: Job, card: int) -> int | None:
+def _largest_batch(job: Job, gpu_bytes: int) -> int | None:
     """With all other settings as they are. A generation holds whole groups."""
     settings, stride = job.settings, 1
     if job.samples and not settings.generation_batch_size:
@@ -176,6 +179,8 @@ def _largest_batch(job: Job, card: int) -> int | None:
     if job.samples and settings.generation_batch_size:
         sizes = [size for size in sizes if settings.generation_batch_size % size == 0]
     fitting = bisect.bisect(
-        sizes, False, key=lambda size: _verdict(job.but(per_device_train_batch_size=size), card) != "fits"
+        sizes,
+        False,
+        key=lambda size: _verdict(job.but(per_device_train_batch_size=size), gpu_bytes) != "fits",
     )
     return sizes[fitting - 1] if fitting else None

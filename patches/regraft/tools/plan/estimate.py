@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from regraft.engine.head import cpu_blocks, projection, tiled_head
-from regraft.engine.scoring import costs
+from regraft.engine.cpu import lm_head as cpu_head
+from regraft.engine.device import kernels_of
+from regraft.engine.scoring import cost_model, lm_head
 from regraft.tools.plan.settings import DTYPE_BYTES, Settings
 from regraft.tools.plan.shape import Shape
 from regraft.trainers import TRAINERS
@@ -27,12 +28,13 @@ class Passes:
 
 
 PASSES = {
-    "grpo": Passes(),
-    "rloo": Passes(),
-    "dpo": Passes(rows=2),
-    "kto": Passes(),
-    "sft": Passes(has_reference=False, scores_prompt=True),
-    "reward": Passes(rows=2, has_reference=False, has_head=False),
+    name: Passes(
+        rows=2 if "rejected" in spec.columns else 1,
+        has_reference=spec.has_reference,
+        has_head=not spec.classifies,
+        scores_prompt=not (spec.has_reference or spec.classifies),
+    )
+    for name, spec in TRAINERS.items()
 }
 
 
@@ -70,17 +72,18 @@ class _Step:
     def __init__(self, job: Job) -> None:
         self.job, self.shape, self.settings = job, job.shape, job.settings
         self.stored = DTYPE_BYTES[job.settings.dtype]  # bytes of a weight, and of the residual stream
-        self.computed = 2 if job.settings.autocasts else self.stored  # bytes of a product's result
+        self.computed = 2 if job.settings.autocasts else self.stored  # bytes of a matmul's result
         self.full = not job.settings.use_peft
         self.passes, self.weights = PASSES[job.trainer], job.shape.weights
         self.gradients = self.weights.trained_bytes
         self.accumulated = self.gradients if job.settings.gradient_accumulation_steps > 1 else 0
-        self.packs = job.prompt + job.completion <= job.shape.packs_up_to
+        self.packs = job.prompt + job.completion <= job.shape.max_packed_tokens
         self.rows, self.tokens = self._pass()
         self.scored = self.tokens if self.passes.scores_prompt else self.rows * job.completion
         stock_rows = job.settings.per_device_train_batch_size * self.passes.rows
         self.padded = stock_rows * (job.prompt + job.completion)
-        self.device = torch.device("cpu" if job.settings.use_cpu else "cuda")
+        # There may be no GPU to ask. The meta device gets an accelerator's default table of kernels.
+        self.device = torch.device("cpu" if job.settings.use_cpu else "meta")
         self.joins = self._joins_kl_rows()
         if self.joins:
             self.rows, self.tokens, self.scored = 2 * self.rows, self.tokens + self.scored, 2 * self.scored
@@ -102,7 +105,7 @@ class _Step:
         outputs = self.shape.hidden * (3 * self.tokens * self.stored + 3 * self.scored * self.computed)
         return {
             "gradients": self.accumulated,
-            "activations": self._earlier_layers() + last + outputs + self._lent_keys(),
+            "activations": self._earlier_layers() + last + outputs + self._cached_prefixes(),
             "head": self._head(),
         }
 
@@ -113,7 +116,7 @@ class _Step:
         layer = self._mixing_kept() + self.tokens * self._mlp_kept() + passing
         last_layers: float = matrix * self.weights.trains_head
         last_layers += 2 * shape.layer_matrices / shape.layers * self.stored if self.full else 0
-        if self.settings.is_quantised:  # each matrix is widened again for its product
+        if self.settings.is_quantised:  # each matrix is widened again for its matmul
             passing += shape.hidden * shape.inner * self.computed
         tied_part = matrix if self.full and shape.ties_head and self.accumulated else 0
         recomputes = self.settings.gradient_checkpointing
@@ -155,13 +158,13 @@ class _Step:
         if settings.use_cpu:
             longest = job.prompt + math.ceil(job.completion / 128) * 128
             cache = rows * max((job.prompt + 128) * token, longest * widths * 2 * computed)
-            recording = 0
-        else:  # fixed buffers, which grow one layer at a time
+            graph = 0
+        else:  # the static cache, which grows one layer at a time
             longest = job.prompt + job.completion
             buffers = [min(layer.window or longest, longest) * layer.keys for layer in shape.attention]
             cache = rows * 2 * computed * (sum(buffers) + max(buffers, default=0))
             # A graph keeps one step's temporaries to itself.
-            recording = rows * computed * (2 * shape.vocabulary + 4 * shape.inner + 8 * shape.hidden)
+            graph = rows * computed * (2 * shape.vocabulary + 4 * shape.inner + 8 * shape.hidden)
         prefill = prompts * (token + 4 * shape.inner * computed + 4 * shape.hidden * self.stored)
         if self.full:  # autocast keeps its copy of each trained weight
             copies = self.weights.count * self.computed if self.computed != self.stored else 0
@@ -171,7 +174,7 @@ class _Step:
         return {
             "key-value cache": max(cache, prefill),
             "weight copies": copies,
-            "recording": recording,
+            "recording": graph,
             "sampling": 7 * rows * shape.vocabulary * 4,
         }
 
@@ -185,7 +188,7 @@ class _Step:
         elif job.samples and (settings.loss_type != "bnpo" or settings.generated_rows == batch):
             prompts = math.ceil((batch + group - math.gcd(batch, group)) / group)
             # Micro-batches of one group share a pass, while it is no larger than stock's.
-            if batch < group and not self.shape.mixers:
+            if batch < group and not self.shape.recurrent_layers:
                 room = (batch * (job.prompt + job.completion) - job.prompt) // (batch * job.completion)
                 rows = batch * max(1, min(room, settings.gradient_accumulation_steps, group // batch))
         return rows, prompts * job.prompt + rows * job.completion
@@ -195,7 +198,10 @@ class _Step:
         if self.settings.gradient_checkpointing:
             kept: float = self.tokens * shape.hidden * self.stored
         else:
-            mixing = len(shape.attention) * self._attention_kept() + shape.mixers * self._mixer_kept()
+            mixing = (
+                len(shape.attention) * self._attention_kept()
+                + shape.recurrent_layers * self._recurrent_kept()
+            )
             kept = mixing / shape.layers + self.tokens * self._mlp_kept()
         # Autocast's copies of trained weights last through the forward pass; without checkpoints, all do.
         casts = self.computed != self.stored and not self.settings.gradient_checkpointing
@@ -203,15 +209,15 @@ class _Step:
 
     def _mixing_kept(self) -> float:
         """What the widest layer keeps for its backward pass, apart from its MLP."""
-        return max(self._attention_kept(), self._mixer_kept())
+        return max(self._attention_kept(), self._recurrent_kept())
 
-    def _mixer_kept(self) -> float:
+    def _recurrent_kept(self) -> float:
         """A convolution or state-space module sees whole rows; the two norms of its layer, packed tokens."""
-        if not self.shape.mixers:
+        if not self.shape.recurrent_layers:
             return 0
         norms = 2 * self.shape.hidden * (4 + (self.stored if self.full else 0))
         whole_rows = self.rows * (self.job.prompt + self.job.completion)
-        return whole_rows * (self.shape.mixer_bytes or 0) + self.tokens * norms
+        return whole_rows * (self.shape.recurrent_bytes or 0) + self.tokens * norms
 
     def _attention_kept(self) -> float:
         shape = self.shape
@@ -243,41 +249,49 @@ class _Step:
 
     def _joins_kl_rows(self) -> bool:
         """Whether KTO's pass with gradients scores them too."""
-        if self.job.trainer != "kto" or self.shape.mixers or not self.packs:
+        if self.job.trainer != "kto" or self.shape.recurrent_layers or not self.packs:
             return False
-        joint = costs.JointPass(self.padded, self.tokens + self.scored, 2 * self.scored, self.scored)
+        joint = cost_model.JointPass(self.padded, self.tokens + self.scored, 2 * self.scored, self.scored)
         return self._sizes().joins(self.device, joint)
 
-    def _lent_keys(self) -> float:
-        """Else they borrow their prompts' keys and values, as far as those fit and pay. Not a hybrid's."""
-        if self.job.trainer != "kto" or self.shape.mixers or self.joins:
+    def _cached_prefixes(self) -> float:
+        """The prompts' KV cache that KTO keeps for its KL rows, as far as it fits and pays."""
+        if self.job.trainer != "kto" or self.shape.recurrent_layers or self.joins:
             return 0
         sizes, prompts = self._sizes(), self.rows * self.job.prompt
-        lent = min(prompts, sizes.most_keys(self.padded, self.tokens, self.scored, True, trims=True))
-        lent = lent if sizes.repays_loan(self.device, lent) else 0
-        return lent * len(self.shape.attention) * self.shape.keys * (self.stored + self.computed)
+        cached = min(
+            prompts, sizes.most_cached_tokens(self.padded, self.tokens, self.scored, True, trims=True)
+        )
+        cached = cached if sizes.repays_kv_reuse(self.device, cached) else 0
+        return cached * len(self.shape.attention) * self.shape.keys * (self.stored + self.computed)
 
-    def _sizes(self) -> costs.Sizes:
+    def _sizes(self) -> cost_model.Sizes:
         shape = self.shape
         widths = shape.vocabulary, shape.hidden, shape.queries, shape.keys or 1, shape.inner
-        return costs.Sizes(shape.layers, *widths, self.stored, self.settings.gradient_checkpointing)
+        return cost_model.Sizes(shape.layers, *widths, self.stored, self.settings.gradient_checkpointing)
 
     def _head(self) -> float:
         if not self.passes.has_head:
             return 0
         shape, on_cpu, trained = self.shape, self.settings.use_cpu, self.weights.trains_head
         is_frozen = not (trained or self.weights.adapts_head)
-        if is_frozen and cpu_blocks.serves(shape.vocabulary, self.device, self.computed):
-            return min(self.scored, cpu_blocks.ROWS) * cpu_blocks.COLUMNS * self.computed
+        if (
+            is_frozen
+            and kernels_of(self.device).blocked_lm_head
+            and cpu_head.suits(shape.vocabulary, self.computed)
+        ):
+            return min(self.scored, cpu_head.ROWS) * cpu_head.COLUMNS * self.computed
         own = self.scored // 2 if self.joins else self.scored
-        rows = min(self.scored, tiled_head.tile_rows(shape.vocabulary, self.device, own))
+        rows = min(self.scored, lm_head.tile_rows(shape.vocabulary, self.device, own))
         # Triton's kernel works in place. Torch widens the logits to float32. Beside them it then holds a
-        # trained head's softmax, or else their gradient, narrowed again for the product.
+        # trained head's softmax, or else their gradient, narrowed again for the matmul.
         widened, narrowed = (0, 0) if self.computed == 4 else (4, self.computed)
         copies = widened + (4 if trained else narrowed) if on_cpu else 0
-        room = self._sizes().freed(self.padded, self.tokens, with_gradients=True) - self._lent_keys()
+        room = (
+            self._sizes().freed_bytes(self.padded, self.tokens, with_gradients=True) - self._cached_prefixes()
+        )
         row = shape.hidden * self.computed
-        cast = projection.cast_rows(shape.vocabulary, row, self.device, room) * row
+        cast = lm_head.cast_rows(shape.vocabulary, row, self.device, room) * row
         gradient = 4 * shape.vocabulary * shape.hidden if trained else 0  # it adds up in float32
         tile = shape.vocabulary * rows * (self.computed + copies)
         return tile + gradient + (cast if self.computed != self.stored else 0)

@@ -54,7 +54,7 @@ class Settings:
 
     precompute_ref_log_probs: bool = False  # DPO and KTO
 
-    beta: float | int = 0.0  # GRPO and RLOO, as are all that follow
+    beta: float | int = 0.0  # of the trainers that sample, as are all that follow
     loss_type: list | str = "dapo"
     num_generations: int = 8
     steps_per_generation: int | None = None

@@ -7,12 +7,12 @@ import torch
 import transformers
 from torch import nn
 
-from regraft.engine import traits
+from regraft.engine.model import info
 from regraft.tools.plan import weights
 from regraft.tools.plan.settings import Settings
 from regraft.tools.plan.weights import Weights
 
-_TRACED_TOKENS = 256  # a whole number of every mixer's chunks
+_TRACED_TOKENS = 256  # a whole number of every state-space layer's chunks
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,14 @@ class Shape:
     vocabulary: int
     hidden: int
     attention: tuple[Attention, ...]  # of each layer that has it
-    mixers: int  # convolution and state-space modules
-    mixer_bytes: float | None  # that one keeps for its backward pass; None if that could not be traced
+    recurrent_layers: int  # convolution and state-space modules
+    recurrent_bytes: float | None  # that one keeps for its backward pass; None if that could not be traced
     inner: int  # of the MLP; with experts, of all that one token visits
     inner_kept: int  # how many tensors of that width the activation keeps for the backward pass
     norms: int  # the inputs of all norms
     attention_inputs: tuple[tuple[str, int], ...]  # each trained projection's owner and input width
     mlp_inputs: tuple[tuple[str, int], ...]
-    packs_up_to: float
+    max_packed_tokens: float
     sees_images: bool
 
     @property
@@ -56,7 +56,7 @@ class Shape:
 def measure(config: Any, settings: Settings, scores_rows: bool = False) -> Shape:
     """Raises ValueError for a model that is no decoder of layers."""
     model = weights.build(config, settings, scores_rows)
-    layers, table = traits.layers(model), model.get_input_embeddings()
+    layers, table = info.decoder_layers(model), model.get_input_embeddings()
     if not len(layers):
         raise ValueError(f"the layers of a {config.model_type} model were not found, so it is not estimated")
     head = model.get_output_embeddings()
@@ -65,7 +65,7 @@ def measure(config: Any, settings: Settings, scores_rows: bool = False) -> Shape
     stored = text.to_dict()  # as an attribute, a setting that varies by layer raises
     stored |= {alias: stored[name] for alias, name in text.attribute_map.items() if name in stored}
     attention = [_attention(module, hidden) for layer in layers for module in _attending(layer)]
-    mixers = [module for layer in layers for module in _mixing(layer)]
+    recurrent_layers = [module for layer in layers for module in _recurrent(layer)]
     sample = next((layer for layer in reversed(layers) if _attending(layer)), layers[-1])
     attending = {module for parent in _attending(sample) for module in parent.modules()}
     projections = [(path, module, module in attending) for path, module in _linears(sample)]
@@ -77,9 +77,9 @@ def measure(config: Any, settings: Settings, scores_rows: bool = False) -> Shape
     found: dict[str, Any] = {
         "layer_matrices": sum(weight.numel() for weight in layers.parameters() if weight.ndim > 1),
         "ties_head": head is not None and head.weight is table.weight and not settings.use_peft,
-        "mixer_bytes": _kept_bytes(mixers[0], hidden, settings) if mixers else 0,
+        "recurrent_bytes": _kept_bytes(recurrent_layers[0], hidden, settings) if recurrent_layers else 0,
         "inner": max(_inner(layer, hidden, stored) for layer in layers),
-        "packs_up_to": traits.read(model).packs_up_to,
+        "max_packed_tokens": info.read(model).max_packed_tokens,
     }
     weighed = weights.weigh(model, settings, scores_rows)
     trained = [
@@ -94,7 +94,7 @@ def measure(config: Any, settings: Settings, scores_rows: bool = False) -> Shape
         vocabulary=len(table.weight if head is None else head.weight),
         hidden=hidden,
         attention=tuple(attention),
-        mixers=len(mixers),
+        recurrent_layers=len(recurrent_layers),
         inner_kept=3 if gated else 4 if stored.get("activation_function") == "gelu_new" else 1,
         norms=sum({"q_norm": widest.queries, "k_norm": widest.keys}.get(name, hidden) for name in norms),
         attention_inputs=tuple(entry for in_attention, entry in trained if in_attention),
@@ -106,10 +106,10 @@ def measure(config: Any, settings: Settings, scores_rows: bool = False) -> Shape
 
 def _attending(layer: nn.Module) -> list[nn.Module]:
     named = (part for part in layer.children() if "Attention" in type(part).__name__)
-    return [part for part in named if part not in _mixing(layer)]
+    return [part for part in named if part not in _recurrent(layer)]
 
 
-def _mixing(layer: nn.Module) -> list[nn.Module]:
+def _recurrent(layer: nn.Module) -> list[nn.Module]:
     return [part for part in layer.children() if any(isinstance(m, nn.Conv1d) for m in part.modules())]
 
 
@@ -135,8 +135,8 @@ def _attention(module: nn.Module, hidden: int) -> Attention:
 
 
 def _inner(layer: nn.Module, hidden: int, stored: dict[str, Any]) -> int:
-    """The inputs of the projections that lead back to the residual stream, outside the token mixers."""
-    others = {module for part in (*_attending(layer), *_mixing(layer)) for module in part.modules()}
+    """The input widths of the MLP's projections that lead back to the residual stream."""
+    others = {module for part in (*_attending(layer), *_recurrent(layer)) for module in part.modules()}
     dense, experts = {}, []
     for path, linear in _linears(layer):
         width, output = _sides(linear)
@@ -156,9 +156,9 @@ def _inner(layer: nn.Module, hidden: int, stored: dict[str, Any]) -> int:
     return sum(dense.values()) + visited * (min(experts) + hidden)  # each visit copies the token, in and out
 
 
-def _kept_bytes(mixer: nn.Module, hidden: int, settings: Settings) -> float | None:
+def _kept_bytes(module: nn.Module, hidden: int, settings: Settings) -> float | None:
     """For each token, by running it on the meta device. Such modules keep many times their widths."""
-    own = {weight.untyped_storage() for weight in mixer.parameters()}
+    own = {weight.untyped_storage() for weight in module.parameters()}
     kept = set()
     dtype = getattr(torch, settings.dtype)
     tokens = torch.empty(1, _TRACED_TOKENS, hidden, dtype=dtype, device="meta", requires_grad=True)
@@ -169,7 +169,7 @@ def _kept_bytes(mixer: nn.Module, hidden: int, settings: Settings) -> float | No
 
     try:
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            mixer(tokens)
+            module(tokens)
     except Exception:  # a kernel or a branch on values fails there, in any way
         return None
     return sum(storage.nbytes() for storage in kept - own) / _TRACED_TOKENS

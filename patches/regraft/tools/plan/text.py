@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+_LABELS = {"key-value cache": "KV cache", "recording": "CUDA graph", "head": "LM head"}  # by JSON key
+
 
 def lines(document: dict[str, Any]) -> Iterator[str]:
     chosen = document["settings"]
@@ -16,12 +18,14 @@ def lines(document: dict[str, Any]) -> Iterator[str]:
         f"of {document['prompt_length']} + {document['completion_length']} tokens"
     )
     yield ""
-    yield from (f"  {name:<18}{size / 2**30:>8.2f} GiB" for name, size in document["parts"].items())
+    yield from (
+        f"  {_LABELS.get(name, name):<18}{size / 2**30:>8.2f} GiB" for name, size in document["parts"].items()
+    )
     yield f"  {'peak':<18}{document['peak_bytes'] / 2**30:>8.2f} GiB, in {document['peak_at']}"
     yield ""
     yield from document["notes"]
     if document["verdict"] is None:
-        yield "Name a card with --card for a verdict and a batch size."
+        yield "Name a GPU with --card for a verdict and a batch size."
         return
     without = f", without counting {', '.join(document['ignored'])}" if document["ignored"] else ""
     yield f"On {document['card_bytes'] / 2**30:.3g} GiB: {document['verdict']}{without}."
@@ -33,18 +37,18 @@ def _advice(document: dict[str, Any]) -> Iterator[str]:
         return any(document["settings"][name] != value for name, value in (split or {}).items())
 
     if is_new(document["suggestion"]):
-        yield f"For the same rows per step, use {_spelt(document['suggestion'])}"
+        yield f"For the same rows per step, use {_as_arguments(document['suggestion'])}"
     if document["verdict"] == "too big" and document["tight_split"]:
-        yield f"It would be tight with {_spelt(document['tight_split'])}"
+        yield f"It would be tight with {_as_arguments(document['tight_split'])}"
     if document["remedy"]:
-        yield f"It would fit, with room to spare, with {_spelt(document['remedy'])}"
+        yield f"It would fit, with room to spare, with {_as_arguments(document['remedy'])}"
     elif not document["suggestion"]:
-        yield "To have room to spare it needs a larger card, a smaller model, or sharding over several cards."
+        yield "To have room to spare it needs a larger GPU, a smaller model, or sharding over several GPUs."
     if document["largest_batch_size"]:
         yield f"The largest batch size that fits, all else the same, is {document['largest_batch_size']}."
 
 
-def _spelt(changes: Mapping[str, Any]) -> str:
+def _as_arguments(changes: Mapping[str, Any]) -> str:
     return " ".join(
         f"--{name.replace('_', '-')} {value}" if name.endswith("_length") else f"{name}={str(value).lower()}"
         for name, value in changes.items()

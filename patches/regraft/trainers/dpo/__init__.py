@@ -1,10 +1,10 @@
-from regraft.trainers.dpo import rules, savings
+from regraft.trainers.dpo import optimizations, rules
 from regraft.trainers.spec import TrainerSpec
 
 SPEC = TrainerSpec(
     title="DPO",
     patches=rules.PATCHES,
-    head=savings.HEAD,
-    packing=savings.PACKING,
+    head=optimizations.HEAD,
+    packing=optimizations.PACKING,
     columns=("chosen", "rejected"),
 )

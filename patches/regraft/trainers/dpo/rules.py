@@ -13,14 +13,14 @@ _METRICS = ("entropy", "mean_logits", "is_top1", "log_sum_sq_probs", "aux_loss")
 _LOCAL, _IN_BATCH = "completion_mask", 'inputs["completion_mask"]'
 
 
-def _policy(name: str, window: str, mask: str) -> Rule:
+def _policy(name: str, version_range: str, mask: str) -> Rule:
     hook = f"dpo.policy(self, model, {mask}, return_outputs, **model_kwargs)"
-    return model_call(name, _LOSS, window, "model(**model_kwargs)", hook)
+    return model_call(name, _LOSS, version_range, "model(**model_kwargs)", hook)
 
 
-def _reference(name: str, target: str, window: str, hits: int, mask: str = _IN_BATCH) -> Rule:
+def _reference(name: str, target: str, version_range: str, hits: int, mask: str = _IN_BATCH) -> Rule:
     hook = f"dpo.reference(self, $model, {mask}, **$inputs)"
-    return model_call(name, target, window, "$model(**$inputs)", hook, hits)
+    return model_call(name, target, version_range, "$model(**$inputs)", hook, hits)
 
 
 def _fused_reference(name: str, target: str, hits: int) -> Rule:
@@ -42,7 +42,7 @@ SCORING = Patch(
         Rule(
             name="dpo-encoder-decoder-0.18",
             target=_CONCATENATED,
-            window="<0.29.0",
+            version_range="<0.29.0",
             anchor="model(input_ids=prompt_input_ids, $*rest)",
             replacement="_regraft.dpo.encoder_decoder(model)(input_ids=prompt_input_ids, $*rest)",
             why="This call stays TRL's, which the user should know.",

@@ -1,8 +1,8 @@
 from regraft.trainers.grpo import loss, rules
-from regraft.trainers.online import savings
+from regraft.trainers.online import optimizations
 from regraft.trainers.online.spec import OnlineSpec
 
-_HEAD, _PACKING, _OTHERS = savings.of("grpo")
+_HEAD, _PACKING, _OTHERS = optimizations.of("grpo")
 
 SPEC = OnlineSpec(
     title="GRPO",
@@ -11,5 +11,6 @@ SPEC = OnlineSpec(
     packing=_PACKING,
     online=_OTHERS,
     loss_of=loss.loss_of,
+    after_sampling="generate_every = $_",
     columns=(),
 )

@@ -1,11 +1,11 @@
-from regraft.trainers.kto import rules, savings
+from regraft.trainers.kto import optimizations, rules
 from regraft.trainers.spec import TrainerSpec
 
 SPEC = TrainerSpec(
     title="KTO",
     patches=rules.PATCHES,
-    head=savings.HEAD,
-    packing=savings.PACKING,
-    other_savings=(savings.LENDING,),
+    head=optimizations.HEAD,
+    packing=optimizations.PACKING,
+    other_optimizations=(optimizations.PREFIX_REUSE,),
     columns=("completion", "label"),
 )

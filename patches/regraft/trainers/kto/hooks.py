@@ -1,23 +1,21 @@
 """KTO's model calls. A batch is scored twice, with its own and with mismatched completions.
 
-The first of the two calls scores both where that pays and fits. Else it lends the prompts' keys.
+The first of the two calls scores both where that pays and fits. Else it caches the prompts' KV.
 """
 
 import dataclasses
-import functools
-from typing import Any
 
 import torch
 from torch import nn
 
 from regraft.core import notices, state
-from regraft.engine import models, traits
-from regraft.engine.attention.packed import KeyStore
-from regraft.engine.head.softmax import Request
-from regraft.engine.scoring import joining, scorer
+from regraft.engine.attention.packed import PrefixCache
+from regraft.engine.kernels.logprobs import Request
+from regraft.engine.model import info
+from regraft.engine.model.wrappers import adapter_state, find_language_model, without_ddp
+from regraft.engine.scoring import scorer
 from regraft.engine.scoring.batch import Batch, Scores
-from regraft.engine.scoring.plan import Plan
-from regraft.trainers.kto import SPEC, savings
+from regraft.trainers.kto import SPEC, joining, optimizations
 from regraft.trainers.shared import calls
 from regraft.trainers.shared.assumptions import Assumptions
 from regraft.upstream import losses, releases
@@ -27,47 +25,56 @@ _METRICS = frozenset({"mean_logits", "entropy"})
 
 
 @dataclasses.dataclass
-class _Offer:
+class _FirstPass:
     """The first of two calls. What it leaves is valid for its batch, its model and its adapter."""
 
     rows: Inputs
     weights: tuple[int, str]
-    keys: KeyStore | None = None
+    prefix_cache: PrefixCache | None = None
     ahead: joining.Ahead | None = None
 
 
 @dataclasses.dataclass
 class _Pairing:
-    offer: _Offer | None = None
+    first_pass: _FirstPass | None = None
     kl_is_due: bool = False
 
 
 def policy(
-    trainer: KTOTrainer, model: nn.Module, rows: Inputs, return_outputs: bool, /, *args: Any, **kwargs: Any
-) -> Any:
+    trainer: KTOTrainer,
+    model: nn.Module,
+    rows: Inputs,
+    return_outputs: bool,
+    /,
+    *args: object,
+    **kwargs: object,
+) -> object:
     refusal = "return_outputs asks for the logits themselves" if return_outputs else None
-    call = _call(trainer, model, rows, calls.named(args, kwargs), _METRICS, refusal)
-    return call.logits(_scored(trainer, rows, _name_of(call.inputs["input_ids"], rows)))
+    inputs = calls.named(args, kwargs)
+    scored = _scored(trainer, rows, _name_of(inputs["input_ids"], rows))
+    return _run(trainer, model, rows, inputs, scored, _METRICS, refusal)
 
 
-def plain(trainer: KTOTrainer, model: nn.Module, rows: Inputs, /, *args: Any, **kwargs: Any) -> Any:
+def plain(trainer: KTOTrainer, model: nn.Module, rows: Inputs, /, *args: object, **kwargs: object) -> object:
     """The reference's rows, and anyone's mismatched rows: only log-probs are read."""
-    call = _call(trainer, model, rows, calls.named(args, kwargs))
-    return call.logits(_scored(trainer, rows, _name_of(call.inputs["input_ids"], rows)))
+    inputs = calls.named(args, kwargs)
+    return _run(trainer, model, rows, inputs, _scored(trainer, rows, _name_of(inputs["input_ids"], rows)))
 
 
-def fused_policy(trainer: KTOTrainer, model: nn.Module, rows: Inputs, /, **inputs: Any) -> Any:
-    return _call(trainer, model, rows, inputs, _METRICS).fused()
+def fused_policy(trainer: KTOTrainer, model: nn.Module, rows: Inputs, /, **inputs: object) -> object:
+    return _run(trainer, model, rows, inputs, None, _METRICS)
 
 
-def fused_plain(trainer: KTOTrainer, model: nn.Module, rows: Inputs, /, **inputs: Any) -> Any:
-    return _call(trainer, model, rows, inputs).fused()
+def fused_plain(trainer: KTOTrainer, model: nn.Module, rows: Inputs, /, **inputs: object) -> object:
+    return _run(trainer, model, rows, inputs, None)
 
 
 def kl_goes_last(trainer: KTOTrainer) -> bool:
     """Asked before the policy's pass; `kl_is_due` then gives the same answer, whatever that pass changes."""
     assumptions = Assumptions(SPEC, trainer, trainer.model)
-    goes_last = trainer.calculate_KL and _order_is_free(trainer) and assumptions.hold(savings.LENDING)
+    goes_last = (
+        trainer.calculate_KL and _order_is_free(trainer) and assumptions.hold(optimizations.PREFIX_REUSE)
+    )
     goes_last = not calls.on_any_rank(trainer.model_wrapped, not goes_last)
     _pairing(trainer).kl_is_due = goes_last
     return goes_last
@@ -83,27 +90,40 @@ def _pairing(trainer: KTOTrainer) -> _Pairing:
 
 def _order_is_free(trainer: KTOTrainer) -> bool:
     """Dynamic RoPE remembers the widths that it has seen."""
-    known = traits.of(trainer.model)
-    return known is not None and not known.rope_follows_length and not traits.passing_obstacle(trainer.model)
+    known = info.of(trainer.model)
+    return known is not None and not known.has_dynamic_rope and not info.training_obstacle(trainer.model)
 
 
 def after_policy(model: nn.Module) -> nn.Module:
     """Between a forward pass and its backward pass, DDP must not broadcast buffers."""
-    return models.without_ddp(model)
+    return without_ddp(model)
 
 
-def _call(
+def _run(
     trainer: KTOTrainer,
     model: nn.Module,
     rows: Inputs,
-    inputs: dict[str, Any],
+    inputs: Inputs,
+    scored: torch.Tensor | None,
     extras: frozenset[str] = frozenset(),
     refusal: str | None = None,
-) -> calls.Call:
+) -> object:
     refusal = refusal or losses.unknown(trainer.loss_type, losses.KTO)
-    assumptions = Assumptions(SPEC, trainer, model)
-    score = _sharing_prompts(trainer, assumptions, model, rows)
-    return calls.Call(assumptions, model, inputs, Request(extras=extras), refusal, score)
+    call = calls.Call(
+        Assumptions(SPEC, trainer, model), model, inputs, Request(extras=extras), refusal, scored
+    )
+    first_pass = _pair(trainer, call, rows)  # before it is known whether either call runs stock
+    if (job := call.prepare()) is None:
+        return call.stock()
+    if first_pass is None:
+        scores = scorer.score(*job)
+    else:
+        scores = (
+            _first(trainer, first_pass, job)
+            if first_pass is _pairing(trainer).first_pass
+            else _second(first_pass, job)
+        )
+    return call.answer(job, scores)
 
 
 def _name_of(ids: torch.Tensor, rows: Inputs) -> str:
@@ -127,42 +147,37 @@ def _other_half(trainer: KTOTrainer, rows: Inputs, batch: Batch) -> Batch | None
     return None if ids is None or mask is None else Batch(ids, mask, _scored(trainer, rows, name))
 
 
-def _sharing_prompts(
-    trainer: KTOTrainer, assumptions: Assumptions, model: nn.Module, rows: Inputs
-) -> calls.Score:
-    """Only the first of two passes lends: keys that nobody takes would last through the backward pass.
-
-    Passes are paired here, before it is known whether either runs stock.
-    """
+def _pair(trainer: KTOTrainer, call: calls.Call, rows: Inputs) -> _FirstPass | None:
+    """The record of the last call if this is the second of its pair, or else a new record."""
     pairing = _pairing(trainer)
-    first, pairing.offer = pairing.offer, None
-    if not (trainer.calculate_KL and _order_is_free(trainer) and assumptions.hold(savings.LENDING)):
-        return scorer.score
-    weights = id(models.language_model(model)), models.adapter_state(model)
+    first, pairing.first_pass = pairing.first_pass, None
+    if not (
+        trainer.calculate_KL and _order_is_free(trainer) and call.assumptions.hold(optimizations.PREFIX_REUSE)
+    ):
+        return None
+    weights = id(find_language_model(call.model)), adapter_state(call.model)
     if first and first.rows is rows and first.weights == weights:
-        return functools.partial(_second, first)
-    pairing.offer = _Offer(rows, weights)
-    return functools.partial(_first, trainer, pairing.offer)
+        return first
+    pairing.first_pass = _FirstPass(rows, weights)
+    return pairing.first_pass
 
 
-def _first(
-    trainer: KTOTrainer, offer: _Offer, model: nn.Module, plan: Plan, batch: Batch, request: Request
-) -> Scores:
-    later = _other_half(trainer, offer.rows, batch)
-    if later and (joined := joining.score(model, plan, batch, later, request)):
-        scores, offer.ahead = joined
+def _first(trainer: KTOTrainer, first_pass: _FirstPass, job: calls.Job) -> Scores:
+    """Only the first of two passes caches: what nobody reuses would last through the backward pass."""
+    later = _other_half(trainer, first_pass.rows, job.batch)
+    if later and (joined := joining.score(job, later)):
+        scores, first_pass.ahead = joined
         return scores
-    scores = scorer.score(model, plan, batch, request, lend=True)
-    offer.keys = scores.keys
-    return dataclasses.replace(scores, keys=None)
+    scores = scorer.score(*job, cache_prefixes=True)
+    first_pass.prefix_cache = scores.prefix_cache
+    return dataclasses.replace(scores, prefix_cache=None)
 
 
-def _second(first: _Offer, model: nn.Module, plan: Plan, batch: Batch, request: Request) -> Scores:
-    keys, first.keys = first.keys, None  # lazy logits keep their call, and so the offer, alive
-    if first.ahead and plan.tier == "packed" and first.ahead.answers(batch, request):
+def _second(first: _FirstPass, job: calls.Job) -> Scores:
+    if first.ahead and job.plan.tier == "packed" and first.ahead.answers(job.batch, job.request):
         notices.count("kto", "passes shared with the KL rows")
         return first.ahead.scores
-    if keys is None or torch.is_grad_enabled():
-        return scorer.score(model, plan, batch, request)
+    if first.prefix_cache is None or torch.is_grad_enabled():
+        return scorer.score(*job)
     notices.count("kto", "passes that borrowed their prompts")
-    return scorer.score(model, plan, batch, request, lender=keys)
+    return scorer.score(*job, reuse=first.prefix_cache)

@@ -14,31 +14,33 @@ _SPLIT_OFF = f"{_TRAINER}._compute_ref_log_probs"
 _METRICS = ("entropy", "mean_logits", "aux_loss")
 
 
-def _plain(name: str, target: str, window: str, model: str, rows: str, inputs: str, hits: int = 1) -> Rule:
+def _plain(
+    name: str, target: str, version_range: str, model: str, rows: str, inputs: str, hits: int = 1
+) -> Rule:
     hook = f"kto.plain(self, {model}, {rows}, {inputs})"
-    return model_call(name, target, window, f"{model}({inputs})", hook, hits)
+    return model_call(name, target, version_range, f"{model}({inputs})", hook, hits)
 
 
-def _precompute(name: str, target: str, window: str, hits: int, rows: str = "inputs") -> Rule:
-    return _plain(name, target, window, "$model", rows, "$ids, attention_mask=$mask", hits)
+def _precompute(name: str, target: str, version_range: str, hits: int, rows: str = "inputs") -> Rule:
+    return _plain(name, target, version_range, "$model", rows, "$ids, attention_mask=$mask", hits)
 
 
-def _policy(name: str, target: str, window: str, inputs: str, return_outputs: str) -> Rule:
+def _policy(name: str, target: str, version_range: str, inputs: str, return_outputs: str) -> Rule:
     hook = f"kto.policy(self, model, batch, {return_outputs}, {inputs})"
-    return model_call(name, target, window, f"model({inputs})", hook)
+    return model_call(name, target, version_range, f"model({inputs})", hook)
 
 
 def _fused_plain(name: str, target: str, rows: str, hits: int) -> Rule:
     return fused_call(name, target, "$model", f"kto.fused_plain(self, $model, {rows}, $*inputs)", hits=hits)
 
 
-def _kl_last(era: str, target: str, window: str, variable: str) -> tuple[Rule, Rule]:
-    why = "The pass with gradients must compute the prompts, so the KL rows come after it and borrow them."
+def _kl_last(era: str, target: str, version_range: str, variable: str) -> tuple[Rule, Rule]:
+    why = "The pass with gradients must compute the prompts, so the KL rows come after it and reuse their KV."
     return (
         Rule(
             name=f"kto-kl-in{era}",
             target=target,
-            window=window,
+            version_range=version_range,
             anchor="completion_logps = $_",
             replacement="$MATCH\nif _regraft.kto.kl_is_due(self):\n"
             f"    {variable} = self._compute_kl_logps(_regraft.kto.after_policy(model), batch)",
@@ -47,7 +49,7 @@ def _kl_last(era: str, target: str, window: str, variable: str) -> tuple[Rule, R
         Rule(
             name=f"kto-kl-out{era}",
             target=target,
-            window=window,
+            version_range=version_range,
             anchor=f"{variable} = self._compute_kl_logps(model, batch)",
             replacement="if not _regraft.kto.kl_goes_last(self):\n    $MATCH",
             why=why,

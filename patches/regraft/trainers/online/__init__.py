@@ -1,1 +1,1 @@
-"""What the trainers that sample groups of completions have in common: GRPO and RLOO."""
+"""What the trainers that sample groups of completions have in common."""

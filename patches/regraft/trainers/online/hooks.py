@@ -1,9 +1,7 @@
-"""The model calls of GRPO and RLOO: for the policy, the old policy and the reference."""
+"""The model calls of a trainer that samples: for the policy, the old policy and the reference."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,15 +9,16 @@ from torch import Tensor, nn
 
 from regraft.core import authors, threads
 from regraft.core.changes import overriding
-from regraft.engine import devices, ranks
-from regraft.engine.head.softmax import Request
-from regraft.engine.media import spelling
-from regraft.engine.probe import media as media_probe
+from regraft.engine.device import upload
+from regraft.engine.errors import Unsupported
+from regraft.engine.kernels.logprobs import Request
+from regraft.engine.model.distributed import min_of_ranks
+from regraft.engine.packing.images import MEDIA_INPUTS
+from regraft.engine.probe import images as image_probe
 from regraft.engine.scoring import scorer
-from regraft.engine.scoring.batch import Batch, Scores
+from regraft.engine.scoring.batch import Batch
 from regraft.engine.scoring.plan import Plan
-from regraft.engine.unsupported import Unsupported
-from regraft.trainers.online import images, loss_traits, progress, shared_passes
+from regraft.trainers.online import images, micro_batches, progress, shared_passes
 from regraft.trainers.online.regrouping import before_micro_batch as before_micro_batch
 from regraft.trainers.online.regrouping import regroup as regroup
 from regraft.trainers.online.reward_models import rewards as rewards
@@ -57,17 +56,19 @@ def logits(
     completion_width: int,
     entropy: bool,
     /,
-    **inputs: Any,
-) -> Any:
+    **inputs: Tensor,
+) -> object:
     call, scored = _call(spec, trainer, model, inputs, entropy), inputs["attention_mask"].clone()
     if _padding_may_be_read(spec, trainer, call.assumptions):
         call, scored = dataclasses.replace(call, is_announced=True), torch.ones_like(scored)
     scored[:, :-completion_width] = 0
-    return call.logits(scored)
+    return _run(spec, trainer, dataclasses.replace(call, scored=scored))
 
 
-def fused(spec: OnlineSpec, trainer: OnlineTrainer, model: nn.Module, entropy: bool, /, **inputs: Any) -> Any:
-    return _call(spec, trainer, model, inputs, entropy).fused()
+def fused(
+    spec: OnlineSpec, trainer: OnlineTrainer, model: nn.Module, entropy: bool, /, **inputs: Tensor
+) -> object:
+    return _run(spec, trainer, _call(spec, trainer, model, inputs, entropy))
 
 
 def rows_per_pass(
@@ -78,29 +79,29 @@ def rows_per_pass(
     mask: Tensor,
     completion_width: int,
     rows: int,
-    support: Any,
-    arguments: dict[str, Any],
+    support: Tensor | None,
+    arguments: Inputs,
 ) -> int:
     """Without gradients, score as many micro-batches at once as pack into the tokens of one.
 
     `arguments` are those of TRL's method. Releases differ in which images and token types it takes.
     """
     most = min(len(ids), trainer.num_generations)
-    if torch.is_grad_enabled() or 2 * rows > most or loss_traits.balances_experts(trainer):
+    if torch.is_grad_enabled() or 2 * rows > most or micro_batches.balances_experts(trainer):
         return rows
     call = _call(spec, trainer, model, {"input_ids": ids}, entropy=False)
     try:
-        plan = call.plan(call.trls_head())
+        plan = call.plan(checks_trls_head=True)
     except Unsupported:
         return rows
     scored = mask.clone()
     scored[:, :-completion_width] = 0
-    if plan.mixers:  # they would hold all the joined rows, padded
+    if plan.recurrent_layers:  # they would hold all the joined rows, padded
         return rows
-    media = {name: arguments[name] for name in spelling.NAMES if arguments.get(name) is not None}
+    media = {name: arguments[name] for name in MEDIA_INPUTS if arguments.get(name) is not None}
     batch, best = Batch(ids, mask, scored, media), rows
     if not any(arguments.get(images.RAW) or ()):
-        plan, batch = media_probe.prepared(model, plan, batch)
+        plan, batch = image_probe.prepare(model, plan, batch)
     elif authors.is_users(trainer._get_image_inputs):  # it may count its calls, or draw random numbers
         plan = dataclasses.replace(plan, tier="rows")
     else:
@@ -108,7 +109,7 @@ def rows_per_pass(
     if support is not None:  # TRL spreads it over the whole width of a pass
         most = min(most, max(rows, _SUPPORT_BYTES // (ids.shape[1] * support[0, 0].nbytes)))
     if (
-        not plan.traits.draws_per_pass
+        not plan.info.has_layerdrop
         and not _padding_may_be_read(spec, trainer, call.assumptions)
         and scorer.obstacle(plan, batch) is None
     ):
@@ -116,33 +117,33 @@ def rows_per_pass(
         for size in range(2 * rows, most + 1, rows):
             if all(count(slice(at, at + size)) <= rows * ids.shape[1] for at in range(0, len(ids), size)):
                 best = size
-    return ranks.smallest(best) if plan.sharded else best
+    return min_of_ranks(best) if plan.is_sharded else best
 
 
 def _with_raw_images(
-    trainer: OnlineTrainer, model: nn.Module, plan: Plan, batch: Batch, shown: list[Any]
+    trainer: OnlineTrainer, model: nn.Module, plan: Plan, batch: Batch, shown: list[list | None]
 ) -> tuple[Plan, Batch]:
     """The plan for these images, and a batch to count tokens with, in which rows with other images differ.
 
     The processor is slow, so it sees only one row: that with the most images, and then the most tokens.
     """
-    lengths = batch.on_host[1].sum(1)
+    lengths = batch.host.attended.sum(1)
     row = max(range(len(shown)), key=lambda row: (len(shown[row] or ()), lengths[row]))
     ids, mask, scored = (
         part[row : row + 1] for part in (batch.input_ids, batch.attention_mask, batch.scored)
     )
     media = calls.media(trainer._get_image_inputs([shown[row]], ids))
-    plan, one_row = media_probe.prepared(model, plan, Batch(ids, mask, scored, media))
+    plan, one_row = image_probe.prepare(model, plan, Batch(ids, mask, scored, media))
     if reason := scorer.obstacle(plan, one_row):
         return dataclasses.replace(plan, tier="rows", reason=reason), batch
-    numbers = devices.upload(np.array(images.raw_numbers(shown)), ids.device)
+    numbers = upload(np.array(images.raw_numbers(shown)), ids.device)
     return plan, dataclasses.replace(
         batch, input_ids=batch.input_ids * (len(shown) + 1) + numbers[:, None] + 1
     )
 
 
 def _call(
-    spec: OnlineSpec, trainer: OnlineTrainer, model: nn.Module, inputs: dict[str, Any], entropy: bool
+    spec: OnlineSpec, trainer: OnlineTrainer, model: nn.Module, inputs: Inputs, entropy: bool
 ) -> calls.Call:
     assumptions, loss = Assumptions(spec, trainer, model), spec.loss_of(trainer)
     request = Request(
@@ -152,8 +153,7 @@ def _call(
         and (loss.rewards_entropy or _others_read_entropy(spec, trainer, assumptions)),
         float32=loss.float32_head,
     )
-    score = functools.partial(_score, spec, trainer, assumptions)
-    return calls.Call(assumptions, model, inputs, request, loss.refusal, score)
+    return calls.Call(assumptions, model, inputs, request, loss.refusal)
 
 
 def _micro_batch(trainer: OnlineTrainer) -> Inputs | None:
@@ -165,7 +165,7 @@ def _others_read_entropy(spec: OnlineSpec, trainer: OnlineTrainer, assumptions: 
     """With TRL's own head entropy always has a gradient, which any code but TRL's loss could use."""
     if not assumptions.hold(spec.online.entropy):
         return True
-    return releases.has(spec.online.entropy.window) and _micro_batch(trainer) is None
+    return releases.has(spec.online.entropy.version_range) and _micro_batch(trainer) is None
 
 
 def _padding_may_be_read(spec: OnlineSpec, trainer: OnlineTrainer, assumptions: Assumptions) -> bool:
@@ -173,29 +173,24 @@ def _padding_may_be_read(spec: OnlineSpec, trainer: OnlineTrainer, assumptions: 
         return not assumptions.hold(spec.online.padding_in_loss)
     if not assumptions.hold(spec.online.padding):
         return True
-    if releases.has(spec.online.padding.window) and (caller := authors.caller(_TRLS_CALLERS)):
+    if releases.has(spec.online.padding.version_range) and (caller := authors.caller(_TRLS_CALLERS)):
         assumptions.announce(f"{caller}, which asks for log-probs itself", [spec.online.padding])
         return True
     return False
 
 
-def _score(
-    spec: OnlineSpec,
-    trainer: OnlineTrainer,
-    assumptions: Assumptions,
-    model: nn.Module,
-    plan: Plan,
-    batch: Batch,
-    request: Request,
-) -> Scores:
-    inputs = _micro_batch(trainer)
+def _run(spec: OnlineSpec, trainer: OnlineTrainer, call: calls.Call) -> object:
+    if (job := call.prepare()) is None:
+        return call.stock()
+    (model, plan, batch, request), inputs = job, _micro_batch(trainer)
     if inputs is None:  # `rows_per_pass` may have joined several of stock's passes
-        rows, width = batch.input_ids.shape
-        stock_tokens = min(rows, trainer.args.per_device_train_batch_size) * width
-        return scorer.score(model, plan, dataclasses.replace(batch, stock_tokens=stock_tokens), request)
-    if not torch.is_grad_enabled():
-        return scorer.score(model, plan, batch, request)
-    if (idle := loss_traits.idle_rows(spec, trainer, inputs)) is not None:
-        is_void = not assumptions.hold(spec.online.idle_rows)
-        batch = dataclasses.replace(batch, idle=torch.zeros_like(idle) if is_void else idle)
-    return shared_passes.score(spec, trainer, assumptions, inputs, model, plan, batch, request)
+        stock_tokens = min(len(batch.input_ids), trainer.args.per_device_train_batch_size) * batch.width
+        batch = dataclasses.replace(batch, stock_tokens=stock_tokens)
+    if inputs is None or not torch.is_grad_enabled():
+        return call.answer(job, scorer.score(model, plan, batch, request))
+    if (rows := micro_batches.zero_advantage_rows(spec, trainer, inputs)) is not None:
+        is_void = not call.assumptions.hold(spec.online.zero_advantage_rows)
+        batch = dataclasses.replace(batch, no_grad_rows=torch.zeros_like(rows) if is_void else rows)
+    return call.answer(
+        job, shared_passes.score(spec, trainer, call.assumptions, inputs, job._replace(batch=batch))
+    )

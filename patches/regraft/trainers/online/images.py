@@ -12,10 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regraft.engine.media import pictures
-from regraft.engine.media.spelling import FIRST_LETTER
+from regraft.engine.errors import Unsupported
+from regraft.engine.packing.images import FIRST_IMAGE_KEY, IMAGE_INPUTS, PIXELS, Image, first_equals
 from regraft.engine.scoring.batch import Batch
-from regraft.engine.unsupported import Unsupported
 from regraft.upstream.trainers import Inputs
 
 RAW = "images"  # the batch's entry, with a list for each row
@@ -37,21 +36,21 @@ def numbers(batch: Inputs) -> list[int]:
     if batch.get(RAW) is not None:
         return raw_numbers(batch[RAW])
     found = [0] * len(batch["prompt_ids"])
-    if (pixels := batch.get(pictures.PIXELS)) is None:
+    if (pixels := batch.get(PIXELS)) is None:
         return found
     rows = [row for row, own in enumerate(pixels) if own.numel()]
-    firsts = pictures.first_equals([pictures.Picture({pictures.PIXELS: pixels[row]}) for row in rows])
+    firsts = first_equals([Image({PIXELS: pixels[row]}) for row in rows])
     by_row = dict(zip(rows, firsts, strict=True))
     return [by_row.get(row, -1) for row in range(len(found))]
 
 
-def raw_numbers(rows: Sequence[Any]) -> list[int]:
+def raw_numbers(rows: Sequence[list | None]) -> list[int]:
     """As `numbers`, for each row's raw images."""
     firsts: dict[Hashable, int] = {(): -1}
     return [firsts.setdefault(key, row) for row, key in enumerate(raw_keys(rows))]
 
 
-def raw_keys(rows: Sequence[Any]) -> list[Hashable]:
+def raw_keys(rows: Sequence[list | None]) -> list[Hashable]:
     """Equal for rows with equal raw images. They only guide the grouping: packing compares the pixels."""
     return [tuple(map(_key, row or ())) for row in rows]
 
@@ -70,31 +69,35 @@ def with_known_images(parts: list[Inputs]) -> list[Inputs]:
     return [*parts[:1], *itertools.takewhile(is_known, parts[1:])]
 
 
-def spelt_like(first: Batch, joined: Batch, parts: list[Inputs]) -> Batch:
+def keyed_like(first: Batch, joined: Batch, parts: list[Inputs]) -> Batch:
     """The joined micro-batches, each row with the images of the row in `first` that has its raw images."""
-    if first.spelling is None:
+    if first.prefix_keys is None:
         return joined
-    keys = [key for part in parts for key in raw_keys(part[RAW])]
-    letters = joined.on_host[0].copy()
-    for row, key in zip(letters, keys, strict=True):
-        source, wanted = first.letters[keys.index(key)], row == first.spelling.image_token
-        if wanted.sum() != len(shown := source[source >= FIRST_LETTER]):
+    raw = [key for part in parts for key in raw_keys(part[RAW])]
+    keys = joined.host.input_ids.copy()
+    for row, key in zip(keys, raw, strict=True):
+        source, wanted = first.keys[raw.index(key)], row == first.prefix_keys.image_token
+        if wanted.sum() != len(shown := source[source >= FIRST_IMAGE_KEY]):
             raise Unsupported("equal images differ in their number of tokens")
         row[wanted] = shown
-    return replace(joined, spelling=replace(first.spelling, letters=letters))
+    return replace(joined, prefix_keys=replace(first.prefix_keys, table=keys))
 
 
 def are_shown(joined: Batch, rows: slice, batch: Batch) -> bool:
     """Whether these rows were scored with the pixels that the processor has since made for `batch`."""
-    used, given = joined.spelling, batch.spelling
+    used, given = joined.prefix_keys, batch.prefix_keys
     if used is None or given is None:
         return used is None and not batch.media
-    if used.source is given.source:
+    if used.pixels is given.pixels:
         return True
-    ours, theirs = used.shown(used.letters[rows]), given.shown(given.letters)
-    if len(ours) != len(theirs) or used.marks != given.marks or given.touching > used.touching:
+    ours, theirs = used.images_in(used.table[rows]), given.images_in(given.table)
+    if (
+        len(ours) != len(theirs)
+        or used.marks_images != given.marks_images
+        or given.has_adjacent > used.has_adjacent
+    ):
         return False
-    firsts = pictures.first_equals([*ours, *theirs])
+    firsts = first_equals([*ours, *theirs])
     return firsts[: len(ours)] == firsts[len(ours) :]
 
 
@@ -130,5 +133,5 @@ def fetched(part: Inputs, regrouped: list[Inputs]) -> Inputs:
     return {name: whole(name, value) if isinstance(value, _Moved) else value for name, value in part.items()}
 
 
-def _tensors(batch: Inputs) -> dict[str, Any]:
-    return {name: batch[name] for name in sorted(pictures.NAMES) if batch.get(name) is not None}
+def _tensors(batch: Inputs) -> Inputs:
+    return {name: batch[name] for name in sorted(IMAGE_INPUTS) if batch.get(name) is not None}

@@ -18,7 +18,7 @@ class SharedPass:
     batch: Batch
     scores: Scores
     collector: Tensor
-    trainer_state: Any
+    trainer_state: object
     step: int
     served: int = 0  # rows
 
@@ -37,7 +37,7 @@ class Progress:
     shared_pass: SharedPass | None = None  # while some of its micro-batches are still to come
     regrouped: Regrouped | None = None  # on all ranks or on none, since TRL gathers its metrics
     stock_parts: list[Inputs] | None = None  # TRL's own micro-batches, while the trainer holds ours
-    run: Any = None  # the trainer's state, which each call of `train` makes anew
+    run: object = None  # the trainer's state, which each call of `train` makes anew
     first_step: int = 0  # TRL's count of micro-batches when that call began
 
 

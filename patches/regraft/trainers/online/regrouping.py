@@ -1,16 +1,15 @@
 """Put a group's rows back together after TRL's shuffle, so that they can share their prompt."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from regraft.core import notices
-from regraft.engine import devices, traits
+from regraft.engine.device import upload
+from regraft.engine.model import info
 from regraft.engine.probe import planner
 from regraft.engine.scoring.batch import equal_rows
-from regraft.trainers.online import images, loss_traits, progress
+from regraft.trainers.online import images, micro_batches, progress
 from regraft.trainers.online.spec import OnlineSpec
 from regraft.trainers.shared.assumptions import Assumptions
 from regraft.upstream.trainers import Inputs, OnlineTrainer
@@ -20,14 +19,14 @@ def regroup(spec: OnlineSpec, trainer: OnlineTrainer, batch: Inputs) -> Inputs:
     """Rows move only between micro-batches that always share an optimizer step."""
     now, patch = progress.of(trainer), spec.online.regrouping.patch
     now.regrouped = now.stock_parts = None
-    together = loss_traits.micro_batches_in_step(trainer)
+    together = micro_batches.in_one_step(trainer)
     if together == 1:
         return batch
     count = len(batch["prompt_ids"])
     rows = count // trainer.args.steps_per_generation
-    on_all_ranks = loss_traits.why_split_matters(spec, trainer)
+    on_all_ranks = micro_batches.why_split_matters(spec, trainer)
     is_trls_loss = not Assumptions(spec, trainer, trainer.model).overrides(spec.online.regrouping)
-    if not on_all_ranks and is_trls_loss and loss_traits.trains_off_policy(trainer):
+    if not on_all_ranks and is_trls_loss and micro_batches.trains_off_policy(trainer):
         now.regrouped = progress.Regrouped()
     if reason := on_all_ranks or _why_batch_stays(trainer, batch):
         notices.note(patch, f"rows stay where TRL put them, because {reason}")
@@ -53,11 +52,11 @@ def before_micro_batch(spec: OnlineSpec, trainer: OnlineTrainer) -> None:
     if now.run is not trainer.state:
         now.run, now.first_step, now.shared_pass, now.regrouped = trainer.state, trainer._step, None, None
         _ungroup(trainer)
-    starts_step = trainer._step % loss_traits.micro_batches_in_step(trainer) == 0
+    starts_step = trainer._step % micro_batches.in_one_step(trainer) == 0
     if (
         now.stock_parts
         and starts_step
-        and (loss_traits.why_split_matters(spec, trainer) or not _is_unseen(spec, trainer))
+        and (micro_batches.why_split_matters(spec, trainer) or not _is_unseen(spec, trainer))
     ):
         _ungroup(trainer)
 
@@ -78,12 +77,12 @@ def _is_unseen(spec: OnlineSpec, trainer: OnlineTrainer) -> bool:
 def _why_batch_stays(trainer: OnlineTrainer, batch: Inputs) -> str | None:
     if not images.are_by_row(batch):
         return "this release of TRL does not keep the batch's images with their rows"
-    known = traits.of(trainer.model)
+    known = info.of(trainer.model)
     if known is None or known.width_matters(batch["prompt_ids"].shape[1] + batch["completion_ids"].shape[1]):
         return "the model's result may depend on the width of each micro-batch"
     if planner.never_packs(trainer.model):
         return "this model's rows are not packed"
-    return traits.passing_obstacle(trainer.model)
+    return info.training_obstacle(trainer.model)
 
 
 def _order(batch: Inputs, rows_in_step: int) -> list[int]:
@@ -91,7 +90,7 @@ def _order(batch: Inputs, rows_in_step: int) -> list[int]:
     table = torch.cat([prompts, has_tokens[:, None].to(prompts)], dim=1).cpu().numpy()  # one transfer
     groups = list(zip(shown, equal_rows(table[:, :-1]), strict=True))
     # A fully masked row stays, or a micro-batch could end up with no token to take means over.
-    # So does a row without a picture, or one could end up with nothing for the tower.
+    # So does a row without an image, or one could end up with nothing for the vision encoder.
     movable = (table[:, -1] != 0) & (np.array(shown) >= 0)
     order = list(range(len(groups)))
     for start in range(0, len(order), rows_in_step):
@@ -103,11 +102,11 @@ def _order(batch: Inputs, rows_in_step: int) -> list[int]:
 
 def _rows(batch: Inputs, chosen: list[int] | slice) -> Inputs:
     count, device = len(batch["prompt_ids"]), batch["prompt_ids"].device
-    # Indexing by a list would upload it, and wait, once for each tensor.
-    index = chosen if isinstance(chosen, slice) else devices.upload(np.array(chosen), device)
+    # Indexing by a list would upload it, with a host sync, once for each tensor.
+    index = chosen if isinstance(chosen, slice) else upload(np.array(chosen), device)
     rows = range(count)[chosen] if isinstance(chosen, slice) else chosen
 
-    def pick(value: Any) -> Any:
+    def pick(value: object) -> object:
         if isinstance(value, Tensor) and value.ndim and len(value) == count:
             return value[index if value.device == device else chosen]
         return [value[row] for row in rows] if isinstance(value, list) and len(value) == count else value

@@ -3,20 +3,24 @@
 from typing import Any
 
 import torch
+from torch import nn
 
 from regraft.core import notices, threads
-from regraft.engine import devices, models
-from regraft.engine.generation import decoding, eligibility, generating, replaying
+from regraft.engine.device import autocasts, kernels_of, uses_tf32
+from regraft.engine.errors import Unsupported
+from regraft.engine.generation import decode, eligibility
+from regraft.engine.generation import generate as generation
+from regraft.engine.graphs import replay
+from regraft.engine.model.wrappers import unwrap
 from regraft.engine.scoring.plan import Plan
-from regraft.engine.unsupported import Unsupported
 from regraft.trainers.online.spec import OnlineSpec
 from regraft.trainers.shared import calls
 from regraft.trainers.shared.assumptions import Assumptions
 from regraft.upstream.trainers import OnlineTrainer
 
-_NOT_REPLAYED = "decoding is not replayed, so each token is started from Python, because {}"
+_NO_GRAPHS = "decoding runs without CUDA graphs, so each token's kernels are launched from Python, because {}"
 _NO_MEMORY = (
-    "a recording ran out of memory. Generate fewer rows at once: lower generation_batch_size or "
+    "capturing a CUDA graph ran out of memory. Generate fewer rows at once: lower generation_batch_size or "
     "steps_per_generation, which is gradient_accumulation_steps unless you set it"
 )
 _NO_CONTEXT = (
@@ -26,14 +30,16 @@ _NO_CONTEXT = (
 )
 
 
-def generate(spec: OnlineSpec, trainer: OnlineTrainer, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+def generate(
+    spec: OnlineSpec, trainer: OnlineTrainer, model: Any, /, *args: object, **kwargs: object
+) -> object:
     patch = spec.online.rollouts.patch
     if calls.on_any_rank(model, not Assumptions(spec, trainer, model).hold(spec.online.rollouts)):
         notices.count(patch, "stock")
         return model.generate(*args, **kwargs)
     inputs = calls.named(args, kwargs)
     device = inputs["input_ids"].device
-    rounds = torch.is_autocast_enabled(device.type) or devices.rounds_float32(device)
+    rounds = autocasts(device) or uses_tf32(device)
     in_float32 = trainer.accelerator.mixed_precision == "no" and not rounds
     try:
         plan = eligibility.plan_for(model, inputs, in_float32)
@@ -44,26 +50,26 @@ def generate(spec: OnlineSpec, trainer: OnlineTrainer, model: Any, /, *args: Any
     except Unsupported as reason:
         calls.stock(patch, str(reason))
         return model.generate(*args, **kwargs)
-    if devices.acts_as_gpu(device):
-        plan = _with_replay(patch, model, plan, inputs)
-    result, counts = generating.generate(model, plan, inputs)
+    if kernels_of(device).capture:
+        plan = _with_graphs(patch, model, plan, device)
+    result, counts = generation.generate(model, plan, inputs)
     for event, times in {"packed": 1, **counts}.items():
         notices.count(patch, event, times)
-    history = decoding.history_of(models.language_model(model))
-    if counts[replaying.OUT_OF_MEMORY]:
-        notices.warn(patch, _NOT_REPLAYED.format(_NO_MEMORY))
+    history = decode.history_of(unwrap(model))
+    if counts[replay.OUT_OF_MEMORY]:
+        notices.warn(patch, _NO_GRAPHS.format(_NO_MEMORY))
     if history.refusal:
-        notices.warn(patch, _NOT_REPLAYED.format(history.refusal))
+        notices.warn(patch, _NO_GRAPHS.format(history.refusal))
     if history.failure:
-        notices.fallback(patch, _NOT_REPLAYED.format(history.failure))
+        notices.fallback(patch, _NO_GRAPHS.format(history.failure))
     return result
 
 
-def _with_replay(patch: str, model: Any, plan: Plan, inputs: dict[str, Any]) -> Plan:
+def _with_graphs(patch: str, model: nn.Module, plan: Plan, device: torch.device) -> Plan:
     try:
         if threads.thread.is_background:  # a capture would take over the generator that training draws from
             raise Unsupported("it runs beside training")
-        return eligibility.with_replay(model, plan, inputs)
+        return eligibility.with_graphs(model, plan, device)
     except Unsupported as reason:
-        notices.warn(patch, _NOT_REPLAYED.format(reason))
+        notices.warn(patch, _NO_GRAPHS.format(reason))
         return plan

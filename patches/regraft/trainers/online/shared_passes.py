@@ -16,29 +16,24 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from regraft.core import notices
 from regraft.core.changes import overriding
-from regraft.engine import models, ranks
-from regraft.engine.head.softmax import Request
-from regraft.engine.media import spelling
+from regraft.engine.errors import Unsupported
+from regraft.engine.model.distributed import any_rank, min_of_ranks
+from regraft.engine.model.wrappers import unwrap, wrapper_names
+from regraft.engine.packing.images import MEDIA_INPUTS, TOKEN_TYPES, prefix_keys
 from regraft.engine.scoring import scorer
 from regraft.engine.scoring.batch import Batch, Scores
-from regraft.engine.scoring.plan import Plan
-from regraft.engine.unsupported import Unsupported
-from regraft.trainers.online import images, loss_traits, progress
+from regraft.trainers.online import images, micro_batches, progress
 from regraft.trainers.online.spec import OnlineSpec
 from regraft.trainers.shared.assumptions import Assumptions
+from regraft.trainers.shared.calls import Job
 from regraft.upstream.trainers import Inputs, OnlineTrainer
 
 
 def score(
-    spec: OnlineSpec,
-    trainer: OnlineTrainer,
-    assumptions: Assumptions,
-    inputs: Inputs,
-    model: nn.Module,
-    plan: Plan,
-    batch: Batch,
-    request: Request,
+    spec: OnlineSpec, trainer: OnlineTrainer, assumptions: Assumptions, inputs: Inputs, job: Job
 ) -> Scores:
+    """The scores of the micro-batch `inputs`, from a new pass or from one that holds it already."""
+    model, plan, batch, request = job
     now = progress.of(trainer)
     shared, now.shared_pass = now.shared_pass, None
     step = trainer.state.global_step
@@ -49,7 +44,7 @@ def score(
             shared.scores.values["log_probs"].backward(shared.collector.grad)
         shared = None
     if shared is None:
-        parts, joined = _joined(spec, trainer, assumptions, inputs, model, plan, batch, request)
+        parts, joined = _joined(spec, trainer, assumptions, inputs, job)
         scores = scorer.score(model, plan, joined, request)
         if joined is batch:
             return scores
@@ -60,7 +55,7 @@ def score(
     rows, width = batch.input_ids.shape
     slots = shared.scores.slots[shared.served : shared.served + rows, :width]
     scores = (
-        shared.scores if shared.served == 0 else dataclasses.replace(shared.scores, tokens=0, idle_rows=0)
+        shared.scores if shared.served == 0 else dataclasses.replace(shared.scores, tokens=0, no_grad_rows=0)
     )
     shared.served += rows
     if shared.served < len(shared.batch.input_ids) and not trainer.accelerator.sync_gradients:
@@ -76,9 +71,9 @@ def _holds(parts: list[Inputs], joined: Batch, first_row: int, inputs: Inputs, b
     place = slice(first_row, first_row + rows), slice(width)
     part = parts[first_row // len(parts[0]["prompt_ids"])]
     return (
-        all(part.get(name) is inputs.get(name) for name in ("sampling_mask", *spelling.NAMES))
-        and (joined.support is None) == (batch.support is None)
-        and all(np.array_equal(joined.on_host[table][place], batch.on_host[table]) for table in (0, 1))
+        all(part.get(name) is inputs.get(name) for name in ("sampling_mask", *MEDIA_INPUTS))
+        and (joined.support_ids is None) == (batch.support_ids is None)
+        and all(np.array_equal(joined.host[table][place], batch.host[table]) for table in (0, 1))
         and (images.RAW not in inputs or images.are_shown(joined, place[0], batch))
     )
 
@@ -88,7 +83,7 @@ def _closing(model: nn.Module, shared: progress.SharedPass) -> Tensor:
     if isinstance(model, DistributedDataParallel) and model.require_backward_grad_sync:
         # DDP reduces gradients only after a forward call of its own, so make one that computes nothing.
         output = CausalLMOutputWithPast(logits=log_probs)
-        with overriding(models.language_model(model), "forward", lambda *_, **__: output):
+        with overriding(unwrap(model), "forward", lambda *_, **__: output):
             log_probs = model(input_ids=shared.batch.input_ids).logits
     if earlier is not None:
         log_probs.register_hook(lambda gradient: gradient + earlier)
@@ -96,28 +91,22 @@ def _closing(model: nn.Module, shared: progress.SharedPass) -> Tensor:
 
 
 def _joined(
-    spec: OnlineSpec,
-    trainer: OnlineTrainer,
-    assumptions: Assumptions,
-    inputs: Inputs,
-    model: nn.Module,
-    plan: Plan,
-    batch: Batch,
-    request: Request,
+    spec: OnlineSpec, trainer: OnlineTrainer, assumptions: Assumptions, inputs: Inputs, job: Job
 ) -> tuple[list[Inputs], Batch]:
     """This micro-batch with those that follow it, or itself alone."""
+    model, plan, batch, request = job
     if (
         trainer.accelerator.sync_gradients
         or not _can_defer(model)
         or batch.aux_loss
-        or plan.mixers  # they would hold all the joined rows, padded
-        or plan.traits.draws_per_pass
+        or plan.recurrent_layers  # they would hold all the joined rows, padded
+        or plan.info.has_layerdrop
         or request.entropy_gradient
     ):
         return [inputs], batch
     parts = _rest_of_step(trainer, inputs)
     if images.RAW in inputs:  # the pixels may yet turn out to differ, and sharded ranks could not part then
-        parts = parts[:1] if plan.sharded else images.with_known_images(parts)
+        parts = parts[:1] if plan.is_sharded else images.with_known_images(parts)
     count = 1
     if (
         len(parts) > 1
@@ -127,21 +116,21 @@ def _joined(
         with contextlib.suppress(Unsupported):  # a later micro-batch will say why it is not packed
             everything = _concatenated(spec, trainer, parts)
             if images.RAW in inputs:
-                everything = images.spelt_like(batch, everything, parts)
+                everything = images.keyed_like(batch, everything, parts)
             else:
-                everything = _spelt(model, everything, parts, list(batch.media))
+                everything = _keyed(model, everything, parts, list(batch.media))
             count = _fitting(everything, inputs["prompt_ids"].shape[1], len(batch.input_ids))
-    if plan.sharded:
-        count = ranks.smallest(count)
+    if plan.is_sharded:
+        count = min_of_ranks(count)
     if count == 1:
         return [inputs], batch
     parts, rows = parts[:count], len(batch.input_ids)
     widest = inputs["prompt_ids"].shape[1] + max(part["completion_ids"].shape[1] for part in parts)
-    joined = everything.corner(count * rows, widest, stock_tokens=rows * widest, support=_supports(parts))
+    joined = everything.corner(count * rows, widest, _supports(parts), stock_tokens=rows * widest)
     fits = _holds(parts, joined, 0, inputs, batch) and scorer.obstacle(plan, joined) is None
-    fits = fits and not plan.traits.width_matters(joined.input_ids.shape[1])
-    if plan.sharded:
-        fits = not ranks.anyone(not fits)
+    fits = fits and not plan.info.width_matters(joined.input_ids.shape[1])
+    if plan.is_sharded:
+        fits = not any_rank(not fits)
     return (parts, joined) if fits else ([inputs], batch)
 
 
@@ -149,11 +138,11 @@ def _can_defer(model: nn.Module) -> bool:
     """Whether the wrapper allows micro-steps whose backward pass reaches no weight."""
     if isinstance(model, DistributedDataParallel):
         return not model.require_backward_grad_sync and not model.static_graph
-    return not models.wrappers(model) & {"DeepSpeedEngine", "FullyShardedDataParallel"}
+    return not wrapper_names(model) & {"DeepSpeedEngine", "FullyShardedDataParallel"}
 
 
 def _rest_of_step(trainer: OnlineTrainer, inputs: Inputs) -> list[Inputs]:
-    index, together = loss_traits.place_in_buffer(trainer, inputs), loss_traits.micro_batches_in_step(trainer)
+    index, together = micro_batches.place_in_buffer(trainer, inputs), micro_batches.in_one_step(trainer)
     if index is None:
         return []
     return trainer._buffered_inputs[index : index - index % together + together][: trainer.num_generations]
@@ -170,22 +159,22 @@ def _concatenated(spec: OnlineSpec, trainer: OnlineTrainer, parts: list[Inputs])
     mask = column("mask")
     scored = mask.clone()
     scored[:, :-width] = 0
-    idle = [rows for part in parts if (rows := loss_traits.idle_rows(spec, trainer, part)) is not None]
-    return Batch(column("ids"), mask, scored, idle=torch.cat(idle) if idle else None)
+    idle = [
+        rows for part in parts if (rows := micro_batches.zero_advantage_rows(spec, trainer, part)) is not None
+    ]
+    return Batch(column("ids"), mask, scored, no_grad_rows=torch.cat(idle) if idle else None)
 
 
-def _spelt(model: nn.Module, joined: Batch, parts: list[Inputs], names: list[str]) -> Batch:
+def _keyed(model: nn.Module, joined: Batch, parts: list[Inputs], names: list[str]) -> Batch:
     """With those of the parts' inputs that TRL hands to the model beside the tokens."""
     if not names:
         return joined
-    first, *later = ({name: part.get(name) for name in names} for part in parts)
-    for name in spelling.TOKEN_TYPES.intersection(names):
+    first, *later = ({name: part[name] for name in names if name in part} for part in parts)
+    for name in TOKEN_TYPES.intersection(names):
         width = joined.input_ids.shape[1]
         first[name] = torch.cat([nn.functional.pad(p[name], (0, width - p[name].shape[1])) for p in parts])
-    found = spelling.read(
-        models.language_model(model), joined.input_ids, joined.attention_mask, first, *later
-    )
-    return dataclasses.replace(joined, spelling=found)
+    found = prefix_keys(unwrap(model), joined.input_ids, joined.attention_mask, first, *later)
+    return dataclasses.replace(joined, prefix_keys=found)
 
 
 def _supports(parts: list[Inputs]) -> Tensor | None:

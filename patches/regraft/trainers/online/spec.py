@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from regraft.trainers.online.savings import Savings
-from regraft.trainers.spec import Saving, TrainerSpec
+from regraft.trainers.online.optimizations import OnlineOptimizations
+from regraft.trainers.spec import Optimization, TrainerSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,10 +21,11 @@ class Loss:
 
 @dataclass(frozen=True, kw_only=True)
 class OnlineSpec(TrainerSpec):
-    online: Savings
+    online: OnlineOptimizations
     loss_of: Callable[[Any], Loss] = field(repr=False)  # takes the trainer
+    after_sampling: str  # an anchor: the first statement at which the padded completions and images exist
     samples: bool = True
 
     @property
-    def savings(self) -> tuple[Saving, ...]:
-        return *super().savings, *self.online
+    def optimizations(self) -> tuple[Optimization, ...]:
+        return *super().optimizations, *self.online

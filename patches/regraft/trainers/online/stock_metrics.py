@@ -6,29 +6,28 @@ So the regrouped calls log nothing, and TRL's loss then sees its own micro-batch
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from regraft.core.changes import overriding
-from regraft.engine import devices
-from regraft.trainers.online import loss_traits, progress
+from regraft.engine.device import upload
+from regraft.trainers.online import micro_batches, progress
 from regraft.trainers.online.progress import Regrouped, Values
 from regraft.upstream.trainers import Inputs, OnlineTrainer
 
 
 def logged_as_stock(trainer: OnlineTrainer, inputs: Inputs, compute: Callable[[Inputs], Tensor]) -> Tensor:
     now = progress.of(trainer)
-    if not now.regrouped or (index := loss_traits.place_in_buffer(trainer, inputs)) is None:
+    if not now.regrouped or (index := micro_batches.place_in_buffer(trainer, inputs)) is None:
         return compute(inputs)
     seen: list[Values] = []
-    unlogged: Any = defaultdict(lambda: defaultdict(list))
+    unlogged: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with overriding(trainer, "_metrics", unlogged), overriding(now, "values", seen):
         result = compute(inputs)
     now.regrouped.served[index] = inputs, _each(seen, lambda parts: parts[0].detach()) if seen else None
-    together = loss_traits.micro_batches_in_step(trainer)
+    together = micro_batches.in_one_step(trainer)
     if (index + 1) % together == 0:
         for part, values in _as_stock_had_them(now.regrouped, range(index + 1 - together, index + 1)):
             with torch.no_grad(), overriding(now, "values", [] if values is None else [values]):
@@ -43,7 +42,7 @@ def _as_stock_had_them(regrouped: Regrouped, block: range) -> list[tuple[Inputs,
         return served
     rows, width = regrouped.stock[0]["completion_ids"].shape
     order = regrouped.order[block.start * rows : block.stop * rows]
-    back = devices.upload(np.argsort(order), regrouped.stock[0]["completion_ids"].device)
+    back = upload(np.argsort(order), regrouped.stock[0]["completion_ids"].device)
 
     def in_stock_order(parts: list[Tensor]) -> Tensor:
         return torch.cat([torch.nn.functional.pad(part, (0, width - part.shape[1])) for part in parts])[back]

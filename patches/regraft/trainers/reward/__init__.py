@@ -1,11 +1,12 @@
-from regraft.trainers.reward import rules, savings
+from regraft.trainers.reward import optimizations, rules
 from regraft.trainers.spec import TrainerSpec
 
 SPEC = TrainerSpec(
     title="Reward",
     patches=rules.PATCHES,
-    head=savings.PACKING,
-    packing=savings.PACKING,
+    version_range=">=1.0.0",
+    head=optimizations.PACKING,
+    packing=optimizations.PACKING,
     columns=("chosen", "rejected"),
     classifies=True,
     has_reference=False,

@@ -1,17 +1,15 @@
 """The reward trainer's model call."""
 
-from typing import Any
+from torch import Tensor, nn
 
-from torch import nn
-
-from regraft.engine.unsupported import Unsupported
+from regraft.engine.errors import Unsupported
 from regraft.trainers.reward import SPEC
 from regraft.trainers.shared import calls, classifiers
 from regraft.trainers.shared.assumptions import Assumptions
 from regraft.upstream.trainers import Trainer
 
 
-def rewards(trainer: Trainer, model: nn.Module, /, **inputs: Any) -> Any:
+def rewards(trainer: Trainer, model: nn.Module, /, **inputs: Tensor) -> object:
     texts = {name: value for name, value in inputs.items() if name != "margin"}  # which only the loss reads
     try:
         return classifiers.packed(Assumptions(SPEC, trainer, model), SPEC.packing, model, texts)

@@ -10,7 +10,7 @@ SCORING = Patch(
         Rule(
             name="reward-model",
             target="trl.trainer.reward_trainer.RewardTrainer.compute_loss",
-            window=">=1.0.0",
+            version_range=">=1.0.0",
             anchor="model(**inputs)",
             replacement="_regraft.reward.rewards(self, model, **inputs)",
             why="Score packed rows with the model's own head.",

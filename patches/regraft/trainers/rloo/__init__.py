@@ -1,13 +1,16 @@
 from regraft.trainers.online.spec import Loss, OnlineSpec
-from regraft.trainers.rloo import rules, savings
+from regraft.trainers.rloo import optimizations, rules
 
 SPEC = OnlineSpec(
     title="RLOO",
     patches=rules.PATCHES,
-    head=savings.HEAD,
-    packing=savings.PACKING,
-    online=savings.ONLINE,
-    other_savings=(savings.EXACT_RATIO,),
+    version_range=">=1.0.0",
+    head=optimizations.HEAD,
+    packing=optimizations.PACKING,
+    online=optimizations.ONLINE,
+    other_optimizations=(optimizations.EXACT_RATIO,),
     loss_of=lambda _: Loss(),  # a mean over rows, with the KL term inside the advantage
+    after_sampling="old_logps = $_",
+    always_rescores=True,
     columns=(),
 )

@@ -1,22 +1,22 @@
 """RLOO's own hooks. The rest are those in `online`, to which its rules hand this spec."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from regraft.core import notices, state
-from regraft.engine import models, traits
+from regraft.engine.model import info
+from regraft.engine.model.wrappers import find_language_model
 from regraft.trainers.rloo import SPEC as SPEC
-from regraft.trainers.rloo import savings
+from regraft.trainers.rloo import optimizations
 from regraft.trainers.shared.assumptions import Assumptions
 from regraft.upstream.trainers import OnlineTrainer
 
 
 @dataclass
 class _Sampled:
-    run: Any = None  # the trainer's state, which each call of `train` makes anew
+    run: object = None  # the trainer's state, which each call of `train` makes anew
     step: int = 0
 
 
@@ -34,25 +34,25 @@ def old_log_probs(trainer: OnlineTrainer, stored: Tensor, current: Tensor) -> Te
     """
     if not _rounds(trainer) or not _is_on_policy(trainer):
         return stored
-    if not Assumptions(SPEC, trainer, trainer.model).hold(savings.EXACT_RATIO):
+    if not Assumptions(SPEC, trainer, trainer.model).hold(optimizations.EXACT_RATIO):
         return stored
     notices.count(SPEC.name, "exact ratios")
     return current.detach()
 
 
 def _rounds(trainer: OnlineTrainer) -> bool:
-    language_model = models.language_model(trainer.model)
+    language_model = find_language_model(trainer.model)
     in_half = language_model is not None and language_model.dtype != torch.float32
     return in_half or trainer.accelerator.mixed_precision != "no"
 
 
 def _is_on_policy(trainer: OnlineTrainer) -> bool:
-    known = traits.of(trainer.model)
-    if known is None or known.rope_follows_length:
+    known = info.of(trainer.model)
+    if known is None or known.has_dynamic_rope:
         return False
     if not trainer.model.training:
         return True
-    if known.has_dropout or traits.passing_obstacle(trainer.model):
+    if known.has_dropout or info.training_obstacle(trainer.model):
         return False
     sampled = state.part(trainer.accelerator, _Sampled)
-    return sampled.run is trainer.state and sampled.step == trainer.state.global_step
+    return sampled.step == trainer.state.global_step and sampled.run is trainer.state

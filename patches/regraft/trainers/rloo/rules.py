@@ -19,7 +19,7 @@ SCORING = _rules.scoring(
     Rule(
         name="rloo-sampled",
         target=f"{_TRAINER}._generate_and_score_completions",
-        window=_ALL,
+        version_range=_ALL,
         anchor=ENTRY,
         replacement="_regraft.rloo.note_sampling(self)",
         why="The batch is on policy until the next optimizer step.",
@@ -27,7 +27,7 @@ SCORING = _rules.scoring(
     Rule(
         name="rloo-old-log-probs",
         target=f"{_TRAINER}._compute_loss",
-        window=_ALL,
+        version_range=_ALL,
         anchor='inputs["old_logps"]',
         replacement="_regraft.rloo.old_log_probs(self, $MATCH, logps)",
         why="Two packed passes round differently, and the ratio is of whole completions.",

@@ -1,12 +1,13 @@
-from regraft.trainers.sft import rules, savings
+from regraft.trainers.sft import optimizations, rules
 from regraft.trainers.spec import TrainerSpec
 
 SPEC = TrainerSpec(
     title="SFT",
     patches=rules.PATCHES,
-    head=savings.HEAD,
-    packing=savings.PACKING,
-    other_savings=(savings.EVALUATION,),
+    version_range=">=1.0.0",
+    head=optimizations.HEAD,
+    packing=optimizations.PACKING,
+    other_optimizations=(optimizations.EVALUATION,),
     columns=("completion",),
     has_reference=False,
 )

@@ -1,20 +1,18 @@
 """Score one of SFT's batches, whose rows may each hold several documents."""
 
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from regraft.engine import models
-from regraft.engine.head.softmax import Request, Values
-from regraft.engine.packing.documents import Documents
-from regraft.engine.probe import labelled
+from regraft.engine.errors import Unsupported
+from regraft.engine.kernels.logprobs import Request, Values
+from regraft.engine.model.wrappers import without_ddp
 from regraft.engine.scoring import scorer
 from regraft.engine.scoring.batch import Batch, Scores
 from regraft.engine.scoring.plan import Plan
-from regraft.engine.unsupported import Unsupported
+from regraft.trainers.sft import probe
+from regraft.trainers.sft.documents import Documents
 from regraft.trainers.shared import calls
 from regraft.trainers.shared.assumptions import Assumptions
 from regraft.upstream import peft
@@ -30,17 +28,18 @@ _BOUNDS = {"position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "ma
 class Scored:
     tables: Values  # each [rows, width]: for the token after each column, and zero where none was asked for
     scores: Scores
+    divides_by_items: bool  # the model's own loss would
 
 
 @dataclass(frozen=True)
-class Job:
+class Scoring:
     assumptions: Assumptions
     model: nn.Module
     inputs: Inputs  # the model's, without labels
     labels: Tensor
     request: Request
     everywhere: bool = False  # read each attended column, not only those before a label
-    check: Callable[[Plan], None] = lambda _: None  # raises Unsupported
+    own_loss: probe.OwnLoss | None = None  # if the model is asked for its loss
 
     def run(self) -> Scored | None:
         """None if the call must be stock's, which the user has then been told."""
@@ -51,23 +50,26 @@ class Job:
             inputs, scored = self._rows(documents, scored)
         except Unsupported as reason:
             refusal = str(reason)
+        stock_tokens = self.labels.numel()
         call = calls.Call(
-            self.assumptions,
-            self.model,
-            inputs,
-            self.request,
-            refusal,
-            check=functools.partial(self._check, documents),
-            stock_tokens=self.labels.numel(),
+            self.assumptions, self.model, inputs, self.request, refusal, scored, False, stock_tokens
         )
-        if (scores := call.scores(scored, call.trls_head())) is None:
+        if (job := call.prepare(checks_trls_head=True)) is None:
             return None
+        try:
+            self._check(documents, job.plan, job.batch)
+            loss, device = self.own_loss, self.labels.device
+            by_items = loss is not None and probe.divides_by_items(self.model, job.plan, device, loss)
+        except Unsupported as reason:
+            calls.stock(call.patch, str(reason))
+            return None
+        call.record(job, scores := scorer.score(*job))
         slots = documents.together(scores.slots) if documents else scores.slots[:, : self.labels.shape[1]]
-        return Scored({name: values[slots] for name, values in scores.values.items()}, scores)
+        return Scored({name: values[slots] for name, values in scores.values.items()}, scores, by_items)
 
     def _documents(self) -> Documents | None:
         ids, positions = self.inputs["input_ids"], self.inputs.get("position_ids")
-        if any(config.is_prompt_learning for config in peft.configs(models.without_ddp(self.model))):
+        if any(config.is_prompt_learning for config in peft.configs(without_ddp(self.model))):
             raise Unsupported("its adapter adds virtual tokens to each row")
         if self.labels.shape != ids.shape:
             raise Unsupported("the labels do not have the shape of the tokens")
@@ -101,16 +103,15 @@ class Job:
         if documents or self.everywhere:  # as padded rows, it would not be stock's batch
             calls.refuse_together(self.model, self._obstacle(documents, plan, batch))
         if documents:
-            labelled.verify_documents(self.model, plan, self.labels.device, lone_row=len(self.labels) == 1)
-        self.check(plan)
+            probe.verify_documents(self.model, plan, self.labels.device, lone_row=len(self.labels) == 1)
 
     def _obstacle(self, documents: Documents | None, plan: Plan, batch: Batch) -> str | None:
         if reason := scorer.obstacle(plan, batch):
             return "" if reason == calls.SEEN else reason
-        if documents and plan.mixers:
+        if documents and plan.recurrent_layers:
             return "its convolution or state-space layers take the packed documents as they are"
-        if self.everywhere and plan.traits.width_matters(batch.input_ids.shape[1]):  # ours is one wider
+        if self.everywhere and plan.info.width_matters(batch.input_ids.shape[1]):  # ours is one wider
             return "its rotary frequencies follow the width of the batch"
-        if plan.lone_rows_see_padding and len(batch.input_ids) == 1 and not batch.on_host[1][0, 0]:
+        if plan.lone_rows_see_padding and len(batch.input_ids) == 1 and not batch.host.attended[0, 0]:
             return "its convolution or state-space layers read the left padding of a batch of one row"
         return None

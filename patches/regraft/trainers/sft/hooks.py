@@ -2,17 +2,16 @@
 
 import types
 from collections.abc import Callable
-from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from regraft.core import authors, notices
-from regraft.engine import models
-from regraft.engine.head.softmax import Request
-from regraft.engine.unsupported import Unsupported
-from regraft.trainers.sft import SPEC, savings
-from regraft.trainers.sft.batches import IGNORED, Job
-from regraft.trainers.sft.stand_in import StandIn
+from regraft.engine.errors import Unsupported
+from regraft.engine.kernels.logprobs import Request
+from regraft.engine.model.wrappers import find_language_model
+from regraft.trainers.sft import SPEC, optimizations
+from regraft.trainers.sft.batches import IGNORED, Scoring
+from regraft.trainers.sft.proxy import ModelProxy
 from regraft.trainers.shared import calls
 from regraft.trainers.shared.assumptions import Assumptions
 from regraft.upstream import losses, releases
@@ -21,14 +20,14 @@ from regraft.upstream.trainers import Inputs, SFTTrainer
 _READ = frozenset({"entropy", "is_top1"})
 
 
-def fused(trainer: SFTTrainer, model: nn.Module, /, **inputs: Any) -> Any:
+def fused(trainer: SFTTrainer, model: nn.Module, /, **inputs: Tensor) -> object:
     """In place of `model(**inputs, fused_lm_head=True)`."""
     scored = None
     if _may_score(model, _refusal(trainer, inputs)):
         rest = {name: value for name, value in inputs.items() if name != "labels"}
         # TRL's head is tiled too, so ours may exceed it only by what packing frees.
-        request = Request(extras=_READ, room=0)
-        scored = Job(Assumptions(SPEC, trainer, model), model, rest, inputs["labels"], request).run()
+        request = Request(extras=_READ, spare_bytes=0)
+        scored = Scoring(Assumptions(SPEC, trainer, model), model, rest, inputs["labels"], request).run()
     if scored is None:
         return model(**inputs, fused_lm_head=True)
     return types.SimpleNamespace(
@@ -40,14 +39,14 @@ def fused(trainer: SFTTrainer, model: nn.Module, /, **inputs: Any) -> Any:
 
 def inherited_loss(
     trainer: SFTTrainer,
-    compute: Callable[..., Any],
+    compute: Callable[..., object],
     model: nn.Module,
     inputs: Inputs,
     return_outputs: bool,
     loss_only: bool | None,
     /,
-    **options: Any,
-) -> Any:
+    **options: object,
+) -> object:
     """In place of transformers' `compute_loss`. `loss_only` is set by the evaluation step."""
     assumptions = Assumptions(SPEC, trainer, model)
     refusal = _refusal(trainer, inputs)
@@ -56,12 +55,12 @@ def inherited_loss(
     if refusal is None and return_outputs:
         if not loss_only:
             refusal = "the logits themselves are asked for, by return_outputs or compute_metrics"
-        elif not assumptions.hold(savings.EVALUATION):
+        elif not assumptions.hold(optimizations.EVALUATION):
             refusal = ""
     if not _may_score(model, refusal):
         return compute(model, inputs, **options)
-    stand_in = StandIn(assumptions, model, inputs["labels"], trainer.args.loss_type == "chunked_nll")
-    return compute(stand_in, inputs, **options)
+    proxy = ModelProxy(assumptions, model, inputs["labels"], trainer.args.loss_type == "chunked_nll")
+    return compute(proxy, inputs, **options)
 
 
 def _may_score(model: nn.Module, refusal: str | None) -> bool:
@@ -89,9 +88,9 @@ def _refusal(trainer: SFTTrainer, inputs: Inputs) -> str | None:
     return losses.unknown(trainer.args.loss_type, losses.SFT)
 
 
-def _users_loss(model: nn.Module, compute: Callable[..., Any]) -> str | None:
+def _users_loss(model: nn.Module, compute: Callable[..., object]) -> str | None:
     """A tiny batch cannot show that such code treats every token alike."""
-    language_model = models.language_model(model)
+    language_model = find_language_model(model)
     if language_model is None:
         return "the model is not a transformers model"
     places = (
@@ -102,6 +101,6 @@ def _users_loss(model: nn.Module, compute: Callable[..., Any]) -> str | None:
     return next((_takes_logits(code, role) for code, role in places if authors.is_users(code)), None)
 
 
-def _takes_logits(code: Any, role: str) -> str:
+def _takes_logits(code: object, role: str) -> str:
     notices.warn(SPEC.name, f"tier: stock, because {authors.name(code)}, {role}, takes the full logits")
     return ""

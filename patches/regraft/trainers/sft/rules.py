@@ -16,11 +16,11 @@ SCORING = Patch(
         Rule(
             name="sft-model-1.0",
             target=_LOSS,
-            window=_FIRST,
+            version_range=_FIRST,
             anchor="super().compute_loss(model, inputs, $*rest)",
             replacement="_regraft.sft.inherited_loss("
             "self, super().compute_loss, model, inputs, return_outputs, prediction_loss_only, $*rest)",
-            why="transformers' own method makes the call, so it is given a stand-in for the model.",
+            why="transformers' own method makes the call, so it is given a proxy for the model.",
         ),
         reader("sft-entropy-1.0", _LOSS, _FIRST, "entropy"),
         reader("sft-dft-1.0", f"{_MODULE}.dft_loss", _FIRST, "labelled_log_probs"),

@@ -1,18 +1,19 @@
-"""Decide which of a trainer's savings hold at this moment, and say once why one does not."""
+"""Decide which of a trainer's optimizations hold at this moment, and say once why one does not."""
 
 import functools
 import pkgutil
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
 
 from torch import nn
 from transformers.trainer_utils import has_length
 
 from regraft.core import authors, notices
-from regraft.engine.user_code import Sight
-from regraft.trainers.spec import Saving, TrainerSpec, UserCode
-from regraft.upstream import bodies, releases
+from regraft.engine.attention import dispatch
+from regraft.engine.model.user_hooks import UserHooks
+from regraft.engine.model.wrappers import find_language_model
+from regraft.trainers.spec import Optimization, TrainerSpec, UserCode
+from regraft.upstream import mismatch, releases, sources
 from regraft.upstream.trainers import Trainer
 
 _WAY_OUT = (
@@ -28,29 +29,36 @@ class Assumptions:
         self.spec, self._trainer, self._model = spec, trainer, model
         self._found: dict[UserCode | str, str | None] = {}  # by place, or by the name of a method
 
-    def hold(self, saving: Saving) -> bool:
-        """Ask only where the saving would be taken: if it is off, the user is told."""
-        if not releases.has(saving.window):
+    def hold(self, optimization: Optimization) -> bool:
+        """Ask only where the optimization would be taken: if it is off, the user is told."""
+        if not releases.has(optimization.version_range):
             return True
-        if doubted := self.spec.untrained(saving):
-            notices.fallback(saving.patch, f"{saving.name} is off, because {doubted}")
+        if difference := self.spec.unvalidated(optimization):
+            notices.note(optimization.patch, f"{optimization.name} is off, because {difference}")
+            mismatch.announce("trl", optimizations=self.spec.unvalidated_optimizations())
             return False
-        culprit = next(iter(self._culprits(saving)), None)
+        culprit = next(iter(self._culprits(optimization)), None)
         if culprit:
-            alike = (s for s in self.spec.savings if s.of_reward_models == saving.of_reward_models)
+            alike = (
+                s for s in self.spec.optimizations if s.of_reward_models == optimization.of_reward_models
+            )
             self.announce(culprit, [s for s in alike if culprit in self._culprits(s)])
         return culprit is None
 
-    def announce(self, culprit: str, savings: list[Saving]) -> None:
-        names = ", ".join(saving.name for saving in savings if releases.has(saving.window))
-        notices.warn(self.spec.name, f"because of {culprit}, these savings are off: {names}. {_WAY_OUT}")
+    def announce(self, culprit: str, optimizations: list[Optimization]) -> None:
+        names = ", ".join(
+            optimization.name for optimization in optimizations if releases.has(optimization.version_range)
+        )
+        notices.warn(
+            self.spec.name, f"because of {culprit}, these optimizations are off: {names}. {_WAY_OUT}"
+        )
 
-    def overrides(self, saving: Saving) -> list[str]:
-        """Those that void it. Unlike hooks and callbacks, they are the same on every rank."""
-        return list(filter(None, map(self._find, _watched(self.spec.target, saving))))
+    def overrides(self, optimization: Optimization) -> list[str]:
+        """The user's overrides that turn it off. Unlike hooks, they are the same on every rank."""
+        return list(filter(None, map(self._find, _watched(self.spec.target, optimization))))
 
-    def _culprits(self, saving: Saving) -> list[str]:
-        return [*self.overrides(saving), *filter(None, map(self._find, saving.voided_by))]
+    def _culprits(self, optimization: Optimization) -> list[str]:
+        return [*self.overrides(optimization), *filter(None, map(self._find, optimization.voided_by))]
 
     def _find(self, place: UserCode | str) -> str | None:
         if place not in self._found:
@@ -62,8 +70,9 @@ class Assumptions:
         return self._found[place]
 
     @functools.cached_property
-    def _sight(self) -> Sight:
-        return Sight(self._model)
+    def _hooks(self) -> UserHooks:
+        attention = dispatch.functions(find_language_model(self._model) or self._model)
+        return UserHooks(self._model, attention, tuple(map(dispatch.code_of, attention)))
 
     def _between_micro_batches(self) -> str | None:
         if not self._trainer.model.training and authors.caller(unless_from=("prediction_step",)) is None:
@@ -95,21 +104,21 @@ class Assumptions:
 
 
 _FINDERS: dict[UserCode, Callable[[Assumptions], str | None]] = {
-    UserCode.IN_LAYERS: lambda now: now._sight.in_layers(),
-    UserCode.AT_HEAD: lambda now: now._sight.at_head(),
-    UserCode.ON_GRADIENTS: lambda now: now._sight.on_gradients(),
-    UserCode.AROUND_GENERATE: lambda now: now._sight.around_generate(),
+    UserCode.IN_LAYERS: lambda now: now._hooks.in_layers(),
+    UserCode.AT_HEAD: lambda now: now._hooks.at_head(),
+    UserCode.ON_GRADIENTS: lambda now: now._hooks.on_gradients(),
+    UserCode.AROUND_GENERATE: lambda now: now._hooks.around_generate(),
     UserCode.BETWEEN_MICRO_BATCHES: Assumptions._between_micro_batches,
     UserCode.TWICE_DIFFERENTIATING: Assumptions._twice_differentiating,
 }
 
 
 @functools.cache
-def _watched(target: str, saving: Saving) -> list[str]:
-    if not saving.overrides:
+def _watched(target: str, optimization: Optimization) -> list[str]:
+    if not optimization.overrides:
         return []
-    called = bodies.called_methods(target, saving.overrides, saving.alone)
-    return sorted(called.difference(saving.alone).union(saving.overrides))
+    called = sources.called_methods(target, optimization.overrides, optimization.alone)
+    return sorted(called.difference(optimization.alone).union(optimization.overrides))
 
 
 @functools.cache
@@ -118,7 +127,7 @@ def _stock_classes(target: str) -> tuple[type, ...]:
 
 
 @functools.lru_cache(maxsize=64)
-def _asking_for_a_graph(kind: type) -> list[Any]:
+def _asking_for_a_graph(kind: type) -> list[object]:
     """A keyword's name is among a function's constants. `Call` catches in the act what this misses."""
     methods = ((method, authors.function_of(method)) for method in vars(kind).values())
     return [

@@ -11,10 +11,11 @@ from regraft.trainers.shared import calls
 from regraft.upstream import releases
 from regraft.upstream.trainers import Trainer
 
-Stock = Callable[..., Any]
+Stock = Callable[..., Tensor]
+Logits = Tensor | LazyLogits
 
 
-def log_probs(stock: Stock, logits: Any, index: Tensor, **options: Any) -> Any:
+def log_probs(stock: Stock, logits: Logits, index: Tensor, **options: Any) -> Tensor:
     logits = _for_reader(stock, logits)
     if not isinstance(logits, LazyLogits):
         return stock(logits, index, **options)
@@ -25,14 +26,14 @@ def log_probs(stock: Stock, logits: Any, index: Tensor, **options: Any) -> Any:
     return stock(logits.real("other log-probs"), index, **options)
 
 
-def labelled_log_probs(stock: Stock, logits: Any, labels: Tensor) -> Any:
+def labelled_log_probs(stock: Stock, logits: Logits, labels: Tensor) -> Tensor:
     """Where the caller chooses the labels, and has put zero in place of those that it ignores."""
     if isinstance(logits, LazyLogits) and not logits.covers(labels != 0):
         logits = logits.real("other log-probs")
     return log_probs(stock, logits, labels)
 
 
-def entropy(stock: Stock, logits: Any) -> Any:
+def entropy(stock: Stock, logits: Logits) -> Tensor:
     logits = _for_reader(stock, logits)
     if not isinstance(logits, LazyLogits):
         return stock(logits)
@@ -40,7 +41,9 @@ def entropy(stock: Stock, logits: Any) -> Any:
     return stock(logits.real("entropy")) if found is None else found
 
 
-def both(stock: Stock, logits: Any, index: Tensor, *, entropy_requires_grad: bool, **options: Any) -> Any:
+def both(
+    stock: Stock, logits: Logits, index: Tensor, *, entropy_requires_grad: bool, **options: Any
+) -> object:
     logits = _for_reader(stock, logits)
     if isinstance(logits, LazyLogits):
         tempered = logits / options.get("temperature", 1.0)
@@ -56,8 +59,8 @@ def announce_liger(patch: str, trainer: Trainer) -> None:
         calls.stock(patch, f"{switch} sends the loss down TRL's own chunked path. Set {switch}=False")
 
 
-def _for_reader(reader: Stock, logits: Any) -> Any:
-    """The tiled head stands in for TRL's own readers, not for one that the user has put in their place."""
+def _for_reader(reader: Stock, logits: Logits) -> Logits:
+    """The tiled head replaces TRL's own readers, but not one that the user has put in their place."""
     if isinstance(logits, LazyLogits) and authors.is_users(reader):
         return logits.real(authors.name(reader))
     return logits

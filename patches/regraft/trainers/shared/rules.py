@@ -15,7 +15,7 @@ _READERS = {
 def model_call(
     name: str,
     target: str,
-    window: str,
+    version_range: str,
     anchor: str,
     hook: str,
     hits: int = 1,
@@ -24,7 +24,7 @@ def model_call(
     return Rule(
         name=name,
         target=target,
-        window=window,
+        version_range=version_range,
         anchor=anchor,
         replacement=f"_regraft.{hook}",
         hits=hits,
@@ -39,11 +39,11 @@ def fused_call(name: str, target: str, model: str, hook: str, *extras: str, hits
     return model_call(name, target, FUSED_HEAD, anchor, hook, hits, ("log_probs", *extras))
 
 
-def reader(name: str, target: str, window: str, value: str, hits: int = 1) -> Rule:
+def reader(name: str, target: str, version_range: str, value: str, hits: int = 1) -> Rule:
     return Rule(
         name=name,
         target=target,
-        window=window,
+        version_range=version_range,
         anchor=f"{_READERS[value]}($*arguments)",
         replacement=f"_regraft.shared.{value}({_READERS[value]}, $*arguments)",
         hits=hits,
@@ -56,10 +56,10 @@ def liger_notices(patch: str, trainer: str) -> tuple[Rule, ...]:
         Rule(
             name=f"{patch}-{switch.replace('_', '-')}",
             target=f"{trainer}.compute_loss",
-            window=window,
+            version_range=version_range,
             anchor=ENTRY,
             replacement=f'_regraft.shared.announce_liger("{patch}", self)',
             why="With this option the loss never reaches the patched calls, which the user should know.",
         )
-        for switch, window in LIGER_SWITCHES.items()
+        for switch, version_range in LIGER_SWITCHES.items()
     )

@@ -25,8 +25,8 @@ from features.controls.oracle import (
     scripted,
 )
 from regraft.features.vllm import startup
-from regraft.tools.trials import measure
-from regraft.tools.trials.models import model_folder
+from regraft.trials import measure
+from regraft.trials.models import model_folder
 
 vllm = pytest.importorskip("vllm", reason="`nox -s vllm` builds one")
 

@@ -1,1 +1,1 @@
-"""What a GPU would launch and wait for, counted on a CPU, and the H100 times that the counts predict."""
+"""A GPU's launches and host syncs, counted on a CPU, and the H100 times that the counts predict."""

@@ -4,7 +4,6 @@ import importlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 from unittest import mock
 
 import torch
@@ -12,8 +11,8 @@ from torch import Tensor
 from transformers import modeling_flash_attention_utils as flash
 
 from regraft.core import caps
-from regraft.engine.devices import kernels
-from regraft.engine.scoring import costs
+from regraft.emulation import attention
+from regraft.engine.scoring import cost_model
 from regraft.tools import doctor
 from regraft.upstream import releases
 
@@ -33,7 +32,7 @@ def obstacle() -> str | None:
     return None if found else f"the fused head of TRL {installed} is not one that regraft can count"
 
 
-def trls_kernels() -> list[tuple[Any, str]]:
+def trls_kernels() -> list[tuple[object, str]]:
     return [(importlib.import_module("trl.kernels.chunked_logprob"), name) for name in _TILES]
 
 
@@ -45,7 +44,9 @@ def as_on_cuda() -> Iterator[None]:
     with (
         mock.patch.dict(os.environ, REGRAFT_AS_GPU="1", REGRAFT_STRICT="1"),
         mock.patch("trl.trainer.utils._use_triton", lambda _: True),  # it then scores only labelled tokens
-        mock.patch.object(costs.Sizes, "joins", lambda *_: True),  # as KTO does on a real model of this depth
+        mock.patch.object(
+            cost_model.Sizes, "joins", lambda *_: True
+        ),  # as KTO does on a real model of this depth
         mock.patch.object(torch.nn.functional, "dropout", _dropout),
         mock.patch.multiple(flash, _lazy_imports=lambda *_, **__: loaded, _loaded_implementation=None),
     ):
@@ -79,5 +80,5 @@ def _varlen(
     causal: bool = True,
 ) -> Tensor:
     """flash-attn's `flash_attn_varlen_func`, as one operator."""
-    ends, longest = [cu_seqlens_q, cu_seqlens_k], [max_seqlen_q, max_seqlen_k]
-    return kernels.flash_attention([q, k, v], ends, longest, softmax_scale, None)
+    cu_seqlens, max_seqlens = [cu_seqlens_q, cu_seqlens_k], [max_seqlen_q, max_seqlen_k]
+    return attention.varlen([q, k, v], cu_seqlens, max_seqlens, softmax_scale, None)

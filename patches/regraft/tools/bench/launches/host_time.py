@@ -3,6 +3,7 @@
 Each side has a process of its own, and they take turns, so that a busy machine slows all of them alike.
 """
 
+import dataclasses
 import functools
 import itertools
 import statistics
@@ -22,8 +23,10 @@ import transformers
 from torch import Tensor
 
 import regraft
-from regraft.engine.devices import kernels
-from regraft.tools import trials
+from regraft import trials
+from regraft.emulation import attention, kernels
+from regraft.engine import device
+from regraft.engine.device import torch_rms_norm
 from regraft.tools.bench.launches import narrow, parts, sides
 from regraft.tools.bench.launches.sides import Side
 from regraft.upstream.trainers import GRPOTrainer
@@ -102,7 +105,7 @@ class _Stopwatch(transformers.TrainerCallback):
         except Exception as error:  # `step` raises it in the caller's thread
             self._results.put(error)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: object) -> None:
         self._results.put({narrow.part_of(self._run, part): seconds for part, seconds in self._parts()})
         control.should_training_stop = not self._wait()
 
@@ -137,9 +140,14 @@ class _Stopwatch(transformers.TrainerCallback):
 
     @contextmanager
     def _running(self) -> Iterator[None]:
+        # The reference kernels run Python that a GPU's do not, and that would count as the host's time.
+        table = dataclasses.replace(
+            kernels.kernels(torch.device("cpu")), varlen_attention=_flash_attention, rms_norm=torch_rms_norm
+        )
         with (
             sides.running(self._side),
-            mock.patch.multiple(kernels, flash_attention=_flash_attention, rms_norm=_rms_norm),
+            mock.patch.object(device, "_table", lambda *_: table),
+            mock.patch.object(attention, "varlen", _flash_attention),  # stock's flash attention calls it
             mock.patch.object(torch, "multinomial", self._marking("draw", torch.multinomial)),
         ):
             yield
@@ -162,17 +170,11 @@ def _time() -> Seconds:
     return _stopwatch.step()
 
 
-def _rms_norm(hidden: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
-    """torch's operator, as on a GPU. The engine's reference runs Python in both directions."""
-    with torch._C._DisableAutocast():
-        return torch.rms_norm(hidden, hidden.shape[-1:], weight, epsilon)
-
-
 def _flash_attention(
-    states: list[Tensor], ends: list[Tensor], _: list[int], scale: float | None, window: int | None
+    states: list[Tensor], cu_seqlens: list[Tensor], _: list[int], scale: float | None, window: int | None
 ) -> Tensor:
-    """One call, as on a GPU. The engine's reference loops over the sequences in Python."""
-    mask = _mask(*(tuple(x.tolist()) for x in ends), window, states[0].dtype)
+    """One call, as on a GPU. The reference kernel loops over the sequences in Python."""
+    mask = _mask(*(tuple(x.tolist()) for x in cu_seqlens), window, states[0].dtype)
     query, key, value = (x.transpose(0, 1)[None] for x in states)
     attended = torch.nn.functional.scaled_dot_product_attention(
         query, key, value, mask, scale=scale, enable_gqa=True
@@ -182,11 +184,13 @@ def _flash_attention(
 
 @functools.lru_cache
 def _mask(
-    query_ends: tuple[int, ...], key_ends: tuple[int, ...], window: int | None, dtype: torch.dtype
+    cu_seqlens_q: tuple[int, ...], cu_seqlens_k: tuple[int, ...], window: int | None, dtype: torch.dtype
 ) -> Tensor:
     with torch.inference_mode(False):
         blocks = []
-        for (a, b), (c, d) in zip(itertools.pairwise(query_ends), itertools.pairwise(key_ends), strict=True):
+        for (a, b), (c, d) in zip(
+            itertools.pairwise(cu_seqlens_q), itertools.pairwise(cu_seqlens_k), strict=True
+        ):
             behind = torch.arange(d - c - (b - a), d - c)[:, None] - torch.arange(d - c)
             blocks.append((behind >= 0) & (behind < (window or d - c)))
         return torch.block_diag(*blocks).to(dtype).log()

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 import transformers
 
-from regraft.tools.bench import pictures
+from regraft.tools.bench import images
 from regraft.tools.bench.shapes import Shape
-from regraft.tools.trials import Case
-from regraft.tools.trials.data import EOS, PAD, word
 from regraft.trainers import TRAINERS
+from regraft.trials import Case
+from regraft.trials.data import EOS, PAD, word
 
 LAYERS, HIDDEN, RANK, VOCABULARY = 28, 64, 16, 1009
 ROWS = 8
@@ -55,11 +55,14 @@ def other_models(layers: int) -> dict[str, Case]:
     widths = {"intermediate_size": 3 * HIDDEN, "num_attention_heads": 2, "num_key_value_heads": 1}
     base = case("grpo", 1).but(arguments={}, hidden=HIDDEN, layers=layers, dtype="bfloat16", prompt=(7, 14))
     base = base.with_options(generation_kwargs={"suppress_tokens": [EOS, VOCABULARY - 1]})  # none ends early
-    mixers = {"layer_types": ["conv", "full_attention"] * (layers // 2), "block_auto_adjust_ff_dim": False}
-    found = {"hybrid": base.but(model_type="lfm2", traits=widths | mixers)}
+    layer_types = {
+        "layer_types": ["conv", "full_attention"] * (layers // 2),
+        "block_auto_adjust_ff_dim": False,
+    }
+    found = {"hybrid": base.but(model_type="lfm2", traits=widths | layer_types)}
     if importlib.util.find_spec("PIL"):
-        vision = base.but(model_type=pictures.MODEL_TYPE, traits=widths | {"head_dim": HIDDEN // 2})
-        seeing = pictures.with_pictures(vision, side=2 * pictures.PATCH, tower_layers=layers)
+        vision = base.but(model_type=images.MODEL_TYPE, traits=widths | {"head_dim": HIDDEN // 2})
+        seeing = images.with_images(vision, side=2 * images.PATCH, encoder_layers=layers)
         found["images"] = seeing.but(options=base.options)
     return found
 
@@ -100,6 +103,6 @@ def _rows(trainer: str) -> list[dict[str, Any]]:
     return rows
 
 
-def _alternating(completions: list[Any], **_: Any) -> list[float]:
+def _alternating(completions: list[Any], **_: object) -> list[float]:
     """Every row has an advantage, so none is skipped."""
     return [float(index % 2) for index in range(len(completions))]

@@ -12,13 +12,13 @@ from unittest import mock
 import torch
 
 import regraft
-from regraft.tools import trials
+from regraft import trials
+from regraft.emulation.counting import Counting, Counts
 from regraft.tools.bench import fast_paths
 from regraft.tools.bench.launches import branches, narrow, sides
-from regraft.tools.bench.launches.counting import Counting, Counts
 from regraft.tools.bench.launches.sides import Side
-from regraft.tools.trials import Case
 from regraft.trainers import TRAINERS
+from regraft.trials import Case
 from regraft.upstream.trainers import GRPOTrainer, Trainer
 
 NAMES = {
@@ -26,12 +26,8 @@ NAMES = {
     "flash_token": "Decoded token, flash",
     "grpo": "GRPO micro-batch",
     "no_grad": "Pass without gradients",
-    "dpo": "DPO micro-batch",
-    "kto": "KTO micro-batch",
-    "rloo": "RLOO micro-batch",
-    "sft": "SFT micro-batch",
+    **{name: f"{spec.title} micro-batch" for name, spec in TRAINERS.items()},
     "packed_sft": "Packed SFT micro-batch",
-    "reward": "Reward micro-batch",
     "dropout_token": "Decoded token, dropout",
     "dropout_grpo": "GRPO micro-batch, dropout",
     "dropout_no_grad": "Pass without gradients, dropout",
@@ -115,7 +111,7 @@ def _token(case: Case, patched: bool) -> Counts:
             stack.close()
         return draw(*args, **kwargs)
 
-    def enough(**_: Any) -> NoReturn:
+    def enough(**_: object) -> NoReturn:
         raise _Sampled
 
     with (
@@ -153,7 +149,9 @@ def _micro_batch(trainer: Trainer, counting: Counting) -> Counts:
         backward(*args, **kwargs)
         found.update(counting.counts)
 
-    trainer.compute_loss_context_manager = regraft.harmless(counted_from_here)  # or savings would be off
+    trainer.compute_loss_context_manager = regraft.harmless(
+        counted_from_here
+    )  # or optimizations would be off
     trainer.training_step = regraft.harmless(training_step)
     trainer.accelerator.backward = regraft.harmless(counted_backward)
     trainer.train()

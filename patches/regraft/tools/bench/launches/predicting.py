@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from regraft.emulation.counting import Counts
 from regraft.tools.bench.launches import narrow
 from regraft.tools.bench.launches.assumptions import Assumptions
-from regraft.tools.bench.launches.counting import Counts
 from regraft.tools.bench.launches.host_time import BETWEEN
 from regraft.tools.bench.launches.sides import Side
 from regraft.tools.bench.launches.steps import Lengths, PackedText, Preferences, Rollouts, Step

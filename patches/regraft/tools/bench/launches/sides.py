@@ -1,4 +1,4 @@
-"""The four ways to train that are counted and timed, and CPU stand-ins for the kernels that stock gets."""
+"""The four ways to train that are counted and timed, and CPU reference kernels for those that stock gets."""
 
 import importlib
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import activations
 
-from regraft.engine.devices.kernels import rms_norm
+from regraft.emulation.kernels import rms_norm
 from regraft.tools.bench.launches import branches
 
 _FAMILIES = ("Qwen3", "Lfm2", "Llama")  # of the narrow models
@@ -30,8 +30,8 @@ class Side(StrEnum):
 
 @contextmanager
 def running(side: Side) -> Iterator[None]:
-    """A stand-in has its kernel's launches and bytes. Its values need not be right: nothing reads them."""
-    changes: list[tuple[Any, str, Any]] = []
+    """A reference has its kernel's launches and bytes. Nothing reads its values, which may be wrong."""
+    changes: list[tuple[object, str, object]] = []
     if side in (Side.STOCK, Side.TUNED):
         changes.append((activations.QuickGELUActivation, "forward", lambda _, x: functional.gelu(x)))
         for family in _FAMILIES:
@@ -51,7 +51,7 @@ def _norm(norm: Any, hidden: Tensor) -> Tensor:
     return rms_norm(hidden, norm.weight, norm.variance_epsilon)
 
 
-def _rotary(query: Tensor, key: Tensor, cos: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+def _rotary(query: Tensor, key: Tensor, cos: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor]:
     return query * cos[:, None], key * cos[:, None]
 
 

@@ -12,10 +12,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from regraft.engine.devices import card
 from regraft.tools.bench.budget import SPENT, UNLIMITED, Budget
 from regraft.tools.bench.peers import training
-from regraft.tools.trials import Case
+from regraft.trials import Case, gpu
 
 _PACKAGES = {"unsloth": "unsloth", "liger": "liger_kernel"}
 _LEAST_SECONDS = 30  # imports and a warm-up take that long
@@ -35,7 +34,7 @@ def measure(name: str, case: Case, budget: Budget) -> dict[str, Any]:
     if budget.left() < _LEAST_SECONDS:
         return {"status": "left out", "reason": SPENT}
     seconds = None if budget == UNLIMITED else min(budget.left(), _MOST_SECONDS)
-    card.release_memory()
+    gpu.release_memory()
     with tempfile.TemporaryDirectory(prefix="regraft-bench-") as folder:
         try:
             return _in_process(name, case, Path(folder), seconds)

@@ -7,13 +7,12 @@ import statistics
 from pathlib import Path
 from typing import Any, cast
 
-from regraft.engine.devices import card
-from regraft.tools import trials
+from regraft import trials
 from regraft.tools.bench.isolation import Failed, guarded
 from regraft.tools.bench.peers import unsloth
-from regraft.tools.trials import Case
-from regraft.tools.trials.meter import Meter
-from regraft.tools.trials.training import classes
+from regraft.trials import Case, gpu
+from regraft.trials.meter import Meter
+from regraft.trials.training import classes
 from regraft.upstream.trainers import GRPOTrainer
 
 REQUEST, ANSWER = "request.pickle", "answer.json"  # in the working directory
@@ -36,11 +35,11 @@ def train(name: str, case: Case, folder: Path) -> dict[str, Any]:
         cast(GRPOTrainer, trainer).generation_config.disable_compile = False
     # Only its clock: a compiler would trace more.
     trainer.add_callback(Meter(run.step_seconds, run.step_tokens))
-    card.reset_peak()
+    gpu.reset_peak()
     trainer.train()
     if name == "compiled" and not any("_compiled_call" in vars(part) for part in trainer.model.modules()):
         raise LookupError("transformers did not compile the model, on this device or with this TRL")
-    return {"step_seconds": statistics.mean(run.step_seconds[1:]), "peak_bytes": card.peak_bytes()}
+    return {"step_seconds": statistics.mean(run.step_seconds[1:]), "peak_bytes": gpu.peak_bytes()}
 
 
 def batching_switch() -> str | None:
@@ -57,7 +56,7 @@ def _switched_on(name: str, case: Case, folder: Path) -> Case:
     if name == "compiled":
         return case.with_options(cache_implementation="static")
     switch = str(batching_switch())
-    if switch == "use_transformers_continuous_batching" and not card.is_present():
+    if switch == "use_transformers_continuous_batching" and not gpu.is_present():
         # By default its cache would take half of the host's memory.
         case = case.with_options(transformers_continuous_batching_config=_SMALL_CACHE)
     return case.with_options(**{switch: True})

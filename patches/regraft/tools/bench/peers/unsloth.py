@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import transformers
 
-from regraft.tools.trials import Case
-from regraft.tools.trials.data import make_tokenizer
-from regraft.tools.trials.models import small_config
+from regraft.trials import Case
+from regraft.trials.data import make_tokenizer
+from regraft.trials.models import small_config
 
 _ADAPTED = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
 

@@ -1,0 +1,18 @@
+"""How the engine says that a call must run the model's own code."""
+
+from collections.abc import Sequence
+
+
+class Unsupported(Exception):
+    """This call has to run the model's own code. The message says why."""
+
+
+def require_shape(found: Sequence[int], wanted: Sequence[int]) -> None:
+    """Call it before indexing what a model has made: on CUDA, an index out of range ends the process."""
+    if tuple(found) != tuple(wanted):
+        raise Unsupported("one of its layers does not give one result for each token")
+
+
+def summarize(error: Exception) -> str:
+    """The error's type and first line."""
+    return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])

@@ -1,0 +1,1 @@
+"""Capture a step as a CUDA graph, check it, and replay it with one launch."""

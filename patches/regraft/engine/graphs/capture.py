@@ -1,0 +1,114 @@
+"""Capture a CUDA graph. This is part of the CUDA back end.
+
+It does not use `torch.cuda.graph`: that capture fails when a data loader's thread calls CUDA, and does not
+give the stream back when it ends in an error.
+"""
+
+import contextlib
+import functools
+import itertools
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from regraft.core.changes import overriding
+from regraft.engine.graphs import host_syncs
+
+_SYNC_WARNING = "synchronizing CUDA operation"
+_LEAST_FREE_BYTES = 2**31
+_CAPTURES_PER_SWEEP = 32
+_captures = itertools.count(1)
+
+
+class CudaGraph:
+    def __init__(self, step: Callable[[], Tensor], device: torch.device) -> None:
+        torch.cuda.synchronize(device)
+        # A capture needs new blocks and cannot free cached ones, those of earlier graphs among them.
+        # But after the cache is emptied, training has to allocate all its memory again.
+        is_due = next(_captures) % _CAPTURES_PER_SWEEP == 0
+        if is_due or torch.cuda.mem_get_info(device)[0] < _LEAST_FREE_BYTES:
+            torch.cuda.empty_cache()
+        self._graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+        self._graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            self._output = step()
+        finally:
+            try:
+                self._graph.capture_end()
+            except RuntimeError:
+                _leave_failed_capture(device, pool)
+                raise
+
+    def replay(self) -> Tensor:
+        self._graph.replay()
+        return self._output
+
+    @staticmethod
+    def same_branches() -> contextlib.AbstractContextManager[None]:
+        """Tell this thread that it is capturing: transformers then runs experts without a host sync."""
+        real, thread = torch.cuda.is_current_stream_capturing, threading.current_thread()
+        return overriding(
+            torch.cuda, "is_current_stream_capturing", lambda: threading.current_thread() is thread or real()
+        )
+
+    def close(self) -> None:
+        del self._graph, self._output  # the allocator takes the pool back when it runs short
+
+
+def capture(step: Callable[[], Tensor], device: torch.device) -> tuple[CudaGraph, Tensor]:
+    """Run the step once to see that it makes no host sync, and capture it. Returns that run's result too."""
+    main, side = torch.cuda.current_stream(device), _side_stream(device)
+    side.wait_stream(main)
+    try:
+        with torch.cuda.device(device), torch.cuda.stream(side):
+            # This pass also gives the stream its cuBLAS workspace, which would pin the graph's pool for good.
+            with CudaGraph.same_branches(), _refusing_inner_syncs(), host_syncs.refused():
+                result = step()
+            return CudaGraph(step, device), result
+    finally:
+        main.wait_stream(side)
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+@contextlib.contextmanager
+def _refusing_inner_syncs() -> Iterator[None]:
+    """For host syncs inside an operator. The debug mode is the whole process's, so it must only warn."""
+    mode, thread, syncs = torch.cuda.get_sync_debug_mode(), threading.current_thread(), []
+    show: Callable[..., None] = warnings.showwarning
+
+    def hear(message: Warning | str, *details: object, **more: object) -> None:
+        if _SYNC_WARNING not in str(message):
+            show(message, *details, **more)
+        elif threading.current_thread() is thread:
+            syncs.append(message)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        warnings.filterwarnings("always", f".*{_SYNC_WARNING}")
+        warnings.showwarning = hear
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    if syncs:
+        raise host_syncs.NotCapturable("one of its operators makes a host sync")
+
+
+def _leave_failed_capture(device: torch.device, pool: tuple[int, int]) -> None:
+    """Do what `capture_end` had not done when it raised."""
+    index = torch.cuda.current_device() if device.index is None else device.index
+    # Its names as of torch 2.8, and before.
+    for name in ("_cuda_endAllocateToPool", "_cuda_endAllocateCurrentStreamToPool"):
+        with contextlib.suppress(AttributeError, RuntimeError):
+            getattr(torch._C, name)(index, pool)
+    # The generator's state still says that it is capturing, and would refuse every draw. A copy does not.
+    generator = torch.cuda.default_generators[index]
+    generator.graphsafe_set_state(generator.clone_state())

@@ -1,1 +1,0 @@
-"""Log-probs from hidden states, in tiles, so that the full logits never exist."""

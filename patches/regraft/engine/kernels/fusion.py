@@ -1,0 +1,134 @@
+"""Put a model's fused layers in place for the length of a pass."""
+
+import functools
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from regraft.core.changes import Override, overriding_all
+from regraft.engine.device import compute_dtype, kernels_of
+from regraft.engine.kernels import lora, rms_norm, rope, selfcheck, swiglu
+from regraft.engine.model import structure
+from regraft.engine.model.protocols import LanguageModel
+from regraft.engine.model.wrappers import CHECKPOINT_FUNCTIONS, checkpoint_with, forward_name
+
+TOPIC = "layers"
+KINDS = NORMS, ROPE, MLPS, LORA = "norms", "rotary embedding", "gated MLPs", "LoRA"
+
+_MODULE_KINDS = {NORMS: rms_norm.fused_forward, MLPS: swiglu.fused_forward}
+_TIMED_TOKENS = 1024  # few enough that the host's share shows, as it does in training
+
+
+@dataclass(frozen=True)
+class FusionPlan:
+    """What the probe has allowed."""
+
+    kinds: frozenset[str] = frozenset()
+    lora_groups: tuple[tuple[str, ...], ...] = ()  # names of layers that share their input
+
+
+def candidates(model: nn.Module, device: torch.device, run: Callable[[], object]) -> FusionPlan:
+    """All that can be fused in this model. `run` makes a forward pass."""
+    modules = structure.of(model).modules
+    groups = lora.find_groups(modules, run)
+    kinds = frozenset(KINDS) - (set() if kernels_of(device).swiglu else {MLPS})
+    return FusionPlan(frozenset(_FusedLayers(modules, FusionPlan(kinds)).kinds), tuple(groups))
+
+
+@contextmanager
+def fused(model: nn.Module, plan: FusionPlan, weights_are_constant: bool = False) -> Iterator[None]:
+    """Fuse the passes in the block, and again wherever transformers' checkpointing repeats a part of one.
+
+    With `weights_are_constant`, no gradient is wanted in the block either, and each weight is cast only once.
+    """
+    known = structure.of(model)
+    layers = known.derived(plan, lambda: _FusedLayers(known.modules, plan))
+    rotation = rope.overrides(layers.rope_homes)
+    more = layers.cast_once() if weights_are_constant else layers.for_recomputation(rotation)
+    with overriding_all(rotation + layers.overrides + more):
+        yield
+
+
+def hub_races(model: LanguageModel, plan: FusionPlan) -> dict[str, Callable[[], bool]]:
+    """For each of these kinds that has a kernel from the Hub, a function that says if that one is faster."""
+    modules, races = structure.of(model).modules.values(), {}
+    with_kernel = [m for m in modules if any(map(structure.runs_hub_kernel, (m, *m.children())))]
+    for kind, fused_forward in _MODULE_KINDS.items():
+        pairs = ((module, fused_forward(module)) for module in with_kernel)
+        if pair := next(((module, ours) for module, ours in pairs if ours), None):
+            races[kind] = functools.partial(_race_module, *pair, model.dtype)
+    if rotation := rope.hub_kernel(modules):
+        races[ROPE] = functools.partial(_race_rope, rotation, model.device, model.dtype)
+    return {kind: race for kind, race in races.items() if kind in plan.kinds}
+
+
+def _race_module(module: nn.Module, ours: Callable[..., Tensor], dtype: torch.dtype) -> bool:
+    weight = next(module.parameters())
+    widths = [cast(nn.Linear, part).in_features for part in module.children() if hasattr(part, "in_features")]
+    width = statistics.mode(widths or [len(weight)])  # two of an MLP's three projections take its input
+    hidden = torch.ones(1, _TIMED_TOKENS, width, dtype=dtype, device=weight.device)
+    return selfcheck.is_faster(module.forward, ours, [hidden.requires_grad_()])
+
+
+def _race_rope(rotation: nn.Module, device: torch.device, dtype: torch.dtype) -> bool:
+    states = torch.ones(2, 1, _TIMED_TOKENS, 8, 128, dtype=dtype, device=device).transpose(2, 3)
+    tables = torch.ones(2, 1, _TIMED_TOKENS, 128, dtype=dtype, device=device)
+    inputs = [*(x.detach().requires_grad_() for x in states), *tables]
+    return selfcheck.is_faster(rotation, rope.FusedRope(rotation), inputs)
+
+
+class _FusedLayers:
+    def __init__(self, modules: dict[str, nn.Module], plan: FusionPlan) -> None:
+        self.kinds: set[str] = set()
+        by_name: defaultdict[str, list[Override]] = defaultdict(list)
+        own = {name: module for name, module in modules.items() if structure.runs_own_forward(module)}
+        for kind, fused_forward in _MODULE_KINDS.items():
+            for name, module in own.items() if kind in plan.kinds else ():
+                if forward := fused_forward(module):
+                    by_name[name].append((module, forward_name(module), forward))
+                    self.kinds.add(kind)
+        adapted = lora.fusable_layers(modules) if LORA in plan.kinds else {}
+        together = [names for names in plan.lora_groups if all(name in adapted for name in names)]
+        alone = adapted.keys() - {name for names in together for name in names}
+        self._groups = []
+        for names in (*together, *((name,) for name in alone)):
+            self._groups.append(group := lora.Group([adapted[name] for name in names]))
+            by_name[names[0]].append((group, "pending", None))  # so that nothing outlasts an interrupted pass
+            for name, layer, forward in zip(names, group.layers, group.forwards, strict=True):
+                by_name[name].append((layer, forward_name(layer), forward))
+            self.kinds.add(LORA)
+        self.rope_homes = rope.homes(modules.values()) if ROPE in plan.kinds else []
+        if rope.overrides(self.rope_homes):
+            self.kinds.add(ROPE)
+
+        def within(owner: str) -> list[Override]:
+            return [override for name in by_name if name.startswith(owner) for override in by_name[name]]
+
+        self.overrides = within("")
+        checkpointed = {name: m for name, m in modules.items() if hasattr(m, "gradient_checkpointing")}
+        self._checkpointed = [(module, within(f"{name}.")) for name, module in checkpointed.items()]
+        self._linears = [cast(nn.Linear, m) for m in modules.values() if structure.is_plain_linear(m)]
+
+    def for_recomputation(self, everywhere: list[Override]) -> list[Override]:
+        name = CHECKPOINT_FUNCTIONS[0]
+        owners = [(owner, inside) for owner, inside in self._checkpointed if name in vars(owner)]
+        return [(owner, name, checkpoint_with(vars(owner)[name], everywhere + own)) for owner, own in owners]
+
+    def cast_once(self) -> list[Override]:
+        # Autocast keeps the same copies, of the weights that train, but only until the end of each pass.
+        trained = [m for m in self._linears if m.weight.requires_grad and m.weight.dtype == torch.float32]
+        linears: list[Override] = [(m, forward_name(m), functools.partial(_linear, m, {})) for m in trained]
+        return linears + [(group, "cast_factors", {}) for group in self._groups]
+
+
+def _linear(module: nn.Linear, casts: dict[torch.dtype, tuple], hidden: Tensor) -> Tensor:
+    dtype = compute_dtype(module.weight)
+    if dtype not in casts:
+        casts[dtype] = module.weight.to(dtype), None if module.bias is None else module.bias.to(dtype)
+    return nn.functional.linear(hidden, *casts[dtype])

@@ -1,1 +1,0 @@
-"""Pictures and token types in a packed pass."""

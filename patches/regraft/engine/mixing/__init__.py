@@ -1,1 +1,0 @@
-"""Convolution, state-space and linear-attention layers in a packed pass."""

@@ -1,0 +1,1 @@
+"""Inspect a model: its wrappers, its modules, its config, its adapters, the user's hooks and its ranks."""

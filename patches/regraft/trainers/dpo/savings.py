@@ -1,5 +1,0 @@
-"""What DPO's savings assume. TRL hands on only sums over completions, so no override can void them."""
-
-from regraft.trainers.shared.savings import scoring
-
-HEAD, PACKING = scoring("dpo", ("compute_loss", "prediction_step", "compute_ref_log_probs"))

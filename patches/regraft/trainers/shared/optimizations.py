@@ -1,0 +1,19 @@
+"""The optimizations that every trainer has."""
+
+from regraft.trainers.spec import Optimization, UserCode
+from regraft.upstream.sources import HOOKS
+
+_SEES_HEAD = UserCode.AT_HEAD, UserCode.TWICE_DIFFERENTIATING
+SEES_PACKING = *_SEES_HEAD, UserCode.IN_LAYERS
+
+
+def scoring(
+    patch: str, methods: tuple[str, ...], alone: tuple[str, ...] = ()
+) -> tuple[Optimization, Optimization]:
+    """Both rely on the methods that call the model or read what it returns. Packing needs the head too."""
+    methods = (*methods, "add_fused_lm_head()")  # the head that ours replaces, and its settings
+    alone = (*alone, HOOKS)
+    return (
+        Optimization(name="the tiled head", patch=patch, methods=methods, alone=alone, voided_by=_SEES_HEAD),
+        Optimization(name="packing", patch=patch, methods=methods, alone=alone, voided_by=SEES_PACKING),
+    )

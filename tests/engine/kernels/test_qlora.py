@@ -1,0 +1,43 @@
+"""A really quantised model, with bitsandbytes' kernels for a CPU."""
+
+import pytest
+import torch
+import transformers
+
+import tiny
+from regraft.trials import Case, differences, train
+from regraft.trials.models import model_folder
+
+pytest.importorskip("bitsandbytes")
+
+
+def quantised(case):
+    settings = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        model_folder(case), quantization_config=settings, device_map={"": "cpu"}, dtype=torch.float32
+    )
+    return case.but(arguments={"model": model})
+
+
+@pytest.mark.usefixtures("as_gpu")
+def test_qlora_keeps_the_fused_layers_and_the_replay(monkeypatch):
+    monkeypatch.setenv("REGRAFT_STRICT", "1")
+    case = Case("grpo", "qwen3", hidden=64, completion=(1, 40), options={"gradient_checkpointing": True})
+    stock, patched = train(quantised(case), patched=False), train(quantised(case), patched=True)
+    assert differences(stock, patched) == []
+    assert patched.report["grpo-rollouts"].counts["replayed steps"]
+    assert patched.report["layers"].notes == ("fused: norms, rotary embedding, gated MLPs, LoRA",)
+    with tiny.forwards_run() as classes:
+        patched.trainer.train()
+    homes = {cls.__module__ for cls in classes}
+    assert "bitsandbytes.nn.modules" in homes and "peft.tuners.lora.bnb" not in homes
+
+
+def test_trials_do_not_make_bitsandbytes_repack_for_inference():
+    """It does so in evaluation mode, where the CPU has AVX-512 for bfloat16."""
+    case = quantised(Case("sft", "qwen3", hidden=64, steps=1))
+    layers = [module for module in case.arguments["model"].modules() if hasattr(module, "quant_state")]
+    for layer in layers:
+        layer.support_avx512bf16_for_cpu = True
+    assert train(case, patched=True).report["sft"].counts["packed"]
+    assert layers and not any(getattr(x.weight.quant_state, "packing_format_for_cpu", False) for x in layers)

@@ -1,0 +1,3 @@
+import steady
+
+assert steady.WORKS
