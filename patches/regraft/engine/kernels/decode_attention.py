@@ -5,16 +5,98 @@ It learns on the device which those are, so one CUDA graph serves every step.
 """
 
 import functools
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from regraft.engine.device import kernels_of
+from regraft.engine.device import kernels_of, upload_all
 from regraft.engine.kernels import selfcheck
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _LARGEST_HEAD = 256
 _CHECKED_CAPACITIES = 320, 1024  # the kernel splits the second among several programs
+
+
+class LayerCache(NamedTuple):
+    """One layer's keys and values, each contiguous. Unused slots must hold finite numbers."""
+
+    prompt_keys: Tensor  # [prompts, key heads, width, size]; each prompt ends in the last column
+    prompt_values: Tensor
+    keys: Tensor  # [rows, key heads, capacity, size]; a row's own token number n is in slot n % capacity
+    values: Tensor
+
+
+class Groups(NamedTuple):
+    """Which rows share which prompt. It serves every layer."""
+
+    rows: Tensor  # [prompts, most rows]: the rows of each prompt, and then -1
+    places: Tensor  # [rows]: where each row stands in that table, counted through it
+    prompt_lengths: Tensor  # [prompts]; one beyond a layer's width counts as that width
+
+    @classmethod
+    def of(cls, prompt_of_row: np.ndarray, prompt_lengths: np.ndarray, device: torch.device) -> "Groups":
+        """Rows may be in any order, and a prompt may have none."""
+        earlier = np.tril(prompt_of_row[:, None] == prompt_of_row, -1).sum(1)
+        rows = np.full((len(prompt_lengths), earlier.max() + 1), -1)
+        rows[prompt_of_row, earlier] = np.arange(len(earlier))
+        return cls(*upload_all(device, rows, prompt_of_row * rows.shape[1] + earlier, prompt_lengths))
+
+
+class Scoring(NamedTuple):
+    """How a layer turns queries and keys into weights."""
+
+    scale: float
+    window: int | None = None  # the tokens that a row sees, with the new one; at most the capacity
+    softcap: float | None = None
+    sinks: Tensor | None = None  # [heads]
+
+
+def decode_attention(
+    qkv: list[Tensor], cache: LayerCache, groups: Groups, lengths: Tensor, scoring: Scoring
+) -> Tensor:
+    """Write each row's new key and value, and attend over its prompt, its own tokens and the new one.
+
+    `qkv` are each [rows, heads, 1, size], and the result is [rows, 1, heads, size] in the cache's type.
+    `lengths` [rows] counts each row's own tokens before this one. It is negative for a row that has ended,
+    which writes nothing and gets zeros.
+    """
+    return reference(qkv, cache, groups, lengths, scoring)
+
+
+def reference(
+    qkv: list[Tensor], cache: LayerCache, groups: Groups, lengths: Tensor, scoring: Scoring
+) -> Tensor:
+    """The same in torch, with no host sync and no copy of the cache. It reads every slot."""
+    query, key, value = (states.to(cache.keys.dtype) for states in qkv)
+    (rows, heads, capacity, _), most = cache.keys.shape, groups.rows.shape[1]
+    width, lengths = cache.prompt_keys.shape[2], lengths.view(rows, 1, 1, 1)
+    has_ended = lengths < 0
+    for buffer, new in (cache.keys, key), (cache.values, value):
+        slots = (lengths % capacity).expand_as(new)
+        buffer.scatter_(2, slots, torch.where(has_ended, buffer.gather(2, slots), new))
+
+    def times_prompt(left: Tensor, right: Tensor) -> Tensor:
+        together = left[groups.rows].transpose(1, 2).flatten(2, 3) @ right
+        return together.unflatten(2, (most, -1)).transpose(1, 2).flatten(0, 1)[groups.places]
+
+    grouped = query.reshape(rows, heads, -1, query.shape[-1]) * scoring.scale
+    scores = torch.cat([times_prompt(grouped, cache.prompt_keys.mT), grouped @ cache.keys.mT], -1).float()
+    if scoring.softcap:
+        scores = (scores / scoring.softcap).tanh_() * scoring.softcap
+    # How many tokens each slot lies behind the new one, and how far back the row sees.
+    in_prompt = lengths + torch.arange(width, 0, -1, device=lengths.device)
+    in_own = (lengths - torch.arange(capacity, device=lengths.device)) % capacity
+    reach = lengths + groups.prompt_lengths[groups.places // most].view_as(lengths)
+    reaches = [x if scoring.window is None else x.clamp(max=scoring.window - 1) for x in (reach, lengths)]
+    scores.masked_fill_(torch.cat([in_prompt > reaches[0], in_own > reaches[1]], -1), -torch.inf)
+    if scoring.sinks is not None:
+        scores = torch.cat([scores, scoring.sinks.float().view(1, heads, -1, 1).expand(rows, -1, -1, -1)], -1)
+    weights = scores.softmax(-1).masked_fill_(has_ended, 0).to(value.dtype)
+    output = times_prompt(weights[..., :width], cache.prompt_values)
+    output += weights[..., width : width + capacity] @ cache.values
+    return output.reshape(rows, 1, -1, value.shape[-1])
 
 
 def supports(query: Tensor, keys: Tensor, values: Tensor) -> bool:
