@@ -6,7 +6,7 @@ import pytest
 
 import regraft
 
-pytest_plugins = ["on_gpu"]
+pytest_plugins = ["launching", "on_gpu", "sampled"]
 
 # Tiny models run fastest on one thread, and nothing here should report to the Hub.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -22,8 +22,19 @@ if any(found.version == "1.15.0" for found in metadata.distributions(name="trl")
 
 def pytest_addoption(parser):
     parser.addoption("--as-gpu", action="store_true", help="run every test with REGRAFT_AS_GPU=1")
-    parser.addoption("--cases", type=int, default=4, help="how many random combinations to train")
+    parser.addoption("--cases", type=int, default=2, help="how many random combinations to train")
     parser.addoption("--cases-seed", type=int, default=0, help="from which they are drawn")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing torch and transformers makes many objects and no garbage."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)

@@ -1,16 +1,8 @@
-"""Run under torchrun: train each scenario stock and patched, and write what each rank saw.
+"""For `ranks.py`: train a job, LAUNCH:SCENARIO, stock and patched, and say what this rank saw."""
 
-torchrun --nproc-per-node 2 -m parity.ranks FOLDER LAUNCH:SCENARIO...
-
-Scenarios under FSDP may follow those under DDP. DeepSpeed needs processes of its own.
-"""
-
+import functools
 import importlib
-import itertools
-import json
 import os
-import sys
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -130,6 +122,7 @@ def launch_options(launch):
     return {}
 
 
+@functools.cache
 def allow_fsdp_on_a_cpu():
     """FSDP2 works over gloo, but accelerate chooses it for accelerators only."""
     initialise = AcceleratorState.__init__
@@ -148,41 +141,35 @@ def run_scenario(name, launch, folder):
     expected = tiers if isinstance(tiers, str) else tiers[RANK]
     runs = []
     for patched in (False, True):
-        run = build(case.with_options(**launch_options(launch)), folder / "output", patched=patched)
+        built = build(case.with_options(**launch_options(launch)), folder / "output", patched=patched)
         if change:
-            change(run.trainer)
-        runs.append(measure(run))
-    trainer = run.trainer
+            change(built.trainer)
+        runs.append(measure(built))
+    trainer, report = built.trainer, built.report
     weights = [None] * dist.get_world_size()
     dist.all_gather_object(weights, trained_weights(trainer.model))
-    said = " ".join(run.report["layers"].notes) if "layers" in run.report else ""
+    said = " ".join(report["layers"].notes) if "layers" in report else ""
     fuses = launch in ("ddp", "zero2")
     return {
         "ranks": trainer.accelerator.num_processes,
         "wrapped": WRAPPERS[launch] in [base.__name__ for base in type(trainer.model_wrapped).__mro__],
         "differences": differences(*runs),
         "equal weights": torch.equal(*weights),
-        "tier": "as expected" if tier(run) == expected else str(run.report[case.trainer]),
+        "tier": "as expected" if tier(built) == expected else str(report[case.trainer]),
         "fused": "as expected" if ("fused: norms" in said) == fuses else said,
     }
 
 
-def main(folder, *jobs):
-    pairs = [job.split(":") for job in jobs]
-    for _, name in pairs:  # now, because once the ranks have met, only the first one saves a model
-        case = SCENARIOS[name][0]
-        model_folder(case), model_folder(case.but(seed=case.seed + 1))
-    if pairs[0][0].startswith("zero"):
+def save_models(job):
+    """Once the ranks have met, only the first one saves a model."""
+    case = SCENARIOS[job.partition(":")[2]][0]
+    model_folder(case), model_folder(case.but(seed=case.seed + 1))
+
+
+def run_job(job, folder):
+    launch, name = job.split(":")
+    if launch == "fsdp2":
+        allow_fsdp_on_a_cpu()
+    if launch.startswith("zero"):
         importlib.import_module("deepspeed").init_distributed("gloo")  # accelerate does not, on a CPU
-    for launch, group in itertools.groupby(pairs, key=lambda pair: pair[0]):
-        if launch == "fsdp2":
-            allow_fsdp_on_a_cpu()
-        for _, name in group:
-            outcome = run_scenario(name, launch, Path(folder))
-            Path(folder, f"{launch}-{name}-{RANK}.json").write_text(json.dumps(outcome))
-    dist.barrier()
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    return run_scenario(name, launch, folder)

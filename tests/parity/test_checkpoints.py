@@ -50,6 +50,7 @@ def killed_and_resumed(case, folder, first, second):
     return trained_weights(resumed.trainer.model) - start
 
 
+@pytest.mark.sampled(most=1)
 @first_three
 @pytest.mark.parametrize("lora", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_either_side_resumes_a_killed_run_of_the_other(trainer, lora, tmp_path):
@@ -67,6 +68,7 @@ def contents(path):
         return b"".join(map(archive.read, archive.namelist()))
 
 
+@pytest.mark.sampled(most=2)
 @first_three
 @pytest.mark.parametrize("lora", [True, False])
 def test_saved_files_do_not_need_or_mention_regraft(trainer, lora, tmp_path):
@@ -101,6 +103,7 @@ def assert_behaves_as_a_fresh_model(model, case):
     torch.testing.assert_close(behaviour(model), behaviour(fresh), rtol=0, atol=0)
 
 
+@pytest.mark.sampled(most=2)
 @each_trainer(nightly=["rloo"])
 def test_after_training_the_model_is_an_ordinary_one(trainer):
     case = Case(trainer, lora=False, steps=1)
@@ -114,6 +117,7 @@ def test_after_training_the_model_is_an_ordinary_one(trainer):
     assert_behaves_as_a_fresh_model(model, case)
 
 
+@pytest.mark.sampled
 @first_three
 @pytest.mark.parametrize("calls", [0, 3, 1000], ids=["at once", "early", "in the second step"])
 def test_after_an_exception_in_a_layer_the_model_is_an_ordinary_one(trainer, calls, tmp_path):

@@ -39,6 +39,7 @@ def test_soft_caps_logit_scales_and_windows_hold(model_type, traits, plain):
     matters(stock, case.but(traits=plain))
 
 
+@pytest.mark.sampled(most=2)
 @each_trainer(nightly=["rloo"], without=["reward"])
 @pytest.mark.parametrize(
     "lora", [{"target_modules": ["q_proj", "lm_head"]}, {"modules_to_save": ["lm_head"]}]
@@ -52,11 +53,13 @@ def test_an_adapted_head_gets_its_gradient_or_is_refused_as_by_stock(trainer, lo
         assert runs[1].update[-100:].any()
 
 
+@pytest.mark.sampled(most=2)
 @every_trainer
 def test_uneven_lengths_under_accumulation_keep_the_denominator(trainer):
     same_run(Case(trainer, prompt=(1, 40), completion=(1, 30), accumulation=4, steps=1))
 
 
+@pytest.mark.sampled(most=2)
 @each_trainer(nightly=["rloo"])
 def test_left_padding_with_absolute_positions(trainer):
     same_run(Case(trainer, "gpt2", prompt=(1, 40), steps=1))
@@ -69,6 +72,7 @@ def test_the_auxiliary_loss_counts_a_shared_token_once_per_row():
     matters(stock, case.but(traits=traits | {"router_aux_loss_coef": 0.0}))
 
 
+@pytest.mark.sampled(most=1)
 @pytest.mark.parametrize("trainer", ["grpo", "dpo"])
 def test_the_vision_encoder_runs_with_every_processor_key(trainer):
     case = with_images(Case(trainer, "llava_next", lora=False, accumulation=1))
@@ -80,6 +84,7 @@ def test_the_vision_encoder_runs_with_every_processor_key(trainer):
     assert any("vision_tower" in name for name in moved)
 
 
+@pytest.mark.sampled(most=1)
 @pytest.mark.parametrize(
     ("trainer", "options"),
     [("dpo", {"label_smoothing": 0.3, "loss_type": "robust"}), ("kto", {"undesirable_weight": 2.5})],
@@ -89,6 +94,7 @@ def test_label_smoothing_and_class_weights_with_a_peft_reference(trainer, option
     matters(stock, Case(trainer, steps=1))
 
 
+@pytest.mark.sampled(most=1)
 @each_trainer(nightly=["rloo"], without=["sft", "reward"])
 def test_a_reference_that_is_a_second_adapter(trainer):
     from transformers import set_seed
@@ -138,6 +144,7 @@ def test_a_second_trainer_with_another_kind_of_adapter_on_the_same_model(tmp_pat
     assert {"packed", "rows"} <= set(patched.report["dpo"].counts)
 
 
+@pytest.mark.sampled(most=1)
 @pytest.mark.parametrize("trainer", ["dpo", "kto"])
 def test_empty_completions(trainer):
     rows = make_rows(Case(trainer), 8, seed=0)
@@ -187,6 +194,7 @@ def test_tokens_from_a_tool_are_attended_but_not_trained_on():
     matters(stock, case)
 
 
+@pytest.mark.sampled(most=1)
 @pytest.mark.parametrize("trainer", ["dpo", "kto"])
 def test_return_outputs_gives_what_stock_gives(trainer):
     def outputs(run):

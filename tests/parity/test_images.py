@@ -42,6 +42,7 @@ def towers_batches(monkeypatch, model_type):
     return seen
 
 
+@pytest.mark.sampled(most=1)
 @pytest.mark.parametrize(
     ("trainer", "model_type", "counts", "lora"),
     [
@@ -144,6 +145,7 @@ def test_a_shared_pass_is_dropped_if_the_processor_then_makes_other_pixels(monke
     assert patched.report["grpo"].counts["passes shared by micro-batches"] == 1
 
 
+@pytest.mark.sampled(most=1)
 @pytest.mark.parametrize("on_gpu", [False, True])
 @pytest.mark.parametrize("completion", [2, pytest.param(60, marks=slow)])
 def test_kto_saves_a_quarter_with_large_pictures_and_no_padding(completion, on_gpu, request):

@@ -12,12 +12,12 @@ from regraft.trials.data import hash_reward
 
 # In the default test run; the rest are slow.
 QUICK = {
-    "grpo": {"importance_sampling_level", "steps_per_generation", "top_entropy_quantile", "entropy_coef"},
-    "dpo": {"ld_alpha", "use_weighting", "loss_weights", "truncation_mode", "precompute_ref_log_probs"},
-    "kto": {"precompute_ref_log_probs", "sync_ref_model"},
+    "grpo": {"steps_per_generation", "top_entropy_quantile", "entropy_coef"},
+    "dpo": {"ld_alpha", "use_weighting"},
+    "kto": {"sync_ref_model"},
     "rloo": {"steps_per_generation"},
-    "sft": {"loss_type", "padding_free", "completion_only_loss"},
-    "reward": {"center_rewards_coefficient", "pad_token"},
+    "sft": {"padding_free", "completion_only_loss"},
+    "reward": {"pad_token"},
 }
 
 

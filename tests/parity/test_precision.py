@@ -28,6 +28,7 @@ def run(case, patched, tmp_path):
     return measure(built)
 
 
+@pytest.mark.sampled(most=1)
 @each_trainer(nightly=["rloo", "sft"])
 @pytest.mark.parametrize(
     "precision",

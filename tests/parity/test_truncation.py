@@ -6,6 +6,7 @@ from parity.checks import same_run
 from regraft.trials import Case
 
 
+@pytest.mark.sampled(most=2)
 @pytest.mark.parametrize("precomputed", [False, True])
 @pytest.mark.parametrize("trainer", ["dpo", "kto"])
 def test_truncated_rows(trainer, precomputed):

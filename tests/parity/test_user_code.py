@@ -413,7 +413,7 @@ def test_training_again_after_an_interruption_between_micro_batches(micro_batche
     assert run.report["grpo-regroup"].counts["regrouped"] == (1 if micro_batches == 1 else 3)
 
 
-@pytest.mark.parametrize("place", ["probe.search", "generation.trials"])
+@pytest.mark.parametrize("place", ["probe.search", "generation.eligibility"])
 def test_an_interruption_leaves_the_model_with_its_own_code_and_the_users(place, tmp_path, monkeypatch):
     def interrupt(*arguments):
         if any(frame.f_globals["__name__"].endswith(place) for frame, _ in traceback.walk_stack(None)):

@@ -33,6 +33,7 @@ def logged(folder):
     return json.loads((folder / "out/checkpoint-2/trainer_state.json").read_text())["log_history"]
 
 
+@pytest.mark.slow
 def test_the_trl_command_trains_patched_with_the_files_controls(tmp_path):
     projects.make(tmp_path, "grpo", advantage_clip=0.5)
     (tmp_path / "trl").mkdir()  # a folder of that name does not hide the command
@@ -53,7 +54,6 @@ def test_the_trl_command_on_two_ranks(tmp_path):
     assert [entry["regraft/fast_path"] for entry in logged(tmp_path)] == [1, 1]
 
 
-@pytest.mark.slow
 def test_a_python_below_a_shell_is_patched_once_it_imports_trl(tmp_path):
     done = run(tmp_path, "sh", "-c", '"$0" -c "$1"', sys.executable, ASK)
     assert done.stdout == "dpo: applied\n", done.stderr

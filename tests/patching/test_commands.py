@@ -17,7 +17,7 @@ assert __name__ == "__main__" and "torch" not in sys.modules
 from neighbour import NAME
 from trl import DPOTrainer
 import regraft
-with open(f"{sys.argv[1]}/{os.environ['RANK']}.json", "w") as file:
+with open(f"{sys.argv[1]}/{os.environ.get('RANK', 0)}.json", "w") as file:
     json.dump([NAME, sys.argv[2:], regraft.report()["dpo"].state], file)
 """
 
@@ -71,14 +71,16 @@ def test_doctor_gives_the_constraint(monkeypatch, package, version, status, text
     assert result.exit_code == status and text in result.stdout, result.output
 
 
-def test_run_patches_an_unmodified_script_on_each_rank(tmp_path):
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_run_patches_an_unmodified_script_on_each_rank(ranks, tmp_path):
     (tmp_path / "neighbour.py").write_text("NAME = 'beside the script'")
     (tmp_path / "train.py").write_text(PLAIN_SCRIPT)
+    arguments = tmp_path / "train.py", tmp_path, "--help", "-m", "two words"
     program = Path(sys.executable).with_name("regraft")
     start = ["--no-python", program] if program.exists() else ["-m", "regraft_compat"]
-    job = torchrun(*start, "run", tmp_path / "train.py", tmp_path, "--help", "-m", "two words")
-    assert job.returncode == 0, job.stdout
-    for rank in (0, 1):
+    job = torchrun(*start, "run", *arguments) if ranks == 2 else run(*arguments)
+    assert job.returncode == 0, job.stderr or job.stdout
+    for rank in range(ranks):
         seen = json.loads((tmp_path / f"{rank}.json").read_text())
         assert seen == ["beside the script", ["--help", "-m", "two words"], "applied"]
 

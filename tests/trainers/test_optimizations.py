@@ -25,6 +25,7 @@ def same_run(case):
     return patched.report
 
 
+@pytest.mark.sampled(most=2)
 @pytest.mark.parametrize("lora", [True, False])
 @pytest.mark.parametrize("options", [{}, {"precompute_ref_log_probs": True}], ids=str)
 def test_ktos_kl_rows_share_their_prompts(lora, options):
@@ -82,6 +83,7 @@ def test_a_loss_that_depends_on_the_split_is_not_regrouped():
     assert report["grpo"].counts["packed"] == 4
 
 
+@pytest.mark.sampled(most=2)
 @pytest.mark.parametrize("options", [{}, CHECKPOINTED, {"beta": 0.1, "num_iterations": 2}], ids=str)
 def test_small_micro_batches_share_a_prompt(options):
     counts = same_run(SMALL.but(batch=2, accumulation=4).with_options(**options))["grpo"].counts
@@ -119,6 +121,7 @@ def test_rows_without_advantage_get_no_backward_pass_unless_the_kl_term_needs_on
     assert "rows without a backward pass" not in same_run(case.with_options(beta=0.1))["grpo"].counts
 
 
+@pytest.mark.sampled(most=1)
 @pytest.mark.parametrize("lora", [True, False])
 def test_adamw_takes_its_momentum_step_when_a_whole_step_is_uniform(lora):
     def run(patched, steps):
@@ -163,6 +166,7 @@ def test_a_model_that_draws_a_number_in_each_pass_makes_stocks_passes():
     assert counts["packed"] == 24  # each of the 16 micro-batches, and half of them for the old policy
 
 
+@pytest.mark.sampled(most=1)
 @pytest.mark.parametrize(
     "options", [{"steps_per_generation": 8}, {"num_iterations": 2, "beta": 0.1}], ids=str
 )
@@ -176,6 +180,7 @@ def test_off_policy_metrics_are_those_of_stocks_micro_batches(options):
         assert [found[name] for name in names] == pytest.approx([wanted[name] for name in names], abs=1e-4)
 
 
+@pytest.mark.sampled(most=3)
 @pytest.mark.parametrize("options", [{}, {"loss_type": "apo_zero_unpaired"}], ids=str)
 @pytest.mark.parametrize("refused", [None, 0, 1])
 def test_no_keys_of_kto_last_into_the_backward_pass(refused, options, tmp_path, monkeypatch):
@@ -198,6 +203,7 @@ def test_no_keys_of_kto_last_into_the_backward_pass(refused, options, tmp_path, 
     assert bool(stores) is (not options and refused != 0)
 
 
+@pytest.mark.sampled(most=1)
 @pytest.mark.parametrize("options", [{}, {"num_iterations": 2, "beta": 0.1}], ids=str)
 def test_rows_are_grouped_without_torchs_unique(options, monkeypatch):
     monkeypatch.delattr(torch, "unique")  # by rows, older releases lack it on MPS

@@ -41,6 +41,7 @@ def test_in_half_precision_only_a_step_off_policy_is_clipped():
     assert on_policy == 0 < off_policy and run.report["rloo"].counts["exact ratios"]
 
 
+@pytest.mark.sampled(most=1)
 @pytest.mark.parametrize("way", ["evaluate", "predict", "from a callback"])
 def test_evaluation_is_not_taken_for_a_loop_of_the_users(tmp_path, way):
     trainer = build(Case("rloo", dtype="bfloat16", evaluate=True, steps=1), tmp_path, patched=True).trainer

@@ -57,4 +57,4 @@ def test_on_a_gpus_branches(tmp_path, as_gpu):
     stock, patched = (with_candidates(SMALL, tmp_path, side) for side in (False, True))
     assert differences(stock, patched) == []
     assert patched.report["grpo"].counts["passes shared by micro-batches"]
-    assert "the Triton kernel passed its self-check" in patched.report["gpu"].notes
+    assert "the log-prob kernel passed its self-check" in patched.report["gpu"].notes

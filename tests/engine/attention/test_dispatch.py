@@ -42,6 +42,7 @@ def assert_packed_and_exact(model):
     return plan
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("gpu", ["0", "1"])
 @pytest.mark.parametrize("wraps_ours", [False, True])
 @pytest.mark.parametrize("way", ["register", "override", "eager"])

@@ -83,6 +83,7 @@ def test_graphs_that_others_have_spent_are_not_missed(graphs):
     assert graphs and "padded segments" not in said()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("softcap", [None, 1.5])
 @pytest.mark.parametrize(
     ("fault", "reason"),

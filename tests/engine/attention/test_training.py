@@ -25,7 +25,7 @@ def as_on_a_gpu(use_kernels, monkeypatch):
     [
         Case("grpo", options=CHECKPOINTS),
         Case("dpo", model_type="gemma2", traits=GEMMA, attention="eager"),
-        Case("kto", model_type="mistral", traits={"sliding_window": 9}),
+        pytest.param(Case("kto", model_type="mistral", traits={"sliding_window": 9}), marks=pytest.mark.slow),
     ],
     ids=lambda case: case.trainer,
 )
@@ -41,9 +41,11 @@ def test_padded_segments(case, monkeypatch):
     "case",
     [
         Case("grpo", model_type="llama", options=CHECKPOINTS),
-        Case("grpo", model_type="mistral", traits={"sliding_window": 9}),
+        pytest.param(
+            Case("grpo", model_type="mistral", traits={"sliding_window": 9}), marks=pytest.mark.slow
+        ),
         Case("dpo", model_type="gemma2", traits=GEMMA),
-        Case("kto"),
+        pytest.param(Case("kto"), marks=pytest.mark.slow),
     ],
     ids=lambda case: f"{case.trainer}-{case.model_type}",
 )
@@ -60,7 +62,7 @@ def test_a_model_loaded_with_flash_attention_keeps_it(case, monkeypatch):
     assert list(notices.notes["gpu"]) == ["variable-length flash_attention_2 passed its self-check"]
 
 
-@pytest.mark.parametrize("trainer", ["grpo", "dpo"])
+@pytest.mark.parametrize("trainer", ["grpo", pytest.param("dpo", marks=pytest.mark.slow)])
 def test_a_flex_model_trains_as_stock_does_with_sdpa(trainer, as_gpu):
     """Stock has no gradients of flex attention on a CPU."""
     case = Case(trainer, model_type="llama", prompt=(130, 150), steps=1, options=CHECKPOINTS)

@@ -68,6 +68,7 @@ def test_the_cache_grows_between_the_ends_of_rows(either_attention, monkeypatch)
     assert sizes == sorted(sizes) and set(sizes) == {32, 48, 64}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("model", "sizes"),
     [

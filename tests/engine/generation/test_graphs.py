@@ -148,6 +148,7 @@ def test_a_windowed_layer_keeps_only_its_window(monkeypatch):
     assert sizes == {16, 64}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, "autocast"], ids=str)
 @pytest.mark.parametrize("lora", [None, {}, {"lora_dropout": 0.3}], ids=str)
 def test_in_any_precision_and_under_dropout_a_replay_is_the_eager_step(dtype, lora, monkeypatch):

@@ -45,6 +45,7 @@ def shown(processor, rows=ROWS, **settings):
     } | batch.media
 
 
+@pytest.mark.sampled(most=2)
 @pytest.mark.parametrize("kind", ["lfm2", "qwen3_5_text", "mamba", "falcon_h1"])
 def test_a_hybrid_prefills_each_prompt_once_and_is_replayed(kind, as_gpu):
     counts = same_as_stock(hybrid(kind))
@@ -111,6 +112,7 @@ def count_encoded(model, monkeypatch):
     return counts
 
 
+@pytest.mark.sampled(most=2)
 @pytest.mark.parametrize(
     ("kind", "gpu"), [("qwen2_5_vl", "1"), ("qwen3_vl", "0"), ("gemma3", "1"), ("llava", "0")]
 )

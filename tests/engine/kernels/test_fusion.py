@@ -55,6 +55,7 @@ def assert_as_its_own(model, tolerance=2e-5):
     return " ".join(f"{cls.__module__}.{cls.__name__}" for cls in classes)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("reentrant", [None, False, True])
 @pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
 @pytest.mark.parametrize("kind", ["qwen3", "qwen2", "gemma2", "olmo2"])

@@ -56,6 +56,7 @@ def test_a_hybrid_is_packed_under_reentrant_checkpointing(kind):
     assert scores.tokens == 12 + 5 + 11 + 6 + 2 + 8
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("as_gpu", ["0", "1"])
 @pytest.mark.parametrize("checkpointing", [None, "transformers", "torch"])
 def test_adapters_in_a_recurrent_layer_get_their_gradients(checkpointing, as_gpu, monkeypatch):

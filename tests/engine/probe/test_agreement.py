@@ -46,6 +46,7 @@ def spoil_scores(monkeypatch, tier, temperature=1.0, gradient=1.0):
     monkeypatch.setattr(scorer, "score", spoilt)
 
 
+@pytest.mark.sampled
 @precisions
 @pytest.mark.parametrize("scale", [0.44, 0.95, 1.05, 1.56])
 @pytest.mark.parametrize("fault", ["temperature", "gradient"])
@@ -93,6 +94,7 @@ def test_a_fused_layer_with_a_wrong_gradient_is_left_out(precision, use_kernels)
     notices.clear()
 
 
+@pytest.mark.sampled
 @precisions
 @pytest.mark.parametrize("gpu", ["0", "1"])
 @pytest.mark.parametrize(

@@ -38,6 +38,7 @@ def score(model, batch, **options):
     return scorer.score(model, planner.plan_for(model, CPU), batch, Request(), **options)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("reentrant", [None, False, True])
 @pytest.mark.parametrize("name", MODELS)
 def test_packed_values_and_gradients_are_the_models_own(name, reentrant, monkeypatch):

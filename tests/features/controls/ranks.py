@@ -1,9 +1,7 @@
-"""`torchrun ranks.py FOLDER CHECK...`: the controls on two ranks, with a group that straddles them."""
+"""For `ranks.py`: the controls on two ranks, with a group that straddles them."""
 
 import os
-import sys
 import threading
-from pathlib import Path
 
 import torch.distributed as dist
 from accelerate.utils import wait_for_everyone
@@ -28,7 +26,7 @@ from features.controls.oracle import (
 from regraft.trials import measure
 from regraft.trials.models import model_folder
 
-FOLDER = Path(sys.argv[1])
+FOLDER = None  # of the present job
 
 
 def on_two_ranks(case, name, **train_arguments):
@@ -128,7 +126,13 @@ def failing_in_one_background():
     on_two_ranks(scripted([VARIED] * 9, steps=3, async_grpo_prefetch=True).but(rewards=[judge]), "failing")
 
 
-model_folder(scripted([FLAT]))  # once ranks are joined, only the first can save a model
-for check in sys.argv[2:]:
+def save_models(_):
+    """Once the ranks have met, only the first one saves a model."""
+    model_folder(scripted([FLAT]))
+
+
+def run_job(check, folder):
+    global FOLDER
+    FOLDER = folder
     globals()[check]()
-print(f"rank {dist.get_rank()} of {dist.get_world_size()} agrees")
+    return f"rank {dist.get_rank()} of {dist.get_world_size()} agrees"

@@ -38,6 +38,7 @@ def load(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder)
 
 
+@pytest.mark.sampled(most=2)
 @pytest.mark.parametrize(("trainer", "lora"), [("grpo", True), ("grpo", False), ("dpo", True), ("kto", True)])
 def test_other_weights_of_the_same_shape_are_refused_before_anything_is_loaded(tmp_path, trainer, lora):
     case = tiny(trainer, lora=lora)
@@ -49,6 +50,7 @@ def test_other_weights_of_the_same_shape_are_refused_before_anything_is_loaded(t
     assert all(map(torch.equal, before, other.model.parameters()))
 
 
+@pytest.mark.sampled(most=1)
 @pytest.mark.parametrize("lora", [True, False])
 def test_a_moved_and_rounded_copy_is_the_same_model(tmp_path, lora):
     case = tiny(lora=lora)
@@ -81,6 +83,7 @@ def launched(start, folder, seed):
     return start(folder)
 
 
+@pytest.mark.sampled(most=1)
 @pytest.mark.skipif("reward" not in TRAINERS, reason="SFT and Reward are stock on this release")
 @pytest.mark.parametrize(
     ("trainer", "start", "lora"),
@@ -163,6 +166,7 @@ def test_an_adapter_that_transformers_loads_is_judged_too(tmp_path):
         build(case.but(arguments={"model": model, "peft_config": None}), tmp_path, patched=True)
 
 
+@pytest.mark.sampled(most=1)
 @pytest.mark.parametrize("has_marker", [True, False])
 def test_a_warm_start_needs_the_adapters_own_base(tmp_path, has_marker):
     case, saved = tiny(), tmp_path / "final"

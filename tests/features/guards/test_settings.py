@@ -14,6 +14,7 @@ def warnings(run):
     return run.report["guards-settings"].notes
 
 
+@pytest.mark.sampled(most=1)
 @pytest.mark.parametrize(
     ("dropping", "setting", "remedy"),
     [

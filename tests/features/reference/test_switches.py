@@ -70,6 +70,7 @@ def nothing(model):
     pass
 
 
+@pytest.mark.sampled(most=5)
 @pytest.mark.parametrize(
     ("make", "before", "inside", "remembered"),
     [

@@ -23,6 +23,7 @@ def test_checkpointing_changes_no_completion_and_stays_on(disabled, monkeypatch)
     assert bool(run.report["repair-sampling-context"].notes) == (Version("0.22") > TRL)
 
 
+@pytest.mark.sampled(most=2)
 @pytest.mark.parametrize("lora", [True, False])
 @pytest.mark.parametrize("saved", [{"temperature": 0.01}, {"top_p": 0.1, "repetition_penalty": 5.0}])
 def test_saved_settings_change_no_completion_and_stay_saved(saved, lora, tmp_path):

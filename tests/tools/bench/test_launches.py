@@ -1,6 +1,7 @@
 """Counts of a GPU's launches, host times, and the budgets that the fast path must keep."""
 
 import contextlib
+import functools
 import gc
 import json
 import sys
@@ -76,20 +77,22 @@ def countable():
 
 @pytest.fixture(scope="module")
 def counts(countable):
-    return {side: parts.count(side) for side in Side}
+    """A function from a side to its counts. Each takes many seconds, so the default run has only one."""
+    return functools.cache(parts.count)
 
 
 @pytest.fixture(scope="module")
 def measured(counts):
-    """With host times that are made up, so that no test depends on a clock."""
-    timed = dict.fromkeys([*counts[Side.PLAIN], BETWEEN], Ratio(0.6, 0.7, 0.8))
-    return job.Measurements(counts, dict.fromkeys(Side, timed))
+    """One side's counts for all, and host times that are made up, so that no test depends on a clock."""
+    timed = dict.fromkeys([*counts(Side.PATCHED), BETWEEN], Ratio(0.6, 0.7, 0.8))
+    return job.Measurements(dict.fromkeys(Side, counts(Side.PATCHED)), dict.fromkeys(Side, timed))
 
 
+@pytest.mark.slow
 def test_plain_stocks_counts(counts):
     if doctor.installed("trl") != "1.21.0":
         pytest.skip("each release has its own")
-    found = {name: (part["launches"], part["waits"]) for name, part in counts[Side.PLAIN].items()}
+    found = {name: (part["launches"], part["waits"]) for name, part in counts(Side.PLAIN).items()}
     assert [found[name] for name in ("token", "grpo", "no_grad", "dpo")] == [
         (2788, 1),
         (10806, 14),
@@ -98,8 +101,9 @@ def test_plain_stocks_counts(counts):
     ]
 
 
+@pytest.mark.slow
 def test_hub_kernels_and_tuning_save_launches_and_bytes_but_no_matmul(counts):
-    plain, stock, tuned = (counts[side]["packed_sft"] for side in (Side.PLAIN, Side.STOCK, Side.TUNED))
+    plain, stock, tuned = (counts(side)["packed_sft"] for side in (Side.PLAIN, Side.STOCK, Side.TUNED))
     assert plain["launches"] > stock["launches"] > tuned["launches"]
     assert plain["bytes"] > stock["bytes"] > tuned["bytes"]
     # Forward, again for checkpointing, and the gradient of the input.
@@ -107,8 +111,9 @@ def test_hub_kernels_and_tuning_save_launches_and_bytes_but_no_matmul(counts):
         assert found["flops"] / found["tokens"] == pytest.approx(3 * 2 * narrow.SHAPE.layer_weights)
 
 
+@pytest.mark.slow
 def test_dropout_is_one_kernel_for_each_adapter(counts):
-    stock = counts[Side.STOCK]
+    stock = counts(Side.STOCK)
     assert stock["dropout_token"]["kernels"] - stock["token"]["kernels"] == 7 * narrow.LAYERS
 
 
@@ -126,7 +131,7 @@ def test_dropout_is_one_kernel_for_each_adapter(counts):
     ],
 )
 def test_budget(counts, part, what, most):
-    assert 0 < counts[Side.PATCHED][part][what] <= most
+    assert 0 < counts(Side.PATCHED)[part][what] <= most
 
 
 def test_without_pillow_only_the_images_are_left_out(monkeypatch):
@@ -137,7 +142,7 @@ def test_without_pillow_only_the_images_are_left_out(monkeypatch):
 @pytest.mark.slow
 def test_extrapolation_gives_the_counts_of_all_layers(counts):
     whole = parts.count_layers(Side.PATCHED, narrow.LAYERS)
-    for name, part in counts[Side.PATCHED].items():
+    for name, part in counts(Side.PATCHED).items():
         assert [whole[name][key] for key in ("launches", "kernels", "waits")] == [
             part[key] for key in ("launches", "kernels", "waits")
         ]
@@ -160,7 +165,7 @@ def test_the_timed_flash_attention_is_the_real_one_in_a_single_call(as_gpu):
 def test_every_part_that_is_predicted_is_timed(counts):
     with isolation.host_process() as plain, isolation.host_process() as patched:
         found = host_time.measure({Side.PLAIN: plain, Side.PATCHED: patched}, layers=2, rounds=2)
-    assert found[Side.PLAIN].keys() == {*counts[Side.PLAIN], BETWEEN}
+    assert found[Side.PLAIN].keys() == {*counts(Side.PLAIN), BETWEEN}
     assert found[Side.PATCHED].keys() == found[Side.PLAIN].keys() - {"token", "dropout_token"}
     assert found[Side.PLAIN]["dpo"] == (1, 1, 1) and min(found[Side.PATCHED].values()).low > 0
 

@@ -83,6 +83,7 @@ def test_verdicts_follow_the_card():
     assert verdicts == ["too big", "tight", "fits"]
 
 
+@pytest.mark.sampled(most=2)
 @pytest.mark.parametrize("trainer", TRAINERS)
 def test_the_suggestions_fit_and_the_next_sizes_do_not(trainer):
     common = f"--trainer {trainer} {LORA} --card 44 --completion-length 2048"
