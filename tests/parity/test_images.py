@@ -1,15 +1,15 @@
-"""Whole runs with images: stock's run, with each distinct picture encoded once a pass."""
+"""Whole runs with images: stock's run, with each distinct image encoded once a pass."""
 
 import pytest
 import torch
 import transformers
 from PIL import Image
-from regraft.tools.bench.pictures import with_pictures
 from transformers import TrainerCallback
 
 from parity.checks import held_to, same_run
 from parity.vision import with_images
 from regraft.engine.probe import images as image_probe
+from regraft.tools.bench.images import with_images as with_large_images
 from regraft.trainers.online import images
 from regraft.trials import Case, build, differences, measure, train
 from regraft.upstream import releases
@@ -22,7 +22,7 @@ SMALL = {"batch": 2, "accumulation": 4, "prompt": (20, 24), "completion": (1, 4)
 
 
 def towers_batches(monkeypatch, model_type):
-    """Fills with each call's pictures, apart from the probe's."""
+    """Fills with each call's images, apart from the probe's."""
     kind = transformers.MODEL_MAPPING[transformers.CONFIG_MAPPING[model_type]]
     encode, search, seen = kind.get_image_features, image_probe._search, []
 
@@ -61,7 +61,7 @@ def test_preferences(trainer, model_type, counts, lora, monkeypatch):
     stock, ours = seen[:passes], seen[passes:]
     assert 2 <= len(ours) <= 3  # KTO's mismatched rows share a pass, or borrow as much as fits
     assert sorted(ours[0]) == sorted(set(stock[0]))
-    assert all(len(pictures) == len(set(pictures)) for pictures in ours)
+    assert all(len(images) == len(set(images)) for images in ours)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_a_groups_micro_batches_share_its_picture(model_type, counts):
     assert found["computed tokens"] < 0.4 * found["padded tokens"]
 
 
-def test_rows_that_go_back_to_trls_order_take_their_pictures_along(tmp_path):
+def test_rows_that_go_back_to_trls_order_take_their_images_along(tmp_path):
     class Clamping(TrainerCallback):
         def on_step_end(self, *_, model, **__):
             for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
@@ -148,11 +148,11 @@ def test_a_shared_pass_is_dropped_if_the_processor_then_makes_other_pixels(monke
 @pytest.mark.sampled(most=1)
 @pytest.mark.parametrize("on_gpu", [False, True])
 @pytest.mark.parametrize("completion", [2, pytest.param(60, marks=slow)])
-def test_kto_saves_a_quarter_with_large_pictures_and_no_padding(completion, on_gpu, request):
+def test_kto_saves_a_quarter_with_large_images_and_no_padding(completion, on_gpu, request):
     if on_gpu:
         request.getfixturevalue("as_gpu")
     case = Case("kto", "llava", batch=2, accumulation=1, prompt=(4, 4), completion=(completion, completion))
-    case = with_pictures(case)
+    case = with_large_images(case)
     for row in case.rows:
         row["completion"][0]["content"] = [{"type": "text", "text": row["completion"][0]["content"]}]
     _, patched = same_run(case.but(options={"remove_unused_columns": False}))
