@@ -31,6 +31,17 @@ def test_an_anchor_must_still_come_after_what_the_replacement_needs():
     assert miss(PRICE, "sum($x)", "max($x)", after="gone()").endswith("comes after `gone()`")
 
 
+def test_a_replacement_may_use_what_the_nearest_anchor_above_captured():
+    text = "def f(x):\n    a = abs(x)\n    b = abs(2 * x)\n    return 0\n"
+    assert define(rewritten(text, "return $_", "return $last", after="$last = abs($_)"))(-3) == 6
+
+
+def test_a_rule_for_any_number_of_matches_replaces_all_and_needs_one():
+    text = "def f(x):\n    return abs(x) + abs(2 * x)\n"
+    assert define(rewritten(text, "abs($x)", "$x", hits=None))(-1) == -3
+    assert "expected a match, found 0" in miss(text, "sum($x)", "$x", hits=None)
+
+
 def test_entry_keeps_the_docstring():
     f = define(rewritten(PRICE, ENTRY, "if not items:\n    return -1"))
     assert (f.__doc__, f([], 2), f([3], 2)) == ("The price, in €.", -1, 6)

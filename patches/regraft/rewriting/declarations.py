@@ -17,7 +17,7 @@ class Rule:
 
     The anchor is an expression or a run of statements. In it, `$name` stands for any expression,
     `$_` for one that is not kept, and `$*name` for a call's remaining arguments. The replacement
-    may use the same names, and `$MATCH` for all that was matched.
+    may use the same names, those of the last match of `after`, and `$MATCH` for all that was matched.
     """
 
     name: str
@@ -26,7 +26,7 @@ class Rule:
     anchor: str
     replacement: str
     why: str
-    hits: int = 1
+    hits: int | None = 1  # the number of matches; None for one or more
     after: str | None = None  # another anchor, all of whose matches must stand above this one's
     offers: tuple[str, ...] | None = None  # all that may be read from a replaced expression's value
     obsoletes: str | None = None  # an import of the target's module that may fail, and is now unused

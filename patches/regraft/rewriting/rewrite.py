@@ -47,17 +47,20 @@ def rewrite(source: FunctionSource, rules: Iterable[Rule], release: str) -> Func
 
 
 def _apply(source: FunctionSource, rule: Rule, release: str) -> FunctionSource:
-    captured = set() if rule.anchor == ENTRY else {*_wildcards(rule.anchor), "$MATCH"} - {"$_", "$*_"}
+    named = _wildcards(rule.anchor) | _wildcards(rule.after or "")
+    captured = set() if rule.anchor == ENTRY else {*named, "$MATCH"} - {"$_", "$*_"}
     if unbound := _wildcards(rule.replacement) - captured:
         names = ", ".join(sorted(unbound))
         raise RuleMiss(rule, release, f"the replacement uses {names}, which the anchor does not capture")
     if rule.anchor == ENTRY:
         return dataclasses.replace(source, text=Splicer(source).prepend(rule.replacement))
     matches = find(rule.anchor, source.tree)
-    if len(matches) != rule.hits:
+    if not (matches if rule.hits is None else len(matches) == rule.hits):
         raise RuleMiss(rule, release, _explain_count(source, rule, matches))
-    if rule.after and not _stand_above(find(rule.after, source.tree), matches):
-        raise RuleMiss(rule, release, f"`{rule.anchor}` no longer comes after `{rule.after}`")
+    if rule.after:
+        if not _stand_above(above := find(rule.after, source.tree), matches):
+            raise RuleMiss(rule, release, f"`{rule.anchor}` no longer comes after `{rule.after}`")
+        matches = [Match(match.nodes, above[-1].captures | match.captures) for match in matches]
     if rule.offers is not None and (unmet := _attributes_read(source.tree, matches) - set(rule.offers)):
         names = ", ".join(f".{name}" for name in sorted(unmet))
         raise RuleMiss(rule, release, f"the method reads {names}, which the replacement does not have")
@@ -73,7 +76,7 @@ def _wildcards(text: str) -> set[str]:
 
 
 def _explain_count(source: FunctionSource, rule: Rule, matches: list[Match]) -> str:
-    wanted = f"{rule.hits} match{'' if rule.hits == 1 else 'es'}"
+    wanted = "a match" if rule.hits is None else f"{rule.hits} match{'' if rule.hits == 1 else 'es'}"
     lines = [f"expected {wanted}, found {len(matches)}", "  anchor:", textwrap.indent(rule.anchor, "    ")]
     places = [match.nodes for match in matches] or [nearest(rule.anchor, source.tree) or ()]
     for nodes in filter(None, places):

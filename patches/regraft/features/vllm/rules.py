@@ -30,14 +30,14 @@ def _note_sync(era: str, version_range: str, *, wake: bool) -> Rule:
     )
 
 
-def _rollout(era: str, method: str, version_range: str, hits: int = 1) -> Rule:
+def _rollout(era: str, method: str, version_range: str) -> Rule:
     return Rule(
         name=f"vllm-sleep-rollout-{era}",
         target=f"{_GRPO}.{method}",
         version_range=version_range,
         anchor="self.rollout_func($*arguments)",
         replacement="_regraft.vllm.rollout(self, $*arguments)",
-        hits=hits,
+        hits=None,
         why="TRL's helper for custom rollouts, generate_rollout_completions, reloads before every turn.",
     )
 
@@ -100,7 +100,7 @@ SLEEP = Patch(
             replacement="_regraft.vllm.restore_weights(self)",
             why="Reloading puts the checkpoint on disk over the weights that were just synced.",
         ),
-        _rollout("turn", "_generate_single_turn", ">=0.26.0,<0.28.0", hits=2),
+        _rollout("turn", "_generate_single_turn", ">=0.26.0,<0.28.0"),
         _rollout("wrapped", "__init__", ">=0.28.0,<0.29.1"),
         _rollout("direct", "_generate", ">=0.29.1,<1.9.0"),
     ),

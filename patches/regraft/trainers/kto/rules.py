@@ -14,15 +14,13 @@ _SPLIT_OFF = f"{_TRAINER}._compute_ref_log_probs"
 _METRICS = ("entropy", "mean_logits", "aux_loss")
 
 
-def _plain(
-    name: str, target: str, version_range: str, model: str, rows: str, inputs: str, hits: int = 1
-) -> Rule:
+def _plain(name: str, target: str, version_range: str, model: str, rows: str, inputs: str) -> Rule:
     hook = f"kto.plain(self, {model}, {rows}, {inputs})"
-    return model_call(name, target, version_range, f"{model}({inputs})", hook, hits)
+    return model_call(name, target, version_range, f"{model}({inputs})", hook, hits=None)
 
 
-def _precompute(name: str, target: str, version_range: str, hits: int, rows: str = "inputs") -> Rule:
-    return _plain(name, target, version_range, "$model", rows, "$ids, attention_mask=$mask", hits)
+def _precompute(name: str, target: str, version_range: str, rows: str = "inputs") -> Rule:
+    return _plain(name, target, version_range, "$model", rows, "$ids, attention_mask=$mask")
 
 
 def _policy(name: str, target: str, version_range: str, inputs: str, return_outputs: str) -> Rule:
@@ -30,27 +28,29 @@ def _policy(name: str, target: str, version_range: str, inputs: str, return_outp
     return model_call(name, target, version_range, f"model({inputs})", hook)
 
 
-def _fused_plain(name: str, target: str, rows: str, hits: int) -> Rule:
-    return fused_call(name, target, "$model", f"kto.fused_plain(self, $model, {rows}, $*inputs)", hits=hits)
+def _fused_plain(name: str, target: str, rows: str) -> Rule:
+    return fused_call(name, target, "$model", f"kto.fused_plain(self, $model, {rows}, $*inputs)")
 
 
-def _kl_last(era: str, target: str, version_range: str, variable: str) -> tuple[Rule, Rule]:
+def _kl_last(era: str, target: str, version_range: str) -> tuple[Rule, Rule]:
     why = "The pass with gradients must compute the prompts, so the KL rows come after it and reuse their KV."
+    call = "$kl = self._compute_kl_logps(model, batch)"
     return (
         Rule(
             name=f"kto-kl-in{era}",
             target=target,
             version_range=version_range,
             anchor="completion_logps = $_",
+            after=call,
             replacement="$MATCH\nif _regraft.kto.kl_is_due(self):\n"
-            f"    {variable} = self._compute_kl_logps(_regraft.kto.after_policy(model), batch)",
+            "    $kl = self._compute_kl_logps(_regraft.kto.after_policy(model), batch)",
             why=why,
         ),
         Rule(
             name=f"kto-kl-out{era}",
             target=target,
             version_range=version_range,
-            anchor=f"{variable} = self._compute_kl_logps(model, batch)",
+            anchor=call,
             replacement="if not _regraft.kto.kl_goes_last(self):\n    $MATCH",
             why=why,
         ),
@@ -63,30 +63,25 @@ SCORING = Patch(
     trainers=("kto",),
     rules=(
         _policy("kto-model-0.18", _FORWARD, "<1.6.0", 'batch["completion_input_ids"], $*rest', "False"),
-        *_kl_last("-0.18", _FORWARD, "<1.6.0", "KL_logps"),
+        *_kl_last("-0.18", _FORWARD, "<1.6.0"),
         reader("kto-log-probs-0.18", f"{_TRAINER}.get_batch_logps", "<1.6.0", "labelled_log_probs"),
         _plain("kto-kl-0.18", _KL, "<1.15.0", "model", "batch", "**KL_model_kwargs"),
-        _precompute("kto-precompute-0.18", _FIRST_PRECOMPUTE, "<1.6.0", hits=4, rows="padded_batch"),
+        _precompute("kto-precompute-0.18", _FIRST_PRECOMPUTE, "<1.6.0", rows="padded_batch"),
         _policy("kto-policy-1.6", _LOSS, ">=1.6.0,<1.15.0", "**model_kwargs", "return_outputs"),
-        _plain(
-            "kto-reference-1.6", _LOSS, ">=1.6.0,<1.15.0", "$model", "batch", "**ref_model_kwargs", hits=2
-        ),
-        *_kl_last("-1.6", _LOSS, ">=1.6.0,<1.8.0", "policy_KL_logps"),
-        *_kl_last("", _LOSS, ">=1.8.0", "KL_logps"),
-        reader("kto-log-probs-1.6", _LOSS, ">=1.6.0,<1.14.0", "log_probs", hits=2),
+        _plain("kto-reference-1.6", _LOSS, ">=1.6.0,<1.15.0", "$model", "batch", "**ref_model_kwargs"),
+        *_kl_last("", _LOSS, ">=1.6.0"),
+        reader("kto-log-probs-1.6", _LOSS, ">=1.6.0,<1.15.0", "log_probs"),
         reader("kto-kl-log-probs-1.6", _KL, ">=1.6.0,<1.15.0", "log_probs"),
         reader("kto-entropy-1.8", _LOSS, ">=1.8.0,<1.14.0", "entropy"),
-        _precompute("kto-precompute-1.6", _PRECOMPUTE, ">=1.6.0,<1.9.0", hits=6),
-        _precompute("kto-precompute-1.9", _PRECOMPUTE, ">=1.9.0,<1.14.0", hits=4),
-        reader("kto-precomputed-1.6", _PRECOMPUTE, ">=1.6.0,<1.14.0", "log_probs", hits=2),
-        reader("kto-log-probs-1.14", _LOSS, "==1.14.*", "log_probs"),
+        _precompute("kto-precompute-1.6", _PRECOMPUTE, ">=1.6.0,<1.14.0"),
+        reader("kto-precomputed-1.6", _PRECOMPUTE, ">=1.6.0,<1.14.0", "log_probs"),
         reader("kto-entropy-1.14", _LOSS, "==1.14.*", "both"),
-        _precompute("kto-precompute-1.14", _SPLIT_OFF, "==1.14.*", hits=2),
-        reader("kto-precomputed-1.14", _SPLIT_OFF, "==1.14.*", "log_probs", hits=2),
+        _precompute("kto-precompute-1.14", _SPLIT_OFF, "==1.14.*"),
+        reader("kto-precomputed-1.14", _SPLIT_OFF, "==1.14.*", "log_probs"),
         fused_call("kto-policy", _LOSS, "model", "kto.fused_policy(self, model, batch, $*inputs)", *_METRICS),
-        _fused_plain("kto-reference", _LOSS, "batch", hits=2),
-        _fused_plain("kto-kl", _KL, "batch", hits=1),
-        _fused_plain("kto-precompute", _PRECOMPUTE, "inputs", hits=2),
+        _fused_plain("kto-reference", _LOSS, "batch"),
+        _fused_plain("kto-kl", _KL, "batch"),
+        _fused_plain("kto-precompute", _PRECOMPUTE, "inputs"),
         *liger_notices("kto", _TRAINER),
     ),
 )

@@ -27,7 +27,7 @@ class Rules:
             name=f"{self.name}-rows{era}",
             target=f"{self.target}.{method}",
             version_range=version_range,
-            anchor="batch_size or input_ids.size(0)",
+            anchor="batch_size or $_",
             replacement="_regraft.online.rows_per_pass("
             f"{self._whose}, model, input_ids, attention_mask, logits_to_keep, $MATCH, {support}, locals())",
             why="Small micro-batches would compute a prompt again for the old policy and the reference.",
@@ -50,6 +50,7 @@ class Rules:
             version_range=version_range,
             anchor="unwrapped_model.generate($*arguments)",
             replacement=f"_regraft.online.generate({self._whose}, unwrapped_model, $*arguments)",
+            hits=None,
             why="Prefill each prompt once, and stop computing rows that have finished.",
         )
 
@@ -58,8 +59,8 @@ class Rules:
             name=f"{self.name}-reward-model{era}",
             target=f"{self.target}.{method}",
             version_range=version_range,
-            anchor="reward_func(**reward_inputs)",
-            replacement=f"_regraft.online.rewards({self._whose}, reward_func, **reward_inputs)",
+            anchor="reward_func(**$inputs)",
+            replacement=f"_regraft.online.rewards({self._whose}, reward_func, **$inputs)",
             why="Score packed rows with the reward model's own head.",
         )
 
@@ -102,7 +103,7 @@ class Rules:
                     name=f"{self.name}-restate",
                     target=f"{self.target}.compute_loss",
                     version_range=version_range,
-                    anchor="self._compute_loss(model, inputs)",
+                    anchor="self._compute_loss(model, inputs, $*_)",
                     replacement="_regraft.online.logged_as_stock(self, inputs, lambda inputs: $MATCH)",
                     why="Off policy, the logged clip ratios depend on which rows share a micro-batch.",
                 ),

@@ -24,7 +24,7 @@ SCORING = Patch(
         ),
         reader("sft-entropy-1.0", _LOSS, _FIRST, "entropy"),
         reader("sft-dft-1.0", f"{_MODULE}.dft_loss", _FIRST, "labelled_log_probs"),
-        fused_call("sft-model", _LOSS, "model", "sft.fused(self, model, $*inputs)", *_READ, hits=3),
+        fused_call("sft-model", _LOSS, "model", "sft.fused(self, model, $*inputs)", *_READ),
     ),
 )
 

@@ -18,7 +18,7 @@ def model_call(
     version_range: str,
     anchor: str,
     hook: str,
-    hits: int = 1,
+    hits: int | None = 1,
     offers: tuple[str, ...] = _LAZY,
 ) -> Rule:
     return Rule(
@@ -33,20 +33,20 @@ def model_call(
     )
 
 
-def fused_call(name: str, target: str, model: str, hook: str, *extras: str, hits: int = 1) -> Rule:
+def fused_call(name: str, target: str, model: str, hook: str, *extras: str) -> Rule:
     """A call of TRL's own head, from which log-probs and the `extras` are read."""
     anchor = f"{model}($*inputs, fused_lm_head=True)"
-    return model_call(name, target, FUSED_HEAD, anchor, hook, hits, ("log_probs", *extras))
+    return model_call(name, target, FUSED_HEAD, anchor, hook, None, ("log_probs", *extras))
 
 
-def reader(name: str, target: str, version_range: str, value: str, hits: int = 1) -> Rule:
+def reader(name: str, target: str, version_range: str, value: str) -> Rule:
     return Rule(
         name=name,
         target=target,
         version_range=version_range,
         anchor=f"{_READERS[value]}($*arguments)",
         replacement=f"_regraft.shared.{value}({_READERS[value]}, $*arguments)",
-        hits=hits,
+        hits=None,
         why="The tiled head has computed this already; the logits themselves do not exist.",
     )
 
