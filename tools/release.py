@@ -17,6 +17,8 @@ from regraft_compat.project.config import for_checking, for_project
 from regraft_compat.reports import contents, terminal
 from regraft_compat.sources.catalog import Access, Catalog
 from tools import ROOT, locks, results, smoke, tables
+from tools.environments import Environment
+from tools.uv import UvFailed
 
 SUITES = ("release", "options", "random")
 
@@ -43,6 +45,18 @@ def show_changes(version: str, renames_checked: bool) -> None:
         )
     if not failing:
         click.echo("All code that the optimizations rely on is that of a validated release.")
+
+
+def try_release(version: str) -> None:
+    """What users get on this release until its digests ship. It takes minutes, and the suites an hour."""
+    environment = Environment(f"trl-{version}", locks.lock_file(version).read_text(), "smoke")
+    try:
+        environment.install()
+    except UvFailed as error:
+        raise click.ClickException(f"trl {version} could not be installed: {error}") from error
+    with environment.shared_bytecode():
+        if subprocess.call([environment.programs / "regraft", "doctor"], env=environment.variables):
+            raise click.ClickException(f"trl {version} did not pass the release trial")
 
 
 def raise_caps(version: str) -> bool:
@@ -90,6 +104,7 @@ def main(
     if version not in locks.locked_releases():
         context.invoke(locks.main, releases=(version,))
     show_changes(version, renames_checked)
+    try_release(version)
     click.echo(f"Training trl {version}: {', '.join(suites)}")
     passed = smoke.run_release(version, smoke.Plan(suites, results.RESULTS, cases=cases))
     tables.update()

@@ -93,7 +93,7 @@ def _run_suite(
             done = subprocess.run(
                 command,
                 cwd=ROOT,
-                env=environment.variables | {TRUST: "1"},  # or a new release would train with no optimization
+                env=environment.variables | {TRUST: "1"},  # the suites judge a new release, not the trial
                 capture_output=True,
                 text=True,
                 timeout=_TIME_LIMIT,

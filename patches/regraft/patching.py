@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
 from types import ModuleType
@@ -16,14 +16,14 @@ from packaging.requirements import Requirement
 
 from regraft import features
 from regraft.core import caps, changes, notices, state
-from regraft.core.outcomes import State, is_applied, outcomes
+from regraft.core.outcomes import State, is_applied, outcomes, waiting
 from regraft.features import kinds
+from regraft.features.release_trial.rules import TRIAL
 from regraft.features.repairs import rules as repairs
 from regraft.features.summary import ledger
 from regraft.rewriting import Patch, RuleMiss
 from regraft.rewriting.installing import Installer
 from regraft.trainers import TRAINERS
-from regraft.upstream import mismatch
 
 PATCHES = (*features.PATCHES, *(declared for spec in TRAINERS.values() for declared in spec.patches))
 
@@ -100,6 +100,7 @@ def unpatch() -> None:
     changes.undo_all()
     state.forget()
     outcomes.clear()
+    waiting.clear()
     notices.clear()
     repair_imported_modules()
 
@@ -146,7 +147,7 @@ def apply(patches: Iterable[Patch]) -> None:
     applied: list[str] = []
     refused: dict[str, list[str]] = {}
     for declared in patches:
-        if is_applied(declared.name) or declared.name in _in_progress:
+        if is_applied(declared.name) or declared.name in (*_in_progress, *waiting):
             continue
         _in_progress.add(declared.name)
         try:
@@ -203,18 +204,34 @@ def _apply_one(declared: Patch, versions: dict[str, str]) -> str | None:
     if skipped := _reason_to_skip(declared, versions):
         outcomes[declared.name] = skipped
         return None
-    if obstacle := _obstacle(declared):
-        outcomes[declared.name] = ("refused", obstacle)
+    # A repair reads nothing of a trainer, and must be there before one can be imported.
+    is_of_one = len(declared.trainers) == 1 and declared not in repairs.PATCHES
+    spec = TRAINERS[declared.trainers[0]] if is_of_one else None
+    if spec and (gone := spec.missing_attributes()):
+        outcomes[declared.name] = ("refused", f"this TRL has no {', '.join(gone)}")
+        return "trl"
+    unvalidated = spec and (first := spec.first_of(declared)) and spec.unvalidated(first)
+    if unvalidated and not is_applied(TRIAL.name):
+        outcomes[declared.name] = ("refused", f"{unvalidated}, and the patch {TRIAL.name} is off")
         return "trl"
     try:
-        installer.install(declared.rules_for(versions), versions)
+        if unvalidated:
+            installer.stage(declared.rules_for(versions), versions)
+            waiting[declared.name] = partial(_install, declared, versions, "it passed the release trial")
+            outcomes[declared.name] = ("not applied", f"it waits for the release trial: {unvalidated}")
+        else:
+            _install(declared, versions, _outside_range(versions["trl"]))
     except RuleMiss as miss:
         outcomes[declared.name] = ("refused", str(miss))
         return miss.rule.package
-    outcomes[declared.name] = ("applied", _outside_range(versions["trl"]))
     if declared.name in TRAINERS and is_applied("guards-options"):
         _hooks.guards.explain_keywords(TRAINERS[declared.name])  # a generated `__init__` has no source
     return None
+
+
+def _install(declared: Patch, versions: dict[str, str], remark: str) -> None:
+    installer.install(declared.rules_for(versions), versions)
+    outcomes[declared.name] = ("applied", remark)
 
 
 def _outside_range(version: str) -> str:
@@ -226,22 +243,18 @@ def _outside_range(version: str) -> str:
 
 def _announce(applied: list[str], refused: dict[str, list[str]], version: str) -> None:
     """Give one message for each package that differs. `refused` has the patches by that package."""
-    outside, off = _outside_range(version) if applied else "", []
-    if outside or "trl" in refused:  # so that the trainers need no second message for the same cause
-        specs = [spec for spec in TRAINERS.values() if any(patch.name in applied for patch in spec.patches)]
-        off = [name for spec in specs for name in spec.unvalidated_optimizations()]
-    if outside:
-        tell = notices.note if off or "trl" in refused else notices.warn
+    if applied and (outside := _outside_range(version)):
+        tell = notices.note if waiting or "trl" in refused else notices.warn  # one cause, one message
         tell("trl", f"{outside}. For a validated release, install 'trl{caps.supported()['trl']}'")
-    for package in dict.fromkeys(("trl", *refused)):
-        mismatch.announce(package, refused.get(package, ()), off if package == "trl" else ())
-
-
-def _obstacle(declared: Patch) -> str | None:
-    """A repair reads nothing of a trainer, and must be there before one can be imported."""
-    if len(declared.trainers) != 1 or declared in repairs.PATCHES:
-        return None
-    return TRAINERS[declared.trainers[0]].obstacle(declared)
+    for package, patches in refused.items():
+        if new := [name for name in patches if name not in notices.announced]:
+            notices.announce(
+                f"the installed {package} {_version(package)} has code that regraft does not fit, so stock "
+                f"code runs in place of: the patch{'es' * (len(new) > 1)} {', '.join(new)}. Install a "
+                f"published, unedited release within '{package}{caps.supported().get(package, '')}'. "
+                "`regraft doctor` checks the versions, and regraft.report() names the code that differs"
+            )
+            notices.announced.update(new)
 
 
 def _disabled() -> set[str]:

@@ -8,8 +8,9 @@ import pytest
 from packaging.version import Version
 
 from parity.checks import TRAINERS, TRL, each_trainer, every_trainer, same_run
-from parity.pipeline import under_one_system_prompt, with_reward_model
+from parity.pipeline import under_one_system_prompt
 from regraft.trials import Case
+from regraft.trials.training import with_reward_model
 
 
 def checkpointing(reentrant):

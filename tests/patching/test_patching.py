@@ -115,15 +115,6 @@ def test_strict_makes_a_refusal_an_error(broken_dpo, monkeypatch, value):
         from regraft import DPOTrainer  # noqa: F401
 
 
-def test_a_refusal_of_unvalidated_code_names_the_trl_to_install(monkeypatch, caplog):
-    monkeypatch.setattr("regraft.upstream.sources.unvalidated", lambda *_: ["compute_loss"])
-    outcome = regraft.patch()["dpo"]
-    assert outcome.state == "refused" and "compute_loss" in outcome.reason
-    [message] = caplog.messages
-    assert f"'trl{caps.supported()['trl']}'" in message and "compute_loss" not in message
-    assert all(name in message for name in TRAINERS)
-
-
 def test_above_the_cap_patches_apply_with_one_warning(monkeypatch, caplog):
     ranges = caps.supported() | {"trl": SpecifierSet(">=0.1,<=0.18.1")}
     monkeypatch.setattr(caps, "supported", lambda: ranges)

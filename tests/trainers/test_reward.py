@@ -7,10 +7,10 @@ import torch
 
 import regraft
 from parity.checks import TRAINERS, same_run, tier
-from parity.pipeline import with_reward_model
 from regraft.trials import Case, differences, train, train_both, update_error
 from regraft.trials.data import make_rows
 from regraft.trials.models import load_model
+from regraft.trials.training import with_reward_model
 
 needs_rules = pytest.mark.skipif("reward" not in TRAINERS, reason="the trainer is stock on this release")
 

@@ -8,7 +8,7 @@ logger = logging.getLogger("regraft")
 
 notes: defaultdict[str, dict[str, None]] = defaultdict(dict)  # by patch, in order, without repeats
 counts: defaultdict[str, Counter[str]] = defaultdict(Counter)  # by patch
-announced: set[str] = set()  # the patches and optimizations that the user was told are off
+announced: set[str] = set()  # the patches that the user was told are refused
 _STRICT = "(an error because REGRAFT_STRICT is set: unset it to go on)"
 
 

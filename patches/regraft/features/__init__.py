@@ -3,6 +3,7 @@
 from regraft.features.controls import rules as controls
 from regraft.features.guards import rules as guards
 from regraft.features.reference import rules as reference
+from regraft.features.release_trial import rules as release_trial
 from regraft.features.repairs import rules as repairs
 from regraft.features.repairs import sampling as sampling_repairs
 from regraft.features.stock import rules as stock
@@ -18,6 +19,7 @@ PATCHES: tuple[Patch, ...] = (
     *guards.PATCHES,
     *vllm.PATCHES,
     *reference.PATCHES,
+    *release_trial.PATCHES,
     *stock.PATCHES,
     *summary.PATCHES,
 )

@@ -5,7 +5,7 @@ from regraft.rewriting import ENTRY, Rule
 
 def on_entry(feature: str, method: str, call: str, why: str) -> Rule:
     return Rule(
-        name=f"{feature}-{method.strip('_').replace('_', '-')}",
+        name=f"{feature}-{method.strip('_')}".replace("_", "-"),
         target=f"transformers.Trainer.{method}",
         version_range=">=4.52",
         anchor=ENTRY,

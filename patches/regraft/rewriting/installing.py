@@ -30,6 +30,9 @@ class Site:
     rules: list[Rule] = field(default_factory=list)
 
 
+_Staged = dict[FunctionType, tuple[Site, FunctionSource, CodeType, list[Rule]]]
+
+
 class Installer:
     def __init__(self, hooks: object) -> None:
         self._hooks = hooks
@@ -37,7 +40,17 @@ class Installer:
 
     def install(self, rules: Sequence[Rule], versions: Mapping[str, str]) -> None:
         """Apply every rule, or raise RuleMiss and change nothing."""
-        staged: dict[FunctionType, tuple[Site, FunctionSource, CodeType, list[Rule]]] = {}
+        for function, (site, source, code, applied) in self.stage(rules, versions).items():
+            text = source.standalone
+            linecache.cache[code.co_filename] = (len(text), None, text.splitlines(True), code.co_filename)
+            function.__globals__[HOOKS] = self._hooks
+            function.__code__, site.current, site.rules = code, source, applied
+            self.sites[function] = site
+            changes.record(function, "", partial(self._restore, function))
+
+    def stage(self, rules: Sequence[Rule], versions: Mapping[str, str]) -> _Staged:
+        """What the rules would make of each function. Raises RuleMiss."""
+        staged: _Staged = {}
         releases = [f"{rule.package} {versions[rule.package]}" for rule in rules]
         functions = list(map(_resolve, rules, releases))  # all first: an import may install other rules
         for rule, release, function in zip(rules, releases, functions, strict=True):
@@ -48,13 +61,7 @@ class Installer:
                 source, applied = site.current, site.rules
             source, code = _rewritten(site.stock_code, source, rule, release)
             staged[function] = site, source, code, [*applied, rule]
-        for function, (site, source, code, applied) in staged.items():
-            text = source.standalone
-            linecache.cache[code.co_filename] = (len(text), None, text.splitlines(True), code.co_filename)
-            function.__globals__[HOOKS] = self._hooks
-            function.__code__, site.current, site.rules = code, source, applied
-            self.sites[function] = site
-            changes.record(function, "", partial(self._restore, function))
+        return staged
 
     def _restore(self, function: FunctionType) -> None:
         # The hooks stay in the module's globals: a rewritten call may still be running.

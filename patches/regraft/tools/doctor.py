@@ -3,15 +3,25 @@
 import contextlib
 import io
 import logging
+import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+import regraft
 from regraft.core import caps
+from regraft.tools import config_file
+from regraft.trainers import TRAINERS
+
+if TYPE_CHECKING:  # the doctor must run where torch does not
+    from regraft.features.release_trial.settings import Settings
+    from regraft.trainers.shared.verdict import Verdict
 
 
 @dataclass(frozen=True)
@@ -63,6 +73,42 @@ def try_training(trainer: str) -> str:
     if not (run.update.isfinite().all() and run.update.any()):
         raise ArithmeticError("the weights did not move, or are no longer finite")
     return "; ".join(run.report[trainer].notes)
+
+
+def release_trials(config: Path | None) -> Iterator[tuple["Settings", "Verdict"]]:
+    """For each trainer with source that no validated release has, the verdicts that a run would ask for.
+
+    The run has this config file, or else TRL's defaults, with LoRA and without. Raises ValueError.
+    """
+    from regraft.features.release_trial import child, store
+
+    with _quiet():
+        regraft.patch()
+        wanted = list(_settings_to_try(config))
+    stored = list(zip(wanted, map(store.read, wanted), strict=True))
+    missing = [settings for settings, verdict in stored if verdict is None]
+    new = iter(child.run(missing) if missing else ())
+    for settings, verdict in stored:
+        yield settings, verdict or next(new)
+
+
+def _settings_to_try(config: Path | None) -> Iterator["Settings"]:
+    import trl
+
+    from regraft.features.release_trial import settings
+
+    stored = config_file.read(config) if config else {}
+    adapters = ["LORA" if stored.get("use_peft") else None] if config else [None, "LORA"]
+    for name in config_file.trainers_for(stored, config) if config else TRAINERS:
+        if not (spec := TRAINERS[name]).unvalidated_optimizations():
+            continue
+        kind = getattr(trl, spec.config_class)
+        known = {each.name for each in fields(kind) if settings.is_copied(each.name)} | {"use_vllm"}
+        options = {key: value for key, value in stored.items() if key in known}
+        args = kind(output_dir=tempfile.gettempdir(), use_cpu=True, bf16=False, report_to=[], **options)
+        for adapter in adapters:
+            if adapter is None or installed("peft"):
+                yield replace(settings.of(spec, args), adapter=adapter)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from regraft.core.outcomes import is_applied
+from regraft.core.outcomes import is_applied, waiting
 from regraft.rewriting import Patch
 from regraft.upstream import attributes, releases, sources
 
@@ -36,6 +36,7 @@ class Optimization:
     overrides: tuple[str, ...] = ()  # void if the user replaces one of these, or a method that they call
     voided_by: tuple[UserCode, ...] = ()
     version_range: str = ""  # the releases of TRL on which it saves anything
+    events: tuple[str, ...] = ()  # its patch counts one of these when it runs, if it does not always
     of_reward_models: bool = False  # rather than of the model in training
 
 
@@ -59,7 +60,7 @@ class TrainerSpec:
 
     @property
     def optimizations(self) -> tuple[Optimization, ...]:
-        """The first of each patch is the one without which that patch does nothing."""
+        """Each after those that it needs."""
         return tuple(dict.fromkeys((self.head, self.packing, *self.other_optimizations)))
 
     @property
@@ -81,20 +82,16 @@ class TrainerSpec:
             return f"the source of {', '.join(names)} in this TRL is that of no validated release"
         return None
 
-    def unvalidated_optimizations(self) -> list[str]:
-        """For the user: the optimizations of the applied patches that this TRL's source turns off."""
-        return [
-            f"{each.name} in {self.title}"
-            for each in self.optimizations
-            if is_applied(each.patch) and releases.has(each.version_range) and self.unvalidated(each)
-        ]
+    def unvalidated_optimizations(self) -> list[Optimization]:
+        """Those that need the release trial. Their patches fit this TRL, and are not disabled."""
+        wanted = (each for each in self.optimizations if is_applied(each.patch) or each.patch in waiting)
+        return [each for each in wanted if releases.has(each.version_range) and self.unvalidated(each)]
 
-    def obstacle(self, patch: Patch) -> str | None:
-        """Why a patch for this trainer must not be applied, even if its anchors match."""
+    def first_of(self, patch: Patch) -> Optimization | None:
+        """The optimization without which a patch does nothing."""
+        return next((each for each in self.optimizations if each.patch == patch.name), None)
+
+    def missing_attributes(self) -> tuple[str, ...]:
+        """What regraft reads and this TRL lacks. None of the trainer's patches may then be applied."""
         config = f"trl.trainer.{self.name}_config.{self.config_class}"
-        if gone := attributes.missing(self.target) + attributes.missing(config):
-            return f"this TRL has no {', '.join(gone)}"
-        first = next(
-            (optimization for optimization in self.optimizations if optimization.patch == patch.name), None
-        )
-        return self.unvalidated(first) if first else None
+        return attributes.missing(self.target) + attributes.missing(config)

@@ -75,6 +75,14 @@ def build(case: Case, output: Path, *, patched: bool) -> Run:
     return run
 
 
+def with_reward_model(case: Case, model: torch.nn.Module | None = None) -> Case:
+    """Beside a function, through which the run records its completions."""
+    return case.but(
+        rewards=[hash_reward(case.reward_levels), model or load_model(Case("reward", seed=3))],
+        arguments={"reward_processing_classes": [None, make_tokenizer(case.vocabulary)], **case.arguments},
+    )
+
+
 @contextlib.contextmanager
 def _without_hub_kernels() -> Iterator[None]:
     """Not `mock.patch.dict`, which would also drop the variables that the trainer sets."""

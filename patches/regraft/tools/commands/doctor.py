@@ -5,6 +5,7 @@ import shlex
 import sys
 import traceback
 from collections.abc import Mapping
+from pathlib import Path
 
 import click
 
@@ -17,8 +18,15 @@ from regraft.upstream import releases
 
 
 @click.command("doctor")
-def command() -> None:
+@click.option(
+    "--config",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A config file of the `trl` command, whose options the release trial takes.",
+)
+def command(config: Path | None) -> None:
     """Print the installed versions and each patch's state, and train each trainer for one step.
+
+    On TRL source that no validated release has, run the release trial, so that training need not wait for it.
 
     Exits 1, with the constraints that fix it, if the environment cannot work.
     """
@@ -32,7 +40,7 @@ def command() -> None:
     fixes = [problem.constraint for problem in problems if problem.fatal]
     works = not fixes
     if all(installed[package] for package in ("trl", "transformers", "torch")):
-        trained = _train_each()
+        trained = _train_each(config)
         works = works and trained
         if not trained and not fixes:
             fixes = _known_good(installed)
@@ -49,28 +57,45 @@ def command() -> None:
     sys.exit(1)
 
 
-def _train_each() -> bool:
-    click.secho("\nOne step on a tiny model", bold=True)
-    works = True
-    for trainer, spec in TRAINERS.items():
-        if not releases.has(spec.version_range):
-            click.echo(f"  {trainer:<7}is stock: regraft has it on trl{spec.version_range}")
-            continue
-        try:
-            click.echo(f"  {trainer:<7}trains: {doctor.try_training(trainer)}")
-        except Exception as error:  # a broken combination of releases can raise anything
-            works = False
-            click.echo(f"  {trainer:<7}fails: {_root_cause(error)}")
-    click.secho("\nPatches", bold=True)
-    regraft.unpatch()  # forget the last trainer's counts
+def _train_each(config: Path | None) -> bool:
+    regraft.unpatch()
     try:
-        regraft.patch()
+        patches = regraft.patch().values()
     except (ValueError, regraft.RegraftError) as error:
         raise click.UsageError(str(error)) from error
-    for outcome in regraft.report().values():
+    on_trial = [name for name, spec in TRAINERS.items() if spec.unvalidated_optimizations()]
+    works = _try_release(config) if on_trial else True
+    click.secho("\nOne step on a tiny model", bold=True)
+    for trainer, spec in TRAINERS.items():
+        if trainer in on_trial:
+            click.echo(f"  {trainer:<7}is left to the release trial")
+        elif not releases.has(spec.version_range):
+            click.echo(f"  {trainer:<7}is stock: regraft has it on trl{spec.version_range}")
+        else:
+            try:
+                click.echo(f"  {trainer:<7}trains: {doctor.try_training(trainer)}")
+            except Exception as error:  # a broken combination of releases can raise anything
+                works = False
+                click.echo(f"  {trainer:<7}fails: {_root_cause(error)}")
+    click.secho("\nPatches", bold=True)
+    for outcome in patches:
         click.echo(f"  {outcome.name}: {outcome.state}" + (f" ({outcome.reason})" if outcome.reason else ""))
-        works = works and outcome.state != "refused"
-    return works
+    return works and all(outcome.state != "refused" for outcome in patches)
+
+
+def _try_release(config: Path | None) -> bool:
+    """Whether every trainer that is tried keeps packing."""
+    click.secho("\nThe release trial, since no validated release has this TRL's source", bold=True)
+    try:
+        results = list(doctor.release_trials(config))
+    except (ValueError, TypeError) as error:
+        raise click.UsageError(str(error)) from error
+    for settings, verdict in results:
+        adapter = "with LoRA" if settings.adapter else "without an adapter"
+        click.echo(f"  {settings.trainer:<7}{adapter}, keeps: {', '.join(verdict.kept) or 'nothing'}")
+        for name, reason in verdict.off.items():
+            click.echo(f"           {name} is off, because {reason}")
+    return all(TRAINERS[settings.trainer].packing.name in verdict.kept for settings, verdict in results)
 
 
 def _root_cause(error: BaseException) -> str:

@@ -56,7 +56,11 @@ def of(patch: str) -> tuple[Optimization, Optimization, OnlineOptimizations]:
             version_range=FUSED_HEAD,
         ),
         zero_advantage_rows=Optimization(
-            name="skipping rows with no advantage", patch=patch, methods=_LOSS, overrides=_LOSS
+            name="skipping rows with no advantage",
+            patch=patch,
+            methods=_LOSS,
+            overrides=_LOSS,
+            events=("rows without a backward pass",),
         ),
         shared_passes=Optimization(
             name="sharing a pass between micro-batches",
@@ -65,6 +69,7 @@ def of(patch: str) -> tuple[Optimization, Optimization, OnlineOptimizations]:
             alone=(*_BATCH, HOOKS),
             overrides=_STEP,
             voided_by=(*packing.voided_by, *_GRADIENTS),
+            events=("passes shared by micro-batches",),
         ),
         regrouping=Optimization(
             name="regrouping",
@@ -73,6 +78,7 @@ def of(patch: str) -> tuple[Optimization, Optimization, OnlineOptimizations]:
             alone=(*_BATCH, HOOKS),
             overrides=_STEP,
             voided_by=(*packing.voided_by, *_GRADIENTS),
+            events=("regrouped",),
         ),
         rollouts=Optimization(
             name="the faster decoder",
@@ -80,6 +86,7 @@ def of(patch: str) -> tuple[Optimization, Optimization, OnlineOptimizations]:
             methods=(),
             alone=(*_BATCH, "_generate_single_turn", HOOKS),
             voided_by=(UserCode.AT_HEAD, UserCode.IN_LAYERS, UserCode.AROUND_GENERATE),
+            events=("packed",),
         ),
         reward_models=Optimization(
             name="packing for a reward model",
@@ -87,6 +94,7 @@ def of(patch: str) -> tuple[Optimization, Optimization, OnlineOptimizations]:
             methods=(),
             alone=(*_BATCH, "_calculate_rewards", HOOKS),
             voided_by=(UserCode.AT_HEAD, UserCode.IN_LAYERS),
+            events=("packed",),
             of_reward_models=True,
         ),
     )

@@ -74,6 +74,7 @@ def _holds(parts: list[Inputs], joined: Batch, first_row: int, inputs: Inputs, b
         all(part.get(name) is inputs.get(name) for name in ("sampling_mask", *MEDIA_INPUTS))
         and (joined.support_ids is None) == (batch.support_ids is None)
         and all(np.array_equal(joined.host[table][place], batch.host[table]) for table in (0, 1))
+        and not (joined.host.no_grad_rows[place[0]] & ~batch.host.no_grad_rows).any()
         and (images.RAW not in inputs or images.are_shown(joined, place[0], batch))
     )
 

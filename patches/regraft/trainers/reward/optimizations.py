@@ -5,5 +5,10 @@ from regraft.trainers.spec import Optimization
 from regraft.upstream.sources import HOOKS
 
 PACKING = Optimization(
-    name="packing", patch="reward", methods=("compute_loss",), alone=(HOOKS,), voided_by=SEES_PACKING
+    name="packing",
+    patch="reward",
+    methods=("compute_loss",),
+    alone=(HOOKS,),
+    voided_by=SEES_PACKING,
+    events=("packed",),
 )

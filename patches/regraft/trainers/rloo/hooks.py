@@ -10,6 +10,7 @@ from regraft.engine.model import info
 from regraft.engine.model.wrappers import find_language_model
 from regraft.trainers.rloo import SPEC as SPEC
 from regraft.trainers.rloo import optimizations
+from regraft.trainers.shared import verdict
 from regraft.trainers.shared.assumptions import Assumptions
 from regraft.upstream.trainers import OnlineTrainer
 
@@ -41,6 +42,8 @@ def old_log_probs(trainer: OnlineTrainer, stored: Tensor, current: Tensor) -> Te
 
 
 def _rounds(trainer: OnlineTrainer) -> bool:
+    if isinstance(verdict.of(trainer), verdict.OnTrial):  # which is in float32, and answers for every type
+        return True
     language_model = find_language_model(trainer.model)
     in_half = language_model is not None and language_model.dtype != torch.float32
     return in_half or trainer.accelerator.mixed_precision != "no"

@@ -12,8 +12,9 @@ from regraft.core import authors, notices
 from regraft.engine.attention import dispatch
 from regraft.engine.model.user_hooks import UserHooks
 from regraft.engine.model.wrappers import find_language_model
+from regraft.trainers.shared import verdict
 from regraft.trainers.spec import Optimization, TrainerSpec, UserCode
-from regraft.upstream import mismatch, releases, sources
+from regraft.upstream import releases, sources
 from regraft.upstream.trainers import Trainer
 
 _WAY_OUT = (
@@ -33,9 +34,7 @@ class Assumptions:
         """Ask only where the optimization would be taken: if it is off, the user is told."""
         if not releases.has(optimization.version_range):
             return True
-        if difference := self.spec.unvalidated(optimization):
-            notices.note(optimization.patch, f"{optimization.name} is off, because {difference}")
-            mismatch.announce("trl", optimizations=self.spec.unvalidated_optimizations())
+        if not self._is_proven(optimization):
             return False
         culprit = next(iter(self._culprits(optimization)), None)
         if culprit:
@@ -44,6 +43,24 @@ class Assumptions:
             )
             self.announce(culprit, [s for s in alike if culprit in self._culprits(s)])
         return culprit is None
+
+    def _is_proven(self, optimization: Optimization) -> bool:
+        """On this TRL's source: by a validated release, or by the release trial."""
+        found, name = verdict.of(self._trainer), optimization.name
+        if isinstance(found, verdict.OnTrial):
+            found.asked.add(name)
+        if name in found.off:  # the trial has told the user
+            notices.note(
+                self.spec.name, f"because of the release trial, these optimizations are off: {name}."
+            )
+            return False
+        if name not in found.kept and (difference := self.spec.unvalidated(optimization)):
+            notices.note(optimization.patch, f"{name} is off, because {difference}")
+            notices.warn(
+                self.spec.name, f"{name} is off, because no release trial has exercised it on this TRL"
+            )
+            return False
+        return True
 
     def announce(self, culprit: str, optimizations: list[Optimization]) -> None:
         names = ", ".join(

@@ -1,5 +1,7 @@
 """The optimizations that every trainer has."""
 
+from functools import partial
+
 from regraft.trainers.spec import Optimization, UserCode
 from regraft.upstream.sources import HOOKS
 
@@ -13,7 +15,8 @@ def scoring(
     """Both rely on the methods that call the model or read what it returns. Packing needs the head too."""
     methods = (*methods, "add_fused_lm_head()")  # the head that ours replaces, and its settings
     alone = (*alone, HOOKS)
+    both = partial(Optimization, patch=patch, methods=methods, alone=alone)
     return (
-        Optimization(name="the tiled head", patch=patch, methods=methods, alone=alone, voided_by=_SEES_HEAD),
-        Optimization(name="packing", patch=patch, methods=methods, alone=alone, voided_by=SEES_PACKING),
+        both(name="the tiled head", voided_by=_SEES_HEAD, events=("packed", "rows")),
+        both(name="packing", voided_by=SEES_PACKING, events=("packed",)),
     )
