@@ -7,7 +7,7 @@ import pytest
 import regraft
 from parity.checks import TRAINERS, each_trainer
 from parity.vision import with_images
-from regraft.features.release_trial import settings, store
+from regraft.features.release_trial import child, settings, store
 from regraft.features.release_trial.settings import Settings
 from regraft.trainers.shared.verdict import Verdict
 from regraft.trials import Case, differences, release, train, train_both
@@ -82,16 +82,16 @@ def test_a_stored_verdict_is_obeyed(monkeypatch, caplog):
 
 
 @pytest.mark.parametrize(
-    ("name", "value", "reason"),
+    ("owner", "name", "value", "reason"),
     [
-        ("regraft.features.release_trial.child.TIME_LIMIT", 0.01, "did not end within"),
-        ("sys.executable", "no-such-python", "could not be run"),
-        ("sys.path", None, "crashed (RuntimeError: broken)"),
+        (child, "TIME_LIMIT", 0.01, "did not end within"),
+        (sys, "executable", "no-such-python", "could not be run"),
+        (sys, "path", None, "crashed (RuntimeError: broken)"),
     ],
 )
-def test_a_trial_that_does_not_finish_means_stock(name, value, reason, monkeypatch, tmp_path, caplog):
+def test_a_trial_that_does_not_finish_means_stock(owner, name, value, reason, monkeypatch, tmp_path, caplog):
     (tmp_path / "regraft.py").write_text("raise RuntimeError('broken')")
-    monkeypatch.setattr(name, value or [str(tmp_path), *sys.path])
+    monkeypatch.setattr(owner, name, value or [str(tmp_path), *sys.path])
     run = train(DPO, patched=True)
     assert run.report["dpo"].state == "refused" and not run.report["dpo"].counts
     [message] = caplog.messages

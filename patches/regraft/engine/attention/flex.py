@@ -191,6 +191,6 @@ def _dispatch(stock: Kernel, *qkv: Tensor, training: bool = False, **options: ob
     if isinstance(choice := options.get("kernel_options"), _Choice):
         return choice.kernel(*qkv, **options | {"kernel_options": choice.kernel_options})
     if isolation.is_dynamo_paused() and qkv[1].shape[2] <= BLOCK:
-        return unfused(*qkv, **options)
+        return cast(Kernel, unfused)(*qkv, **options)
     with isolation.dynamo_resumed():  # too long for the probe, so it is another thread's real work
         return stock(*qkv, training=training, **options)

@@ -4,6 +4,7 @@ import functools
 from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -94,7 +95,7 @@ class _Trace:
         self, name: str, module: nn.Module, args: object, kwargs: object, result: Tensor | tuple
     ) -> object:
         inputs = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
-        output = result[0] if isinstance(result, tuple) and result else result
+        output = cast(Tensor, result[0] if isinstance(result, tuple) and result else result)
         by_token = bool(inputs) and _is_by_token(inputs[0]) and _is_by_token(output)
         if not self.compares:
             self._first[name].append(_Call([x.clone() for x in inputs], output.clone()) if by_token else None)
