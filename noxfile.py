@@ -35,6 +35,17 @@ def smoke(session: nox.Session) -> None:
 
 
 @nox.session
+def sweep(session: nox.Session) -> None:
+    """Train every model family or PEFT method, stock and patched. A first `--cuda` simulates a GPU."""
+    arguments, program = session.posargs, ["python", "-m", "tools.sweep"]
+    if arguments[:1] == ["--cuda"]:
+        session.env["USE_HUB_KERNELS"] = "0"
+        device = ["python", "-m", "tools.simulated_cuda", "--kernels", "reference"]
+        arguments, program = arguments[1:], [*device, *program]
+    run_tool(session, "environments", "tests", *program, *arguments)
+
+
+@nox.session
 def release(session: nox.Session) -> None:
     """Lock, check, train and record a new release of TRL, and raise the caps: `-- VERSION`."""
     run_tool(session, "release", *session.posargs)

@@ -59,6 +59,13 @@ def try_release(version: str) -> None:
             raise click.ClickException(f"trl {version} did not pass the release trial")
 
 
+def demanded_suites(version: str) -> list[str]:
+    """Those without which `cap` would not rise to the dependencies in the release's lock."""
+    pinned = dict(line.split("==") for line in locks.lock_file(version).read_text().split())
+    rising = (name for name in results.STACK if caps.above_cap(name, pinned[name]))
+    return [suite for name in rising for suite in for_project(ROOT).suites.get(name, ())]
+
+
 def raise_caps(version: str) -> bool:
     """To the release and to the rest of its lock, which it was trained with."""
     trained = results.read(results.RESULTS)[f"trl-{version}"]["versions"]
@@ -100,9 +107,9 @@ def main(
     context: click.Context, version: str, cases: int, suites: tuple[str, ...], renames_checked: bool
 ) -> None:
     """Lock, check and train VERSION of TRL. If the run is stock's, trust its code and raise the caps."""
-    suites = tuple(dict.fromkeys(("release", *suites)))
     if version not in locks.locked_releases():
         context.invoke(locks.main, releases=(version,))
+    suites = tuple(dict.fromkeys(("release", *suites, *demanded_suites(version))))
     show_changes(version, renames_checked)
     try_release(version)
     click.echo(f"Training trl {version}: {', '.join(suites)}")

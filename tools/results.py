@@ -29,13 +29,19 @@ def recorded_cases(junit: Path) -> list[dict[str, Any]]:
     return cases
 
 
+def logged_cases(log: Path) -> list[dict[str, Any]]:
+    """A sweep's last outcome for each name and trainer. A line that an interruption cut off is left out."""
+    found = (json.loads(line) for line in log.read_text("utf-8").splitlines() if line.endswith("}"))
+    return list({(case["name"], case["trainer"]): case for case in found}.values())
+
+
 def maker() -> dict[str, str]:
     """regraft's version and commit. The commit ends in "-dirty" if code or tests have uncommitted edits."""
 
     def git(*arguments: str) -> str:
         return subprocess.check_output(["git", *arguments], cwd=ROOT, text=True).strip()
 
-    edits = git("status", "--porcelain", "--", "patches", "tests/parity", ":!*.json")
+    edits = git("status", "--porcelain", "--", "patches", "tests/parity", "tools/sweep", ":!*.json")
     version = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["version"]
     return {OWN_RESULT: version, "commit": git("rev-parse", "--short", "HEAD") + "-dirty" * bool(edits)}
 

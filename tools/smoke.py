@@ -22,10 +22,17 @@ from tools.selection import anchors, eras
 from tools.uv import PYTHON, UvFailed
 
 # And the folder of its results.
-SUITES = {"release": "", "families": "families", "options": "options", "random": "random"}
+SUITES = {
+    "release": "",
+    "families": "families",
+    "adapters": "adapters",
+    "options": "options",
+    "random": "random",
+}
+SWEEPS = ("families", "adapters")
 CASES = 75  # of the random suite
 _MOVING = ("transformers", "peft", "accelerate")
-_TIME_LIMIT = 3600  # seconds; a deadlock must end
+_TIME_LIMIT = 7200  # seconds; a deadlock must end
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,7 @@ class Plan:
     tests: tuple[str, ...] = ()
     cases: int = CASES
     seed: int = 0
+    above_caps: bool = False
 
 
 def run_release(release: str, plan: Plan) -> bool:
@@ -62,7 +70,8 @@ def run_release(release: str, plan: Plan) -> bool:
 def _name_and_lock(release: str, plan: Plan) -> tuple[str, str]:
     lock, asked = lock_file(release).read_text(), _pinned("\n".join(plan.dependencies))
     if plan.newest:
-        ranges = [f"{package}{caps.supported()[package]}" for package in _MOVING if package not in asked]
+        limits = {package: "" if plan.above_caps else caps.supported()[package] for package in _MOVING}
+        ranges = [f"{package}{limit}" for package, limit in limits.items() if package not in asked]
         lock = resolve(release, also=[*ranges, *plan.dependencies])
     elif asked:
         lock = resolve(release, also=plan.dependencies, prefer=lock)
@@ -79,19 +88,15 @@ def _run_suite(
     environment: Environment, suite: str, versions: dict[str, str], plan: Plan
 ) -> tuple[bool, str]:
     made_by = results.maker() if plan.folder else {}
-    arguments = [f"tests/parity/test_{suite}.py"]
-    if suite == "release":
-        arguments += [*plan.tests, "-m", "not slow"]
-    elif suite == "random":
-        arguments += [f"--cases={plan.cases}", f"--cases-seed={plan.seed}"]
     with tempfile.TemporaryDirectory() as scratch:
-        junit = Path(scratch, "junit.xml")
-        arguments += ["-q", "--tb=short", "--disable-warnings", "-p", "no:cacheprovider"]
-        arguments += [f"--basetemp={scratch}/tests", f"--junitxml={junit}", "-o", "junit_family=xunit1"]
-        command = [environment.programs / "pytest", *arguments]
+        record = Path(scratch, "record")
+        if suite in SWEEPS:
+            command = ["python", "-m", "tools.sweep", suite, f"--seed={plan.seed}", f"--log={record}"]
+        else:
+            command = ["pytest", *_pytest_arguments(suite, plan, record)]
         try:
             done = subprocess.run(
-                command,
+                [environment.programs / command[0], *command[1:]],
                 cwd=ROOT,
                 env=environment.variables | {TRUST: "1"},  # the suites judge a new release, not the trial
                 capture_output=True,
@@ -101,12 +106,29 @@ def _run_suite(
             passed, output = done.returncode == 0, done.stdout + (done.stderr if done.returncode else "")
         except subprocess.TimeoutExpired:
             passed, output = False, f"no end after {_TIME_LIMIT} s"
-        cases = results.recorded_cases(junit) if junit.is_file() else []
+        read = results.logged_cases if suite in SWEEPS else results.recorded_cases
+        cases = read(record) if record.is_file() else []
     passed = passed and bool(cases)
     if plan.folder:
         path = plan.folder / SUITES[suite] / f"{environment.folder.name}.json"
         results.write(path, versions, made_by, passed, cases)
     return passed, output
+
+
+def _pytest_arguments(suite: str, plan: Plan, junit: Path) -> list[str]:
+    arguments = [f"tests/parity/test_{suite}.py"]
+    if suite == "release":
+        arguments += [*plan.tests, "-m", "not slow"]
+    elif suite == "random":
+        arguments += [f"--cases={plan.cases}", f"--cases-seed={plan.seed}"]
+    arguments += ["-q", "--tb=short", "--disable-warnings", "-p", "no:cacheprovider"]
+    return [
+        *arguments,
+        f"--basetemp={junit.parent}/tests",
+        f"--junitxml={junit}",
+        "-o",
+        "junit_family=xunit1",
+    ]
 
 
 def _expand(words: tuple[str, ...]) -> list[str]:
@@ -132,12 +154,13 @@ def _check_pins(_: object, __: object, pins: tuple[str, ...]) -> tuple[str, ...]
     "--with", "dependencies", multiple=True, callback=_check_pins, help="NAME==VERSION to use instead."
 )
 @click.option("--newest", is_flag=True, help="Use the newest dependencies under the caps, not the lock's.")
+@click.option("--above-caps", is_flag=True, help="As --newest, but whatever the caps say.")
 @click.option("--suite", "suites", multiple=True, type=click.Choice(list(SUITES)), default=["release"])
 @click.option(
     "--tests", multiple=True, type=click.Path(exists=True), help="Run these with the release suite."
 )
 @click.option("--cases", type=click.IntRange(1), default=CASES, help="Of the random suite, for each release.")
-@click.option("--seed", type=int, default=0, help="Of the random suite.")
+@click.option("--seed", type=int, default=0, help="Of the random suite and the sweeps.")
 @click.option("--results", "folder", type=Path, help="Record the results in this folder.")
 @click.option("--install-only", is_flag=True, help="Make the environments and stop.")
 @click.option("--jobs", type=click.IntRange(1), default=min(4, os.cpu_count() or 1), help="Releases at once.")
@@ -145,6 +168,7 @@ def main(
     releases: tuple[str, ...],
     dependencies: tuple[str, ...],
     newest: bool,
+    above_caps: bool,
     suites: tuple[str, ...],
     tests: tuple[str, ...],
     cases: int,
@@ -157,7 +181,16 @@ def main(
     if tests and "release" not in suites:
         raise click.UsageError("--tests run with the release suite: add --suite release")
     chosen = _expand(releases)
-    plan = Plan(() if install_only else suites, folder, dependencies, newest, tests, cases, seed)
+    plan = Plan(
+        () if install_only else suites,
+        folder,
+        dependencies,
+        newest or above_caps,
+        tests,
+        cases,
+        seed,
+        above_caps,
+    )
     with ThreadPoolExecutor(jobs) as pool:
         outcomes = list(pool.map(lambda release: run_release(release, plan), chosen))
     failed = [release for release, passed in zip(chosen, outcomes, strict=True) if not passed]

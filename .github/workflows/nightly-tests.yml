@@ -21,8 +21,18 @@ jobs:
         include:
           - name: slow tests
             arguments: tests -- -m slow
-          - name: families as on a GPU
-            arguments: tests -- tests/parity/test_families.py -m "slow or not slow" --as-gpu
+          - name: every family and adapter on the newest releases
+            arguments: smoke -- newest --above-caps --suite families --suite adapters --seed "$GITHUB_RUN_NUMBER"
+          - name: every family in SFT on the simulated CUDA device
+            arguments: sweep -- --cuda families --trainer sft --seed "$GITHUB_RUN_NUMBER"
+          - name: every family in DPO on the simulated CUDA device
+            arguments: sweep -- --cuda families --trainer dpo --seed "$GITHUB_RUN_NUMBER"
+          - name: every family in GRPO on the simulated CUDA device
+            arguments: sweep -- --cuda families --trainer grpo --seed "$GITHUB_RUN_NUMBER"
+          - name: every adapter on the simulated CUDA device
+            arguments: sweep -- --cuda adapters --seed "$GITHUB_RUN_NUMBER"
+          - name: traits of models as on a GPU
+            arguments: tests -- tests/parity/test_traits.py -m "slow or not slow" --as-gpu
           - name: options as on a GPU
             arguments: tests -- tests/parity/test_options.py -m "slow or not slow" --as-gpu
           - name: every release

@@ -8,7 +8,7 @@ from packaging.version import Version
 from compat import upstream
 from regraft.core.files import shipped_matrix
 from regraft_compat.checks import training
-from regraft_compat.project.config import for_checking
+from regraft_compat.project.config import for_checking, for_project
 
 PYPROJECT = """\ufeff[project]
 name = "app"
@@ -172,6 +172,23 @@ def test_regrafts_training_results_are_never_a_projects_own(project, index):
         ["0.25.0"],
         "0.25.0",
     )
+
+
+def test_a_suite_that_the_project_demands_must_have_passed_too(capped):
+    capped.write({"pyproject.toml": written(capped).replace("= {}", "= { suites = ['models'] }").encode()})
+    record(capped, "1.1")
+    refused = capped.run("cap", "lib", "--write").json
+    assert refused["written"] is None and refused["refusal"].endswith("models")
+    for version, passed in (("1.1", True), ("1.2", False)):
+        record(capped, version)
+        result = {"schema": 1, "versions": {"lib": version}, "passed": passed}
+        capped.write({f"results/models/lib-{version}.json": json.dumps(result)})
+    assert capped.run("cap", "lib", "--write").json["written"] == "1.1"
+
+
+def test_only_regraft_itself_demands_its_sweeps(tmp_path):
+    assert for_checking(start=tmp_path).suites["transformers"] == ["families"]
+    assert not any(for_project(tmp_path).suites.values())
 
 
 def test_regrafts_further_suites_count_against_a_release_and_never_for_it(tmp_path):

@@ -5,8 +5,8 @@ import random
 from transformers import CONFIG_MAPPING
 
 from parity.checks import TRL, tier_on
-from parity.families import FAMILIES, IMAGES, PROMPT_TUNING
 from parity.test_options import variants
+from parity.traits import FAMILIES, IMAGES, PROMPT_TUNING
 from regraft.trainers import TRAINERS
 from regraft.trials import Case
 from regraft.trials.data import hash_reward, make_rows

@@ -12,7 +12,7 @@ from transformers import TrainerCallback
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from parity.checks import TRAINERS, tier
-from parity.families import DELTA_NET
+from parity.traits import DELTA_NET
 from parity.vision import with_images
 from regraft.trials import Case, build, differences, measure
 from regraft.trials.data import EOS

@@ -11,7 +11,7 @@ from transformers import CONFIG_MAPPING
 
 import tiny
 from parity.checks import same_run
-from parity.families import GEMMA_4, GEMMA_EXPERTS, MIXED_LAYERS, SHARED_KV
+from parity.traits import GEMMA_4, GEMMA_EXPERTS, MIXED_LAYERS, SHARED_KV
 from regraft.engine.graphs import replay
 from regraft.engine.kernels.logprobs import Request
 from regraft.engine.model import adapters
@@ -116,7 +116,7 @@ def test_the_probe_never_indexes_out_of_range():
     sizes |= {"index_head_dim": 8, "index_n_heads": 2, "first_k_dense_replace": 2, "num_key_value_heads": 4}
     with Bounds():
         plan = planner.plan_for(tiny.model("deepseek_v32", **sizes), tiny.CPU)
-    assert (plan.tier, outside) == ("rows", [])
+    assert (plan.pads_attention, outside) == (True, [])
 
 
 def test_device_hooks_are_not_the_users_code():

@@ -10,7 +10,6 @@ import pytest
 from packaging.version import Version
 
 from parity.checks import is_named, tier_on
-from parity.families import FAMILIES
 from parity.options import LOSS_TIERS, VARIANTS
 from regraft.core import caps
 
@@ -30,26 +29,22 @@ def test_every_recorded_run_passed():
     assert [str(path) for path, result in RESULTS.items() if not result["passed"]] == []
 
 
-def stated(suite, case, versions):
+def stated(case):
     """The tier and the refusal that the tests ask of a recorded case."""
     trainer, name = case["trainer"], case["name"]
-    if suite == "families":
-        [family] = (family for family in FAMILIES if family.name == name)
-        return family.tier_with(trainer, versions["transformers"]), family.refusals.get(trainer)
     if name == "loss_type":
         return LOSS_TIERS.get(json.loads(case["value"]), "packed"), None
     variant = next(each for each in VARIANTS[trainer][name] if json.dumps(each.value) == case["value"])
     return variant.tier, variant.refusal
 
 
-@pytest.mark.parametrize("suite", ["families", "options"])
-def test_the_stated_tiers_and_refusals_are_the_recorded_ones(suite):
-    results = [result for path, result in RESULTS.items() if path.parent.name == suite]
+def test_the_stated_tiers_and_refusals_of_options_are_the_recorded_ones():
+    results = [result for path, result in RESULTS.items() if path.parent.name == "options"]
     assert results
     for result in results:
         release = result["versions"]["trl"]
         for case in (case for case in result["cases"] if case.get("tier", "absent") != "absent"):
-            tier, refusal = stated(suite, case, result["versions"])
+            tier, refusal = stated(case)
             if case["tier"] == "refused":
                 assert is_named(case["notes"][0], refusal), (release, case)
             else:

@@ -5,7 +5,7 @@ import random
 import transformers
 from PIL import Image
 
-from parity.families import GEMMA_4, SHARED_KV
+from parity.traits import GEMMA_4, SHARED_KV
 from regraft.trials.data import make_rows, make_tokenizer
 
 _SIDE, _PATCH = 8, 4

@@ -29,7 +29,7 @@ def padded(trainer, extra_rows, **changes):
 def test_only_the_vocabularys_rows_are_scored(trainer, extra_rows, lora):
     if trainer not in TRAINERS:
         pytest.skip("this trainer is stock on this release")
-    same_run(padded(trainer, extra_rows, lora=lora), "rows")  # its relative positions cannot be packed
+    same_run(padded(trainer, extra_rows, lora=lora))
 
 
 def test_a_size_that_only_trls_head_heeds_leaves_the_head_to_trl():

@@ -21,7 +21,7 @@ CASES = {  # each with the optimization that must go on working
     "entropy bonus": (GRPO.with_options(entropy_coef=0.1), "packed"),
     "shared passes": (SMALL.with_options(**OFF_POLICY), "passes shared by micro-batches"),
     "idle rows": (SMALL.but(reward_levels=2, generations=2), "rows without a backward pass"),
-    "padded rows": (GRPO.but(model_type="bloom"), "rows"),
+    "padded rows": (GRPO.but(model_type="bloom", traits={"hidden_dropout": 0.2}), "rows"),
 }
 
 

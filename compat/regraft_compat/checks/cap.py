@@ -333,5 +333,7 @@ class _Search:
             first, folder = report.untrained[0], self.config.training
             if first in report.stale:
                 return f"{self.name} {first} has only a stale training result in {folder}: other code made it"
+            if training.public(first) in self.trained.passed and (suites := self.trained.lacks(first)):
+                folder /= suites[0]
             return f"{self.name} {first} has no passing training result in {folder}"
         return report.conflict or f"{self.name} {report.blocked_at} does not pass the check"

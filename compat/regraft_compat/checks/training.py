@@ -23,7 +23,8 @@ from regraft_compat.sources.files import Release
 _SCHEMA = 1
 _RUNS = "runs"
 OWN_RESULT = "regraft"  # a key that only regraft's own results have
-FURTHER_SUITES = ("families", "options", "random")  # regraft's own folders. They can only speak against
+# regraft's own folders. A result in one can speak against a release, and never validates it alone.
+FURTHER_SUITES = ("families", "adapters", "options", "random")
 
 
 @dataclass
@@ -31,12 +32,17 @@ class Results:
     passed: set[Version] = field(default_factory=set)
     failed: set[Version] = field(default_factory=set)
     stale: set[Version] = field(default_factory=set)  # `cap --run` passed with these, on other code
+    by_suite: dict[str, set[Version]] = field(default_factory=dict)  # what passed each demanded suite
 
     def proves(self, release: Release) -> bool:
-        return public(release.version) in self.passed - self.failed
+        return public(release.version) in self.passed - self.failed and not self.lacks(release.version)
+
+    def lacks(self, version: str) -> list[str]:
+        """The demanded suites that this version has not passed."""
+        return [suite for suite, passed in self.by_suite.items() if public(version) not in passed]
 
     def __bool__(self) -> bool:
-        return bool(self.passed or self.failed or self.stale)
+        return bool(self.passed or self.failed or self.stale or self.by_suite)
 
 
 def public(version: str) -> Version:
@@ -45,9 +51,10 @@ def public(version: str) -> Version:
 
 def read(config: Config, package: str, warn: Callable[[str], None]) -> Results:
     """A failure counts against the package that its file is named for."""
-    trained, source = Results(), cache(partial(source_digest, config))
+    trained = Results(by_suite={suite: set() for suite in config.suites.get(package, ())})
+    source = cache(partial(source_digest, config))
     is_shipped = config.training.resolve().is_relative_to(shipped_matrix().resolve())
-    folders = ["", _RUNS, *(FURTHER_SUITES if config.is_regraft else ())]
+    folders = {"", _RUNS, *trained.by_suite, *(FURTHER_SUITES if config.is_regraft else ())}
     for path in sorted(path for folder in folders for path in (config.training / folder).glob("*.json")):
         try:
             result = json.loads(read_text(path))
@@ -65,6 +72,8 @@ def read(config: Config, package: str, warn: Callable[[str], None]) -> Results:
             if result["passed"] is True:
                 if is_run or path.parent == config.training:
                     (trained.stale if stale else trained.passed).update(versions)
+                elif path.parent.name in trained.by_suite:
+                    trained.by_suite[path.parent.name].update(versions)
             elif named and not stale:
                 trained.failed |= versions
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:

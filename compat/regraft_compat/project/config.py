@@ -1,5 +1,6 @@
 """A project's configuration: `[tool.regraft]` in pyproject.toml, or a matrix file with the same keys."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -47,6 +48,7 @@ class Config:
     warnings: list[str] = field(default_factory=list)
     declarations: Declarations = field(default_factory=Declarations)
     demands_training: bool = False  # the project names a folder of training results
+    suites: dict[str, list[str]] = field(default_factory=dict, kw_only=True)  # that a cap needs, by package
     chooses_scan: bool = False
     is_regraft: bool = False
 
@@ -183,7 +185,7 @@ def _read(config: Config, table: Any, place: Place) -> None:
 
 
 def _read_package(config: Config, name: str, settings: object, place: Place) -> None:
-    given = dict(place.check(settings, {"since": str, "module": str, "upcoming": list}))
+    given = dict(place.check(settings, {"since": str, "module": str, "upcoming": list, "suites": list}))
     try:
         Version(given.get("since", "0"))
     except InvalidVersion:
@@ -192,6 +194,9 @@ def _read_package(config: Config, name: str, settings: object, place: Place) -> 
     if not all(branch.startswith("git+") for branch in place.strings(given, "upcoming")):
         place.fail("upcoming must list branches as git+URL@REF")
     config.upcoming[name] = given.pop("upcoming", config.upcoming.get(name, []))
+    if not all(re.fullmatch(r"\w[\w-]*", suite) for suite in place.strings(given, "suites")):
+        place.fail("suites must list the names of folders inside the folder of training results")
+    config.suites[name] = given.pop("suites", config.suites.get(name, []))
     config.packages[name] = replace(config.packages[name], **given)
 
 

@@ -176,7 +176,7 @@ def _arguments(case: Case, completions: list[Any]) -> dict[str, Any]:
     if case.spec.samples:
         first, *others = case.rewards or [hash_reward(case.reward_levels)]
         arguments["reward_funcs"] = [_keeping_completions(first, completions), *others]
-    elif case.spec.has_reference and not case.lora:
+    elif case.spec.has_reference and not case.lora and "ref_model" not in case.arguments:
         arguments["ref_model"] = load_model(case.but(seed=case.seed + 1))  # or every log-ratio is zero
     if case.lora:
         from peft import LoraConfig

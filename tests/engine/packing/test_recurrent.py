@@ -4,7 +4,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import tiny
-from parity.families import DELTA_NET, FEW_EXPERTS, MAMBA_2
+from parity.traits import DELTA_NET, FEW_EXPERTS, MAMBA_2
 from regraft.engine.kernels.logprobs import Request
 from regraft.engine.probe import planner
 from regraft.engine.scoring import scorer
@@ -103,9 +103,9 @@ def with_mask(model, change):
     return model
 
 
-def test_a_recurrent_layer_that_reads_the_tokens_in_the_padding_is_not_packed():
+def test_a_recurrent_layer_that_reads_the_tokens_in_the_padding_keeps_the_whole_padded_rows():
     model = with_mask(tiny.model("lfm2", pad_token_id=None, **CONVOLUTION), lambda *_: None)
-    assert held_to_its_own(model, tier="rows")[1].reason == "the tokens in its padding change its results"
+    assert held_to_its_own(model)[1].reason == "the tokens in its padding change its results"
 
 
 def test_a_lone_padded_row_is_not_packed_where_the_layer_ignores_its_mask():

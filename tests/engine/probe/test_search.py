@@ -26,9 +26,11 @@ def shift_tokens(model, strength):
 
 
 @pytest.mark.parametrize(("dtype", "strength"), [(torch.float32, 0.01), (torch.bfloat16, 0.05)])
-def test_a_model_that_mixes_tokens_outside_attention_is_not_packed(dtype, strength):
+def test_a_module_that_mixes_tokens_outside_attention_gets_no_packed_tokens(dtype, strength):
     assert planner.plan_for(tiny.model().to(dtype), CPU).tier == "packed"
-    assert planner.plan_for(shift_tokens(tiny.model().to(dtype), strength), CPU).tier == "rows"
+    plan = planner.plan_for(shift_tokens(tiny.model().to(dtype), strength), CPU)
+    assert plan.pads_attention and "model.layers.0.mlp" not in plan.tokenwise.by_row
+    assert {"model.layers.0.mlp.up_proj", "model.layers.1.mlp"} <= set(plan.tokenwise.by_row)
 
 
 def test_the_padded_tier_is_exact_for_such_a_model():

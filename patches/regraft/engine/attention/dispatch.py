@@ -8,6 +8,7 @@ The handler travels on the mask, which is the one argument that every model hand
 import functools
 import re
 import sys
+import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -115,12 +116,22 @@ class CarrierMask(Tensor):
         computes = any(not isinstance(a, cls) and a.is_floating_point() and a.numel() > 1 for a in operands)
         # Its shape and its values are made up, and on CUDA an index out of range ends the process.
         if computes or (len(operands) > 1 and _INDEXING.search(func.__name__)):
-            raise Unsupported("it computes with its attention mask, outside transformers' interface and SDPA")
+            place = f"in {_caller()}, outside transformers' interface and SDPA"
+            raise Unsupported(f"it computes with its attention mask {place}")
         result = super().__torch_function__(func, types, args, kwargs)
         for made in result if isinstance(result, tuple | list) else (result,):
             if isinstance(made, cls) and "handler" not in vars(made):
                 made.handler = next(a for a in operands if isinstance(a, cls)).handler
         return result
+
+
+def _caller() -> str:
+    """The function that has called torch."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    theirs = (
+        x for x in frames if x.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "regraft")
+    )
+    return next(theirs).f_code.co_qualname
 
 
 def _dispatch_sdpa(*args: Any, **kwargs: Any) -> Tensor:

@@ -12,6 +12,7 @@ from regraft.engine.attention import selector
 from regraft.engine.attention.bidirectional import Bidirectional
 from regraft.engine.attention.dispatch import Attend, Backend, KvNumbering, WindowRule
 from regraft.engine.device import kernels_of, upload
+from regraft.engine.errors import Unsupported
 from regraft.engine.packing.prefix_tree import CachedPrefix, Layout, Row
 
 
@@ -66,6 +67,8 @@ class PackedAttention:
         """[1, heads, tokens, size] in, [1, tokens, heads, size] out."""
         if not query.shape[2] == key.shape[2] == len(self._layout.tokens):
             raise ValueError("its attention does not have one query and one key per token")
+        if getattr(backend.options.get("position_bias"), "shape", ())[-2:] == (query.shape[2], key.shape[2]):
+            raise Unsupported("it adds a bias for each pair of tokens to its attention scores")
         self.calls += 1
         if self._fill and self._numbering.of(key) == len(self._fill.layers):
             kept = self._fill.tokens.to(key.device)

@@ -60,7 +60,7 @@ def plan_for(model: nn.Module, inputs: Inputs, in_float32: bool) -> Plan:
         raise Unsupported(reason)
     with torch.no_grad():
         plan = planner.plan_for(model, device)
-    if plan.tier != "packed":
+    if plan.tier != "packed" or plan.pads_attention:
         raise Unsupported(plan.reason)
     if plan.recurrent_layers and (reason := _obstacle_to_own_cache(model, plan)):
         raise Unsupported(reason)

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from regraft.engine.device import kernels_of, upload_all
+from regraft.engine.device import kernels_of, upload, upload_all
+from regraft.engine.errors import require_shape
 from regraft.engine.kernels import Context
 
 Padded = tuple[np.ndarray, np.ndarray]  # [rows, width], and which entries are not padding
@@ -65,11 +66,33 @@ class Gather:
         return total.view(1, -1, heads, size).transpose(1, 2)
 
 
+class PaddedRows:
+    """Moves states between packed tokens and padded rows of their copies."""
+
+    def __init__(self, sources: np.ndarray, real: np.ndarray, tokens: int, device: torch.device) -> None:
+        """`sources` and `real` are [rows, width]: each entry's packed token, and whether it is no padding."""
+        self.tokens, self.shape = tokens, sources.shape
+        self._gather = Gather.of(sources, real, tokens, device)
+        _, firsts = np.unique(sources[real], return_index=True)
+        self._back = upload(np.flatnonzero(real)[firsts], device)
+
+    def unpack(self, packed: Tensor) -> Tensor:
+        """[1, tokens, ...] as [rows, width, ...]."""
+        require_shape(packed.shape[:2], (1, self.tokens))
+        (rows,) = self._gather(packed.reshape(1, 1, self.tokens, -1))
+        return rows.reshape(*self.shape, *packed.shape[2:])
+
+    def pack(self, rows: Tensor) -> Tensor:
+        """[rows, width, ...] as [1, tokens, ...]. A token's copies are equal, so the first stands for all."""
+        require_shape(rows.shape[:2], self.shape)
+        return rows.flatten(0, 1).index_select(0, self._back)[None]
+
+
 class _Gathered(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, gather: Gather, *states: Tensor) -> tuple[Tensor, ...]:
         ctx.gather = gather
-        return tuple(map(gather.forward, states))
+        return tuple(gather.forward(x).detach() for x in states)  # a view could not be changed in place
 
     @staticmethod
     def backward(ctx: Context, *grads: Tensor) -> tuple[Tensor | None, ...]:

@@ -178,6 +178,15 @@ def prefixes_to_cache(layout: Layout, later: list[Row] | None, most: int) -> tup
     return [min(length, limit) for length in lengths], int((depths < limit).sum())
 
 
+def number_prefixes(table: np.ndarray) -> np.ndarray:
+    """[rows, width]: numbers that are equal where two rows are equal up to and including that column."""
+    order = sorted(range(len(table)), key=lambda row: table[row].tobytes())
+    is_new, numbers = np.ones(table.shape, bool), np.empty(table.shape, np.int64)
+    is_new[1:] = np.logical_or.accumulate(table[order[1:]] != table[order[:-1]], axis=1)
+    numbers[order] = is_new.cumsum(0) * table.shape[1] + np.arange(table.shape[1])
+    return numbers
+
+
 def _sort_key(row: Row, reusable: int) -> np.ndarray:
     """Numbers that are equal where two rows may share. A token whose output is wanted is never reused."""
     key = (row.tokens.astype(np.int64) << 32) | (row.first_position << 1)

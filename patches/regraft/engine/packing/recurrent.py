@@ -16,9 +16,8 @@ from torch.utils._pytree import tree_map_only
 
 from regraft.core.changes import Override, overriding_all
 from regraft.engine.device import upload
-from regraft.engine.errors import require_shape
 from regraft.engine.model.wrappers import forward_name, through_recomputation
-from regraft.engine.packing.gather import Gather
+from regraft.engine.packing.gather import PaddedRows
 from regraft.engine.packing.prefix_tree import Layout
 
 Forward = Callable[..., Tensor]
@@ -33,7 +32,7 @@ class RecurrentLayer:
     out_projection: str | None = None  # the one whose output it returns
 
 
-class PaddedRows:
+class _LayoutRows(PaddedRows):
     """A layout's tokens as padded rows. A row that another one contains is left out.
 
     Each row starts in the column of its first position, so left padding is there only where it counts.
@@ -49,30 +48,15 @@ class PaddedRows:
         sources, real = np.zeros((len(paths), width), np.int64), np.zeros((len(paths), width), bool)
         for row, (start, path) in enumerate(zip(starts, paths, strict=True)):
             sources[row, start : start + len(path)], real[row, start : start + len(path)] = path, True
-        self.tokens, self.shape = len(layout.tokens), sources.shape
+        super().__init__(sources, real, len(layout.tokens), device)
         self.mask = upload(real.astype(np.int64), device) if any(starts) else None
-        self._gather = Gather.of(sources, real, self.tokens, device)
-        back = np.empty(self.tokens, np.int64)
-        back[sources[real]] = np.flatnonzero(real)
-        self._back = upload(back, device)
-
-    def unpack(self, packed: Tensor) -> Tensor:
-        """[1, tokens, ...] as [rows, width, ...]."""
-        require_shape(packed.shape[:2], (1, self.tokens))
-        (rows,) = self._gather(packed.reshape(1, 1, self.tokens, -1))
-        return rows.reshape(*self.shape, *packed.shape[2:])
-
-    def pack(self, rows: Tensor) -> Tensor:
-        """[rows, width, ...] as [1, tokens, ...]. A token's copies are equal, so one stands for all."""
-        require_shape(rows.shape[:2], self.shape)
-        return rows.flatten(0, 1).index_select(0, self._back)[None]
 
 
 def on_padded_rows(
     model: nn.Module, layers: Sequence[RecurrentLayer], layout: Layout, least_rows: int = 1
 ) -> list[Override]:
     """Overrides for one pass. They also hold wherever checkpointing repeats a part of it."""
-    rows_on = functools.cache(lambda device: PaddedRows(layout, device, least_rows))
+    rows_on = functools.cache(lambda device: _LayoutRows(layout, device, least_rows))
     by_name = {}
     for layer in layers:
         module = model.get_submodule(layer.name)
@@ -81,7 +65,7 @@ def on_padded_rows(
 
 
 class _OnPaddedRows:
-    def __init__(self, module: nn.Module, layer: RecurrentLayer, rows_on: Callable[..., PaddedRows]) -> None:
+    def __init__(self, module: nn.Module, layer: RecurrentLayer, rows_on: Callable[..., _LayoutRows]) -> None:
         self._rows_on, self._class, last = rows_on, type(module), layer.out_projection
         self._first = [_current_forward(module.get_submodule(name)) for name in layer.in_projections]
         self._last = [_current_forward(module.get_submodule(last))] if last else []

@@ -42,7 +42,8 @@ class _Plans(dict[tuple[Plan, Hashable], Plan]):
 def prepare(model: nn.Module, plan: Plan, batch: Batch) -> tuple[Plan, Batch]:
     """The plan and the batch, made ready for its media. If the model is sharded, all ranks call this."""
     language_model, device = unwrap(model), batch.input_ids.device
-    if plan.tier != "packed" or not (batch.media or hasattr(language_model.config, "vision_config")):
+    has_media = batch.media or hasattr(language_model.config, "vision_config")
+    if plan.tier != "packed" or plan.pads_attention or not has_media:
         return plan, batch
     keys, reason = None, "the ranks' batches differ in what they hold"
     try:
@@ -71,7 +72,7 @@ def _search(model: nn.Module, plan: Plan, keys: PrefixKeys, device: torch.device
 
     def difference(media: MediaPlan, batch: Batch, own: Tensor) -> float:
         scores = scorer.score(model, replace(plan, media=media), batch, Request())
-        if scores.tier != "packed":
+        if scores.reason:
             raise Unsupported(scores.reason)
         return readings.relative_error(scores["log_probs"][batch.scored[:, 1:]], own, LEAST_SPREAD)
 

@@ -3,6 +3,7 @@
 import inspect
 import math
 import random
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -143,7 +144,14 @@ def seeing_autocast(module: nn.Module, device: torch.device) -> Iterator[list[bo
 
 
 def describe(failure: Exception) -> str:
-    return str(failure) if isinstance(failure, Unsupported) else f"the probe failed ({summarize(failure)})"
+    """The reason, or else the error with the last of the model's own functions that it passed through."""
+    if isinstance(failure, Unsupported):
+        return str(failure)
+    frames = (frame for frame, _ in traceback.walk_tb(failure.__traceback__))
+    own = [
+        frame.f_code.co_qualname for frame in frames if ".modeling_" in frame.f_globals.get("__name__", "")
+    ]
+    return f"{own[-1] if own else 'the probe'} failed ({summarize(failure)})"
 
 
 def tolerance(model: nn.Module, device: torch.device, has_autocast: bool) -> float:
@@ -218,6 +226,8 @@ class Reader:
 
         def compute() -> Result:
             scores = scorer.score(self.model, plan, chosen, Request(self.temperature))
+            if scores.reason and plan.tier == "packed" and not plan.pads_attention:
+                raise Unsupported(scores.reason)  # padded rows would agree, and prove nothing
             return scores["log_probs"][:, 1 - chosen.width :][chosen.scored[:, 1:]], scores.aux_loss
 
         return self._measure(compute)

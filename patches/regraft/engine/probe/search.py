@@ -14,9 +14,9 @@ from regraft.engine.kernels import fusion
 from regraft.engine.model import info
 from regraft.engine.model.distributed import gathers_weights, max_of_ranks
 from regraft.engine.model.wrappers import has_checkpoint_wrapper, wrapper_names
-from regraft.engine.probe import agreement, leaks, readings
+from regraft.engine.probe import agreement, leaks, readings, tokenwise
 from regraft.engine.probe.agreement import BALANCE, GRADIENTS, LOG_PROBS
-from regraft.engine.probe.readings import Reader, Reading, TrainersHead
+from regraft.engine.probe.readings import ClassifierReader, Reader, Reading, TrainersHead
 from regraft.engine.scoring import cost_model
 from regraft.engine.scoring.plan import Plan
 from regraft.upstream import peft
@@ -132,10 +132,27 @@ class Search(Experiments):
         plan, own = replace(plan, tier="packed"), _Own(self.reader)
         packed = None if plan.info.has_convolutions else self._with_window(plan, own)
         if not (packed := packed or self._with_recurrent_layers(plan, own)):
-            return None
+            if partly := self._with_padded_attention(plan, own):
+                notices.note(fusion.TOPIC, "nothing is fused, because attention runs on padded rows")
+            return partly
+        if packed.info.max_packed_tokens < math.inf and (beyond := self._with_padded_attention(plan, own)):
+            packed = replace(packed, tokenwise=beyond.tokenwise)
         trimmed = replace(packed, trims_last_layer=True)
         may_trim = len(info.decoder_layers(self.reader.language_model)) > 0 and self._holds(trimmed, own)
         return self._with_fused_layers(trimmed if may_trim else packed, own)
+
+    def _with_padded_attention(self, plan: Plan, own: _Own) -> Plan | None:
+        """Only the modules that treat each token by itself take packed tokens."""
+        reader, plan = self.reader, replace(plan, pads_attention=True, reason=self.failure)
+        if isinstance(reader, ClassifierReader):  # it has no padded pass but the model's own
+            return None
+        for modules in self.finding(lambda: tokenwise.candidates(reader, self.tolerance / 4)) or ():
+            tried = replace(plan, tokenwise=modules)
+            leak = functools.partial(leaks.between_rows, reader, tried)
+            if self._holds(tried, own) and self.error(leak) < self._least_leak(plan):
+                return tried
+        self.failure = plan.reason
+        return None
 
     def _with_recurrent_layers(self, plan: Plan, own: _Own) -> Plan | None:
         reader, failure = self.reader, self.failure
@@ -154,7 +171,7 @@ class Search(Experiments):
         return packed if packed and self._holds(packed, own) else None
 
     def _with_window(self, plan: Plan, own: _Own) -> Plan | None:
-        reader, packed = self.reader, None
+        reader, packed, cause = self.reader, None, None
         if plan.info.sliding_window is not None:
             with readings.small_windows(reader.language_model):
                 narrow = _Own(reader)
@@ -163,9 +180,10 @@ class Search(Experiments):
                         break
             if packed is None or not self._holds(packed, own):
                 limit = min(plan.info.sliding_window, plan.info.max_packed_tokens)
-                packed, plan = None, replace(plan, info=replace(plan.info, max_packed_tokens=limit))
+                plan = replace(plan, info=replace(plan.info, max_packed_tokens=limit))
+                packed, cause = None, self.failure
         if (packed := packed or self._with_positions(plan, own)) is None:
-            self.failure = f"when packed, {self.failure}"
+            self.failure = f"when packed, {cause or self.failure}"
             return None
         if self.error(lambda: leaks.between_rows(reader, packed)) >= self._least_leak(plan):
             self.failure = "when packed, one row's tokens change another row's results"

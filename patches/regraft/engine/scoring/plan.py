@@ -11,6 +11,7 @@ from regraft.engine.kernels.fusion import FusionPlan
 from regraft.engine.kernels.logprobs import LogitTransform
 from regraft.engine.model.info import ModelInfo
 from regraft.engine.packing.recurrent import RecurrentLayer
+from regraft.engine.packing.tokenwise import TokenwiseModules
 
 Tier = Literal["packed", "rows", "stock"]
 
@@ -37,6 +38,8 @@ class Plan:
     positions: Literal["either", "padded", "unpadded"] = "padded"  # whether left padding counts
     recurrent_layers: tuple[RecurrentLayer, ...] = ()
     lone_rows_see_padding: bool = False  # some recurrent layers ignore the mask of a batch of one
+    tokenwise: TokenwiseModules | None = None  # these take packed tokens when attention needs padded rows
+    pads_attention: bool = False  # it always needs them, for `reason`
     media: MediaPlan | None = None
     trims_last_layer: bool = False
     fusion: FusionPlan = FusionPlan()  # noqa: RUF009 (frozen)

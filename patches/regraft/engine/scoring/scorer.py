@@ -1,5 +1,6 @@
 """Score a batch as a plan says: packed if this batch allows it, else as padded rows."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from regraft.core.changes import overriding_all
 from regraft.engine.attention.packed import PrefixCache
 from regraft.engine.device import upload, upload_all
 from regraft.engine.kernels.fusion import FusionPlan
@@ -14,7 +16,9 @@ from regraft.engine.kernels.logprobs import Request, Values
 from regraft.engine.model.distributed import any_rank
 from regraft.engine.model.protocols import Inputs
 from regraft.engine.model.wrappers import unwrap, without_ddp
-from regraft.engine.packing.prefix_tree import Layout, Row, pack, prefixes_to_cache
+from regraft.engine.packing.images import TOKEN_TYPES
+from regraft.engine.packing.prefix_tree import Layout, Row, number_prefixes, pack, prefixes_to_cache
+from regraft.engine.packing.tokenwise import DistinctTokens, TokenwiseModules
 from regraft.engine.scoring import cost_model, forward
 from regraft.engine.scoring.batch import Batch, Scores
 from regraft.engine.scoring.lm_head import LogProbHead, with_candidates
@@ -55,8 +59,9 @@ def score(
     if plan.is_sharded and batch.no_grad_rows is not None:  # all ranks must make the same number of passes
         splits = not any_rank(reason is not None) and any_rank(splits)
     if reason is not None:
-        part = _padded_pass(model, plan, batch, request)
-        return replace(_assemble(plan, batch, [part], "rows"), reason=reason)
+        tokenwise = _tokenwise(plan, batch)
+        scores = _assemble(plan, batch, [_padded_pass(model, plan, batch, request, tokenwise)], "rows")
+        return replace(scores, tier="packed" if tokenwise else "rows", reason=reason)
 
     needed = np.asarray((batch.host.attended if batch.aux_loss else batch.host.predicts).any(1))
     if not splits:
@@ -78,8 +83,8 @@ def score(
 
 
 def obstacle(plan: Plan, batch: Batch) -> str | None:
-    """Why this batch cannot be packed, if it cannot."""
-    if plan.tier != "packed":
+    """Why the whole model, its attention included, cannot take this batch packed, if it cannot."""
+    if plan.tier != "packed" or plan.pads_attention:
         return plan.reason
     limit, attended, keys = plan.info.max_packed_tokens, batch.host.attended, batch.prefix_keys
     if max(batch.width, attended.sum() + 1) > limit:
@@ -127,7 +132,17 @@ def _packed_pass(
         return _run(model, plan, batch, chosen, inputs, places, request)
 
 
-def _padded_pass(model: nn.Module, plan: Plan, batch: Batch, request: Request) -> _Part:
+def _tokenwise(plan: Plan, batch: Batch) -> TokenwiseModules | None:
+    """The modules that can take this batch packed, although attention cannot."""
+    if plan.tier != "packed" or not plan.tokenwise:
+        return None
+    is_text = all(name in TOKEN_TYPES and not table.any() for name, table in batch.media.items())
+    return plan.tokenwise if is_text else None
+
+
+def _padded_pass(
+    model: nn.Module, plan: Plan, batch: Batch, request: Request, tokenwise: TokenwiseModules | None
+) -> _Part:
     attended, predicts, width = batch.host.attended, batch.host.predicts, batch.width
     length_matters = width > plan.info.max_packed_tokens or width >= plan.info.max_plain_position
     draws = plan.info.has_dropout and model.training  # the same shapes give stock's random draws
@@ -137,7 +152,14 @@ def _padded_pass(model: nn.Module, plan: Plan, batch: Batch, request: Request) -
     inputs |= batch.media | forward.plain_options(unwrap(model), batch.aux_loss)
     places = np.stack(predicts.nonzero() if predicts.any() else [_FIRST, _FIRST])
     request = _with_spare_bytes(request, model, plan, batch, len(predicts) * width, None)
-    return _run(model, plan, batch, np.ones(len(predicts), bool), inputs, places, request)
+    run = functools.partial(_run, model, plan, batch, np.ones(len(predicts), bool), inputs, places, request)
+    if tokenwise:
+        needed = predicts | attended if batch.aux_loss else predicts
+        tokens = DistinctTokens(*(table[:, :width] for table in (batch.host.input_ids, attended, needed)))
+        if tokens.pays:
+            with overriding_all(tokens.overrides(unwrap(model), tokenwise)):
+                return replace(run(), tokens=tokens.count)
+    return run()
 
 
 def _run(
@@ -186,11 +208,7 @@ def _tie_equal_prefixes(batch: Batch, slots: np.ndarray, values: Values) -> tupl
     Packed, they can differ in the last digit: a short agreement is not shared, and a matmul rounds each row
     in its own way. A loss that ranks tokens, as by an entropy quantile, would then split a tie.
     """
-    table = np.where(batch.host.attended, batch.keys, -1)
-    order = sorted(range(len(table)), key=lambda row: table[row].tobytes())
-    is_new, prefixes = np.ones(table.shape, bool), np.empty(table.shape, np.int64)
-    is_new[1:] = np.logical_or.accumulate(table[order[1:]] != table[order[:-1]], axis=1)
-    prefixes[order] = is_new.cumsum(0) * batch.width + np.arange(batch.width)  # equal if the rows are so far
+    prefixes = number_prefixes(np.where(batch.host.attended, batch.keys, -1))
     (rows, columns), everyone = slots.nonzero(), np.arange(len(values["log_probs"]))
     by_slot = np.argsort(slots[rows, columns])
     rows, columns = rows[by_slot], columns[by_slot]

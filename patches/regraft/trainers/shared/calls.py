@@ -132,6 +132,8 @@ class Call:
             notices.count(self.patch, "rows without a backward pass", scores.no_grad_rows)
         if scores.tier != "packed" and not (self.is_announced or scores.reason == SEEN):
             notices.fallback(self.patch, f"tier: rows (padded, with the tiled head), because {scores.reason}")
+        elif scores.tier == "packed" and scores.reason:
+            notices.note(self.patch, f"attention runs on padded rows, because {scores.reason}")
         refuse_second_derivatives(self.patch, scores.values["log_probs"])
 
     def real_logits(self) -> Callable[[str], Tensor]:

@@ -1,9 +1,8 @@
-"""Model families, each with the trait that a fast path most easily gets wrong."""
+"""What the sweep of default configs on text cannot show: settings that checkpoints have, and images."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from importlib import metadata
 
-from packaging.version import Version
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
 PROMPT_TUNING = "prompt tuning"
@@ -28,9 +27,9 @@ SHARED_KV = {
 }
 SHARED_KV |= {"per_layer_config": {1: {"head_dim": 16}, 3: {"head_dim": 16}}, "use_double_wide_mlp": True}
 GEMMA_EXPERTS = {"enable_moe_block": True, "top_k_experts": 2, "attention_k_eq_v": True}
-# In transformers 4, LFM2's convolutions read the tokens in the padding.
-PACKED_ON_5 = "packed from transformers 5"
-INSTALLED = metadata.version("transformers")
+OLD_SFT = {"<1.3": "stock", ">=1.3": "packed"}  # their entropy needs a column more than stock's rows
+# In transformers 4, LFM2's convolutions read the tokens in the padding, so attention too runs on padded rows.
+LFM2_TIERS = {"reward": "stock", "sft": OLD_SFT} if metadata.version("transformers").startswith("4.") else {}
 
 # What stock TRL raises for a model that it cannot train, by trainer.
 NO_PROCESSOR = {"kto": r"AttributeError: '\w+Processor' object has no attribute 'pad_token_id'"}
@@ -63,17 +62,10 @@ class Family:
     lora: bool = True
     quick: bool = False  # also in the default test run
 
-    def tier_with(self, trainer, transformers=INSTALLED):
-        if self.tier == PACKED_ON_5:
-            return replace(self, tier="packed" if Version(transformers).major >= 5 else "rows").tier_with(
-                trainer
-            )
-        if trainer == "reward" and self.tier == "rows":  # a classifier has no head to tile
-            return "stock"
-        tier = self.other_tiers.get(trainer, self.tier)
-        if trainer == "sft" and isinstance(tier, str) and (tier == "rows" or self.trait == IMAGES):
-            return {"<1.3": "stock", ">=1.3": tier}  # their entropy needs a column more than stock's rows
-        return tier
+    def tier_with(self, trainer):
+        return self.other_tiers.get(
+            trainer, OLD_SFT if trainer == "sft" and self.trait == IMAGES else self.tier
+        )
 
     def suits(self, trainer):
         if trainer != "reward":
@@ -87,9 +79,8 @@ FAMILIES = [
     Family("Llama, eager", "llama", "eager attention", attention="eager"),
     Family("Llama, dynamic RoPE", "llama", "frequencies follow the length",
            {"rope_scaling": LONG_ROPE, "max_position_embeddings": 16},
-           other_tiers={"sft": {"<1.3": "stock", ">=1.3": "packed"}}),
+           other_tiers={"sft": OLD_SFT}),
     Family("Qwen2", "qwen2", "attention biases", lora=False),
-    Family("Qwen3", "qwen3", "normalised queries and keys"),
     Family("Mistral", "mistral", "sliding window", WINDOW, quick=True),
     Family("Mistral, eager", "mistral", "sliding window", WINDOW, attention="eager"),
     Family("Gemma 2", "gemma2", "soft caps, window", WINDOW | SOFT_CAPS, quick=True),
@@ -97,27 +88,19 @@ FAMILIES = [
     Family("Gemma 3", "gemma3_text", "local and global layers", WINDOW | MIXED_LAYERS),
     Family("Gemma 4", "gemma4_text", "shared KV, heads that differ by layer", GEMMA_4 | SHARED_KV),
     Family("Gemma 4, experts", "gemma4_text", "experts beside the MLP", GEMMA_4 | GEMMA_EXPERTS, lora=False),
-    Family("Phi", "phi", "partial rotary, head bias", lora=False),
-    Family("Phi-3", "phi3", "fused projections, window", WINDOW),
     Family("GPT-2", "gpt2", "absolute positions", lora=False, quick=True),
     Family("GPT-2, eager", "gpt2", "scale by layer", {"scale_attn_by_inverse_layer_idx": True},
            attention="eager"),
-    Family("GPT-NeoX", "gpt_neox", "parallel residual"),
     Family("Granite", "granite", "logit scale", {"logits_scaling": 0.5, "attention_multiplier": 0.2},
            quick=True),
-    Family("Cohere", "cohere", "logit scale", {"logit_scale": 0.5}),
     Family("Mixtral", "mixtral", "auxiliary loss", BALANCING, lora=False, quick=True),
-    Family("Qwen2 MoE", "qwen2_moe", "auxiliary loss, shared expert", BALANCING, lora=False),
     Family("Qwen3 MoE", "qwen3_moe", "auxiliary loss", BALANCING, lora=False),
     Family("LFM2", "lfm2", "convolution layers", {"layer_types": ["conv", "full_attention"]},
-           tier=PACKED_ON_5, quick=True),
+           other_tiers=LFM2_TIERS, quick=True),
     Family("Qwen3.5", "qwen3_5_text", "linear attention", DELTA_NET),
-    Family("Qwen3.5 MoE", "qwen3_5_moe_text", "linear attention, experts", DELTA_NET | FEW_EXPERTS,
-           lora=False),
-    Family("Qwen3-Next", "qwen3_next", "linear attention, experts", DELTA_NET | FEW_EXPERTS, lora=False),
     Family("Mamba", "mamba", "state space", lora=False),
     Family("Bamba", "bamba", "Mamba 2 beside attention", MAMBA_2 | {"attn_layer_indices": [1]}, lora=False),
-    Family("BLOOM", "bloom", "ALiBi", tier="rows"),
+    Family("BLOOM", "bloom", "attention on padded rows", other_tiers={"reward": "stock", "sft": OLD_SFT}),
     Family("OPT", "opt", "positions from the mask"),
     Family("LLaVA", "llava", IMAGES, refusals=NO_PROCESSOR),
     Family("LLaVA-NeXT", "llava_next", IMAGES, refusals=NO_PROCESSOR, lora=False),

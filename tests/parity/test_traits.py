@@ -3,7 +3,7 @@ from peft import PromptTuningConfig
 from transformers import CONFIG_MAPPING
 
 from parity.checks import TRAINERS, same_run_or_refusal
-from parity.families import FAMILIES, IMAGES, PROMPT_TUNING
+from parity.traits import FAMILIES, IMAGES, PROMPT_TUNING
 from parity.vision import with_images
 from regraft.trials import Case
 
@@ -18,10 +18,8 @@ def cases():
 
 
 @pytest.mark.parametrize(("family", "trainer"), list(cases()))
-def test_family(family, trainer, row):
-    row.update(name=family.name, trait=family.trait, trainer=trainer)
+def test_trait(family, trainer):
     if family.model_type not in CONFIG_MAPPING:
-        row["tier"] = "absent"
         pytest.skip(f"this transformers has no {family.model_type}")
     traits = dict(family.traits)
     if TRAINERS[trainer].samples:
@@ -39,6 +37,5 @@ def test_family(family, trainer, row):
         try:
             case = with_images(case)
         except ImportError:
-            row["tier"] = "absent"
             pytest.skip("this transformers needs torchvision for it")
-    same_run_or_refusal(case, family.tier_with(trainer), family.refusals.get(trainer), row)
+    same_run_or_refusal(case, family.tier_with(trainer), family.refusals.get(trainer), {})
