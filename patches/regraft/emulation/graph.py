@@ -28,7 +28,9 @@ _BINDINGS: dict[str, Callable] = {
 }
 
 
-def capture(step: Callable[[], Tensor], device: torch.device) -> tuple["OperatorList", Tensor]:
+def capture(
+    step: Callable[[], Tensor], device: torch.device, closed: object
+) -> tuple["OperatorList", Tensor]:
     graph = OperatorList(step)
     return graph, graph.output
 
@@ -53,6 +55,10 @@ class OperatorList:
             for call in self._calls:
                 call()
         return self.output
+
+    def replay_ahead(self) -> Callable[[], Tensor]:
+        output = self.replay()
+        return lambda: output
 
     def same_branches(self) -> AbstractContextManager[None]:
         return nullcontext()

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ _BACK_ENDS = {
     "cpu": "regraft.engine.cpu:kernels",
     "emulated": "regraft.emulation.kernels:kernels",
 }
+_EMULATED_MEMORY = 2**32
 _switching = threading.RLock()  # rollouts may be sampled in a thread of their own
 
 
@@ -33,11 +34,14 @@ class Graph(Protocol):
     def replay(self) -> Tensor:
         """Return the step's result, in a tensor that the next replay overwrites."""
 
+    def replay_ahead(self) -> Callable[[], Tensor]:
+        """Start a replay that a host sync does not wait for. Later kernels wait for it after the call."""
+
     def same_branches(self) -> AbstractContextManager[None]:
         """In this block, the step run from Python chooses the kernels that were captured."""
 
     def close(self) -> None:
-        """Give the memory back."""
+        """Let go of the result. The pool of memory goes with this object, unless a later graph took it."""
 
 
 def torch_rms_norm(hidden: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
@@ -61,7 +65,7 @@ class Kernels:
     addmm_float32: Callable[[Tensor, Tensor, Tensor], object] | None = None
     varlen_attention: Callable[..., Tensor] | None = None
     decode_attention: Callable[..., None] | None = None
-    capture: Callable[[Callable[[], Tensor], torch.device], tuple[Graph, Tensor]] | None = None
+    capture: Callable[[Callable[[], Tensor], torch.device, Graph | None], tuple[Graph, Tensor]] | None = None
     # Paths for a device that is bound by arithmetic.
     looped_attention: Callable[..., Callable[..., Tensor]] | None = None
     blocked_lm_head: Callable[..., dict[str, Tensor] | None] | None = None
@@ -93,6 +97,26 @@ def is_emulated(device: torch.device) -> bool:
 def has_pluggable_allocator(device: torch.device) -> bool:
     """Such as RMM's. It would hand a CUDA graph's memory to other tensors."""
     return device.type == "cuda" and torch.cuda.get_allocator_backend() == "pluggable"
+
+
+class MemoryUsage(NamedTuple):
+    """Bytes of this process's tensors."""
+
+    allocated: int
+    peak: int
+    limit: int  # what other processes and the user's own cap leave
+
+
+def memory_usage(device: torch.device) -> MemoryUsage | None:
+    """None on a CPU, and wherever the allocator gives no figures."""
+    if is_emulated(device):
+        return MemoryUsage(0, 0, _EMULATED_MEMORY)
+    if device.type != "cuda" or has_pluggable_allocator(device):
+        return None
+    cuda = torch.cuda
+    free, total = cuda.mem_get_info(device)
+    limit = min(free + cuda.memory_reserved(device), total * cuda.get_per_process_memory_fraction(device))
+    return MemoryUsage(cuda.memory_allocated(device), cuda.max_memory_allocated(device), int(limit))
 
 
 def uses_tf32(device: torch.device) -> bool:
@@ -153,6 +177,21 @@ def upload_all(device: torch.device, *arrays: np.ndarray) -> list[Tensor]:
     joined = upload(np.concatenate([array.ravel() for array in arrays], dtype=np.int64), device)
     parts = joined.split([array.size for array in arrays])
     return [part.view(array.shape) for part, array in zip(parts, arrays, strict=True)]
+
+
+def download(tensor: Tensor) -> Callable[[], np.ndarray]:
+    """Start a copy to the host. The function returns it, and waits only if no host sync has come since."""
+    if tensor.device.type != "cuda":
+        return lambda: tensor.to("cpu").numpy()
+    on_host, copied = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
+    copied.record(torch.cuda.current_stream(tensor.device))
+
+    def result() -> np.ndarray:
+        if not copied.query():
+            copied.synchronize()
+        return on_host.numpy()
+
+    return result
 
 
 def backup_copies(tensors: list[Tensor]) -> list[Tensor]:

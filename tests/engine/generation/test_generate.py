@@ -6,7 +6,7 @@ from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaLis
 
 import tiny
 from regraft.engine.errors import Unsupported
-from regraft.engine.generation import decode, eligibility, kv_cache
+from regraft.engine.generation import attention, decode, eligibility
 from regraft.engine.generation.generate import generate
 
 ENDS = [1, 2, 3, 4, 5, 6]
@@ -134,7 +134,7 @@ def test_an_unmerged_adapter_decodes_through_the_fused_layer(dtype):
 def test_decoding_gives_sdpa_what_a_gpus_kernels_want(settings, use_kernels, monkeypatch):
     model, arguments, calls = tiny.model(**settings), inputs(), []
 
-    def sdpa(query, keys, values, attn_mask, *args, real=kv_cache.scaled_dot_product_attention, **more):
+    def sdpa(query, keys, values, attn_mask, *args, real=attention.scaled_dot_product_attention, **more):
         calls.append((keys, values, torch.backends.cuda.cudnn_sdp_enabled(), attn_mask))
         return real(query, keys, values, attn_mask, *args, **more)
 
@@ -142,7 +142,7 @@ def test_decoding_gives_sdpa_what_a_gpus_kernels_want(settings, use_kernels, mon
         plan = eligibility.plan_for(model, arguments, in_float32=False)
         use_kernels(looped_attention=None)
         monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", sdpa)
-        monkeypatch.setattr(kv_cache, "scaled_dot_product_attention", sdpa)
+        monkeypatch.setattr(attention, "scaled_dot_product_attention", sdpa)
         generate(model, plan, arguments)
     steps = [call for call in calls if call[3].shape[2] == 1]
     assert len(steps) > 10 and torch.backends.cuda.cudnn_sdp_enabled()

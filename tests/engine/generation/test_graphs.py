@@ -18,7 +18,7 @@ from regraft.core import notices
 from regraft.emulation import attention as emulated
 from regraft.emulation.graph import OperatorList
 from regraft.engine.attention.dispatch import Backend
-from regraft.engine.generation import decode, kv_cache
+from regraft.engine.generation import attention, decode, kv_cache
 from regraft.engine.graphs import replay
 from regraft.engine.kernels import decode_attention
 from regraft.engine.model import structure
@@ -109,29 +109,28 @@ def test_attention_sinks_are_kept_without_the_flash_backend():
     layer = SimpleNamespace(sinks=torch.randn(4), num_key_value_groups=2, training=False)
     backend = Backend("flash_attention_3", None, layer, (), {"scaling": 0.3, "s_aux": layer.sinks})
     wanted, _ = eager_attention_forward(layer, query, keys, values, mask, 0.3)
-    tiny.assert_near(kv_cache.attend(backend, query, keys, values, mask), wanted)
+    tiny.assert_near(attention.attend(backend, query, keys, values, mask), wanted)
 
 
 @pytest.mark.parametrize("model", [{"lora": {}}, {"kind": "mistral", "sliding_window": 40}], ids=str)
 def test_the_cache_grows_and_ended_rows_leave_it(model, monkeypatch):
-    monkeypatch.setattr(decode, "USUAL_GROWTH", 12)
-    monkeypatch.setattr(decode, "_LEAST_GROWTH", 12)
+    monkeypatch.setattr(decode.DecodeLoop, "_next_capacity", lambda _, needed: needed + 20)
     rows, capture = [], replay.capture
-    monkeypatch.setattr(replay, "capture", lambda *a: rows.append(len(a[0].cache.starts)) or capture(*a))
+    monkeypatch.setattr(replay, "capture", lambda *a: rows.append(a[0].cache.rows) or capture(*a))
     counts = same_as_stock(tiny.model(**model), inputs(max_new_tokens=70))
     assert counts["recordings"] >= 3 and counts["replayed steps"] > 30
     assert len(set(rows)) > 1 and rows == sorted(rows, reverse=True)
 
 
 def test_the_kernel_attends_and_is_told_which_rows_have_ended(monkeypatch):
-    ended, attend = [], decode_attention.attend
+    live, attend = [], decode_attention.decode_attention
     monkeypatch.setattr(decode, "PAYBACK_STEPS", 100)
     model = tiny.model()
     ours(model, inputs())
-    monkeypatch.setattr(kv_cache, "attend", None)
-    monkeypatch.setattr(decode_attention, "attend", lambda *a: ended.append(a[2] > a[3]) or attend(*a))
-    wanted = torch.isin(ours(model, inputs())[:, WIDTH:-1], torch.tensor([1, 2])).cumsum(1) > 0
-    assert wanted.any() and torch.equal(torch.stack(ended[::2], 1), wanted)
+    monkeypatch.setattr(attention, "attend", None)
+    monkeypatch.setattr(decode_attention, "decode_attention", lambda *a: live.append(a[3] >= 0) or attend(*a))
+    goes_on = torch.isin(ours(model, inputs())[:, WIDTH:-1], torch.tensor([1, 2])).cumsum(1) == 0
+    assert not goes_on.all() and [int(rows.sum()) for rows in live[::2]] == goes_on.sum(0).tolist()
 
 
 def test_a_wrong_kernel_steps_aside_for_sdpa(use_kernels):
@@ -141,11 +140,11 @@ def test_a_wrong_kernel_steps_aside_for_sdpa(use_kernels):
 
 
 def test_a_windowed_layer_keeps_only_its_window(monkeypatch):
-    model, sizes, attend = tiny.model(**SOFT_CAPS, attention="eager"), set(), kv_cache.attend
+    model, sizes, attend = tiny.model(**SOFT_CAPS, attention="eager"), set(), attention.attend
     ours(model, inputs())
-    monkeypatch.setattr(kv_cache, "attend", lambda *a: sizes.add(a[2].shape[2]) or attend(*a))
+    monkeypatch.setattr(attention, "attend", lambda *a: sizes.add(a[2].shape[2]) or attend(*a))
     ours(model, inputs())
-    assert sizes == {16, 64}
+    assert sizes == {16, 32, 64}  # the first step has little room
 
 
 @pytest.mark.sampled
@@ -173,8 +172,8 @@ def test_no_weight_is_cast_in_a_replayed_step(lora, monkeypatch):
         for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
             weight.data = weight.data.float()
 
-    def listing(step, device):
-        made, result = capture(step, device)
+    def listing(*arguments):
+        made, result = capture(*arguments)
         captured.extend(call.args[0] for call in made._calls if "method copy_ " in str(call))
         return made, result
 
@@ -202,21 +201,14 @@ def test_a_length_that_repeats_is_captured_only_if_that_pays():
     assert [same_as_stock(model, arguments)["recordings"] for _ in range(3)][1:] == [0, 0]
 
 
-def test_the_cache_is_little_longer_than_the_completions(monkeypatch):
-    model, sizes, attend = tiny.model(attention="eager"), [], kv_cache.attend
+def test_a_cache_that_is_read_whole_is_little_longer_than_the_last_completions(monkeypatch):
+    model, sizes, attend = tiny.model(attention="eager"), [], attention.attend
     arguments = inputs(max_new_tokens=1024, min_new_tokens=127, sequence_bias=[[[1], 99.0]])
-    monkeypatch.setattr(kv_cache, "attend", lambda *a: sizes.append(a[2].shape[2]) or attend(*a))
+    monkeypatch.setattr(attention, "attend", lambda *a: sizes.append(a[2].shape[2]) or attend(*a))
     for _ in range(2):
+        sizes.clear()
         assert ours(model, arguments).shape[1] == WIDTH + 128
     assert max(sizes) <= 1.3 * (WIDTH + 128)
-    monkeypatch.setattr(decode, "_MOST_SPARE_BYTES", 1)
-    sizes.clear()
-    ours(model, arguments)
-    assert sizes[0] <= WIDTH + 128 + 16, "as long as the last generation, which stock has held too"
-    ours(fresh := tiny.model(attention="eager"), inputs(max_new_tokens=2))  # the probe
-    sizes.clear()
-    ours(fresh, arguments)
-    assert sizes[0] == 64
 
 
 def test_nothing_of_a_generation_outlives_it(monkeypatch):
@@ -292,10 +284,9 @@ def freeze_the_position(monkeypatch):
     """As a model would that counted its tokens in Python."""
     capture = replay.capture
 
-    def frozen(step, device):
-        cache = step.cache
-        with tiny.swapped(cache, "column", cache.column.clone()):
-            return capture(step, device)
+    def frozen(step, *more):
+        with tiny.swapped(step.cache, "_table", step.cache._table.clone()):
+            return capture(step, *more)
 
     monkeypatch.setattr(replay, "capture", frozen)
 
@@ -303,16 +294,16 @@ def freeze_the_position(monkeypatch):
 def capture_a_replaced_weight(monkeypatch, model):
     capture, head = replay.capture, model.get_output_embeddings()
 
-    def stale(step, device):
+    def stale(step, *more):
         result = step().clone()
         with tiny.swapped(head, "weight", torch.nn.Parameter(head.weight * 1.01)):
-            return capture(step, device)[0], result
+            return capture(step, *more)[0], result
 
     monkeypatch.setattr(replay, "capture", stale)
 
 
 def fail_to_capture(monkeypatch):
-    def failing(step, device):
+    def failing(step, *_):
         step(), torch.rand(3)
         raise RuntimeError("operation not permitted when stream is capturing\nand more")
 

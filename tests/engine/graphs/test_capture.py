@@ -36,7 +36,28 @@ def test_closing_gives_the_memory_back(buffer):
     graph = replay.capture(lambda: buffer @ buffer, buffer.device)[0]
     assert torch.cuda.memory_reserved() > before
     graph.close()
+    del graph
     assert torch.cuda.memory_reserved() == before
+
+
+@pytest.mark.gpu
+def test_a_graph_takes_over_the_pool_of_a_closed_one(buffer):
+    first = replay.capture(buffer.neg, buffer.device)[0]
+    first.close()
+    second, pool = replay.capture(lambda: buffer @ buffer, buffer.device, first)[0], first._graph.pool()
+    del first
+    assert second._graph.pool() == pool and second.replay().eq(4).all()
+
+
+@pytest.mark.gpu
+def test_a_replay_ahead_runs_on_another_stream_which_is_joined_on_demand(buffer):
+    graph, events = replay.capture(buffer.neg, buffer.device)[0], []
+    main, run = torch.cuda.current_stream(), graph._graph.replay
+    graph._graph.replay = lambda: events.append(("replay", torch.cuda.current_stream() == main)) or run()
+    with mock.patch.object(torch.cuda.Stream, "wait_stream", lambda s, _: events.append(("wait", s == main))):
+        join = graph.replay_ahead()
+        assert events == [("wait", False), ("replay", False)]
+        assert join().eq(-1).all() and events[2:] == [("wait", True)]
 
 
 def grouped_matmul(buffer):

@@ -38,6 +38,9 @@ class PrefixCache:
         ]
         return cls(prefixes, upload(kept, device), pixels)
 
+    def layer(self, number: int) -> tuple[Tensor, Tensor]:
+        return self.layers[number]
+
 
 class PackedAttention:
     """The attention handler for one pass. Checkpointed layers call it again during the backward pass."""
@@ -74,7 +77,7 @@ class PackedAttention:
             kept = self._fill.tokens.to(key.device)
             self._fill.layers.append((key.detach()[:, :, kept], value.detach()[:, :, kept]))
         if self._reuse:
-            slots, (keys, values) = self._reused_on(key.device), self._reuse.layers[self._numbering.of(key)]
+            slots, (keys, values) = self._reused_on(key.device), self._reuse.layer(self._numbering.of(key))
             key, value = torch.cat([key, keys[:, :, slots]], 2), torch.cat([value, values[:, :, slots]], 2)
         window, only_outputs = self._window_of(backend), backend.module in self._last_layer
         has_images = self._bidirectional and self._bidirectional.applies(window, only_outputs)

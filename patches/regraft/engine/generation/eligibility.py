@@ -3,8 +3,8 @@
 The probe for it generates a few forced tokens with the model's own cache and with ours, and compares logits.
 """
 
-from collections.abc import Hashable
-from contextlib import nullcontext
+from collections.abc import Hashable, Iterator
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import cast
@@ -17,16 +17,18 @@ from transformers import DynamicCache, GenerationConfig, GenerationMixin
 
 from regraft.core import state
 from regraft.core.changes import overriding, overriding_all
-from regraft.engine.device import has_pluggable_allocator, kernels_of
+from regraft.engine.device import has_pluggable_allocator, kernels_of, upload_all
 from regraft.engine.errors import Unsupported
 from regraft.engine.generation.decode import history_of
-from regraft.engine.generation.generate import generate
+from regraft.engine.generation.generate import Episode, generate
 from regraft.engine.generation.prefill import Prompts, max_length
+from regraft.engine.isolation import CPU
 from regraft.engine.model import adapters, info, structure
 from regraft.engine.model.distributed import any_rank
-from regraft.engine.model.protocols import Inputs
+from regraft.engine.model.protocols import Inputs, LanguageModel
 from regraft.engine.model.wrappers import unwrap
-from regraft.engine.packing.images import MEDIA_INPUTS
+from regraft.engine.packing.gather import pad_rows
+from regraft.engine.packing.images import MEDIA_INPUTS, prefix_keys
 from regraft.engine.probe import planner, readings
 from regraft.engine.scoring.plan import Plan
 
@@ -39,6 +41,7 @@ _OTHER_MODES = (
 )
 _MUST_BE_ONE = ("num_beams", "num_return_sequences", "guidance_scale")
 _PROMPTS = ("..012345", "..012345", "01234678", ".....987")
+_TOKENS, _REPLY_LENGTHS = 3, (5, 1, 2, 6)
 
 
 class StockLosesContext(Unsupported):
@@ -50,7 +53,7 @@ class _Findings:
     """One model's, by the plan that was tried."""
 
     plans: dict[tuple[Plan, bool], Plan] = field(default_factory=dict)
-    failures: dict[Hashable, str | None] = field(default_factory=dict)  # with graphs, or a kind of images
+    failures: dict[Hashable, str | None] = field(default_factory=dict)  # with graphs, turns or images
 
 
 def plan_for(model: nn.Module, inputs: Inputs, in_float32: bool) -> Plan:
@@ -99,6 +102,24 @@ def with_graphs(model: nn.Module, plan: Plan, device: torch.device) -> Plan:
     return plan if history.refusal or history.failure else graphed
 
 
+def obstacle_to_turns(model: nn.Module, plan: Plan, inputs: Inputs) -> str | None:
+    """Why a later call could not go on from this one's KV cache, if it could not."""
+    if plan.is_sharded:
+        return "the weights are sharded"
+    language_model, device = unwrap(model), inputs["input_ids"].device
+    prompts = Prompts(language_model, inputs) if inputs.keys() & MEDIA_INPUTS else None
+    known, key = (
+        state.part(language_model, _Findings).failures,
+        (plan, Episode, prompts and prompts.keys.kind),
+    )
+    if key not in known and prompts:
+        with readings.undisturbed(model, device):
+            known[key] = _failure(model, plan, prompts.inputs_for(_telling_rows(prompts)), in_turns=True)
+    elif key not in known:
+        known[key] = _failure_on_text(model, plan, device, in_turns=True)
+    return known[key]
+
+
 def _obstacle_in_call(model: nn.Module, plan: Plan, inputs: Inputs) -> str | None:
     if unknown := inputs.keys() - _ARGUMENTS:
         return f"generate is called with {', '.join(sorted(unknown))}"
@@ -128,11 +149,16 @@ def _obstacle_in_media(model: nn.Module, plan: Plan, inputs: Inputs) -> str | No
     sharing = prompts.rows_sharing_an_image()  # features are then handed on
     known, key = state.part(unwrap(model), _Findings).failures, (plan, prompts.keys.kind, bool(sharing))
     if key not in known:
-        most_images = (prompts.keys.image_of(prompts.keys.table) >= 0).sum(1).argmax()
-        rows = np.unique([most_images, prompts.starts.argmax(), *sharing])
+        rows = _telling_rows(prompts, *sharing)
         with readings.undisturbed(model, prompts.ids.device):
             known[key] = _failure(model, plan, prompts.inputs_for(rows))
     return known[key] and f"with images or token types, {known[key]}"
+
+
+def _telling_rows(prompts: Prompts, *more: int) -> np.ndarray:
+    """The row with the most image tokens, and the one with the most padding."""
+    most_images = (prompts.keys.image_of(prompts.keys.table) >= 0).sum(1).argmax()
+    return np.unique([most_images, prompts.starts.argmax(), *more])
 
 
 def _obstacle_to_own_cache(model: nn.Module, plan: Plan) -> str | None:
@@ -179,24 +205,28 @@ def _fastest_variant(model: nn.Module, plan: Plan, device: torch.device, in_floa
     return replace(plan, reason=reason or "another rank's probe failed")
 
 
-def _failure_on_text(model: nn.Module, plan: Plan, device: torch.device) -> str | None:
+def _failure_on_text(
+    model: nn.Module, plan: Plan, device: torch.device, in_turns: bool = False
+) -> str | None:
     window, batch = plan.info.sliding_window, readings.tiny_batch(unwrap(model), device, _PROMPTS)
     shows_window = window is not None and plan.max_decoded_length > window
     with (
         readings.undisturbed(model, device),
         readings.small_windows(unwrap(model)) if shows_window else nullcontext(),
     ):
-        return _failure(model, plan, {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask})
+        prompts = {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask}
+        return _failure(model, plan, prompts, in_turns)
 
 
-def _failure(model: nn.Module, plan: Plan, prompts: Inputs) -> str | None:
+def _failure(model: nn.Module, plan: Plan, prompts: Inputs, in_turns: bool = False) -> str | None:
     """Why generating by this plan would not sample as the model does, if it would not."""
     language_model, device = unwrap(model), prompts["input_ids"].device
     watching = readings.seeing_autocast(language_model.get_input_embeddings(), device)
     try:
         # The model's own defaults, such as penalties, would only blur the comparison.
         with watching as seen, overriding(language_model, "generation_config", GenerationConfig()):
-            ours, own = _forced_logits(model, plan, prompts), _forced_logits(model, None, prompts)
+            calls = [prompts, *(_later_turns(language_model, prompts) if in_turns else ())]
+            ours, own = _forced_logits(model, plan, calls), _forced_logits(model, None, calls)
     except Exception as error:  # an unknown model can fail in any way; stock code then serves
         return readings.describe(error)
     if readings.relative_error(ours, own, 0.1) < readings.tolerance(language_model, device, any(seen)):
@@ -204,18 +234,38 @@ def _failure(model: nn.Module, plan: Plan, prompts: Inputs) -> str | None:
     return "its logits would differ from those of the model's own cache"
 
 
-def _forced_logits(model: nn.Module, plan: Plan | None, prompts: Inputs) -> Tensor:
-    ids, seen = prompts["input_ids"], []
+def _later_turns(model: LanguageModel, first: Inputs) -> Iterator[Inputs]:
+    """Each row gets its forced tokens and some text. Where there are images, a turn with more follows."""
+    ids, mask = first["input_ids"], first["attention_mask"]
+    keys, text = (
+        prefix_keys(model, ids, mask, first),
+        readings.tiny_batch(model, CPU, _PROMPTS).input_ids.numpy(),
+    )
+    rows = prompts = [row[start:] for row, start in zip(keys.table, (mask == 0).sum(1).tolist(), strict=True)]
+    replies = [text[0, 2 : 2 + length] for length in _REPLY_LENGTHS]
+    for added in [replies, prompts][: 1 + bool(keys.images)]:
+        rows = [np.concatenate([row, text[n, ::-1][:_TOKENS], added[n]]) for n, row in enumerate(rows)]
+        table, is_real = pad_rows(rows, left=True)
+        table = np.where(is_real, table, text[0, 0])
+        tables = {"input_ids": keys.token_ids(table), "attention_mask": is_real} | keys.token_types(table)
+        on_device = dict(zip(tables, upload_all(ids.device, *tables.values()), strict=True))
+        yield on_device | keys.inputs_for(keys.images_in(table))
+
+
+def _forced_logits(model: nn.Module, plan: Plan | None, calls: list[Inputs]) -> Tensor:
+    ids, seen = calls[0]["input_ids"], list[Tensor]()
     forced = readings.tiny_batch(unwrap(model), ids.device, _PROMPTS).input_ids[: len(ids)]
 
     def force(ids: Tensor, scores: Tensor) -> Tensor:
         seen.append(scores.clone())
-        return scores.scatter(1, forced[:, -len(seen), None], 1e9)
+        return scores.scatter(1, forced[:, -1 - (len(seen) - 1) % _TOKENS, None], 1e9)
 
-    config = GenerationConfig(max_new_tokens=3, pad_token_id=0, disable_compile=True)
-    inputs = prompts | {"generation_config": config, "logits_processor": [force]}
-    if plan is None:
-        cast(GenerationMixin, model).generate(**inputs)
-    else:
-        generate(model, plan, inputs)
+    config = GenerationConfig(max_new_tokens=_TOKENS, pad_token_id=0, disable_compile=True)
+    with closing(Episode()) as episode:
+        for prompts in calls:
+            inputs = prompts | {"generation_config": config, "logits_processor": [force]}
+            if plan is None:
+                cast(GenerationMixin, model).generate(**inputs)
+            else:
+                generate(model, plan, inputs, episode if len(calls) > 1 else None)
     return torch.stack(seen).nan_to_num(neginf=0)

@@ -1,86 +1,223 @@
 """The KV cache: static buffers that neither move nor change shape from one token to the next.
 
-All that differs between two steps is the number in `column`. A token's slot is its column modulo the buffer's
-size, so a layer with a sliding window keeps no more than its window.
+A group's prompt is stored once, and each row has a buffer for its own tokens. A token's slot is its number
+modulo the buffer's size, so a layer with a sliding window keeps no more than its window. The host counts the
+tokens, and all that differs between two steps is one small table.
 """
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
 
-from regraft.engine.attention import flex
 from regraft.engine.attention.dispatch import Backend, KvNumbering, WindowRule
 from regraft.engine.attention.padded import ALIGNMENT, additive_mask
-from regraft.engine.device import compute_dtype, upload, without_cudnn_attention
+from regraft.engine.device import compute_dtype, upload, upload_all
+from regraft.engine.generation import attention
+from regraft.engine.generation.latents import Expansion, Latents, as_plain
 from regraft.engine.kernels import decode_attention
+from regraft.engine.kernels.decode_attention import Groups, LayerCache
+from regraft.engine.packing.prefix_tree import LEAST_SHARED_TOKENS
+
+States = Sequence[Tensor]  # a layer's keys and values, or its latents: each [1, heads, tokens, size]
+
+# Without the kernel, attention over shared prompts takes ten times the operators of SDPA.
+_TOKENS_WORTH_SHARING = 4096
+# Beyond the window: an ended row may write one more slot, and a turn may compute a few tokens again.
+_SLACK = LEAST_SHARED_TOKENS + 1
+
+
+class PromptStates(NamedTuple):
+    """What a prefill leaves."""
+
+    layers: list[States]
+    slots: np.ndarray  # [prompts, width]: among those tokens, padded on the left
+    lengths: np.ndarray  # [prompts]
+    of_row: np.ndarray  # [rows]: each row's prompt
 
 
 @dataclass
 class _Layer:
     window: int | None
-    buffers: list[Tensor]  # keys and values, [rows, heads, size of the buffer, size of a head]
+    expansion: Expansion | None
+    has_kernel: bool
+    shares: bool  # if not, a row's own buffer begins with its prompt
+    prompts: list[Tensor]  # keys and values, or only latents: each [prompts, heads, width, size]
+    own: list[Tensor]  # the same, [rows, heads, size of the buffer, size]
+
+    @property
+    def size(self) -> int:
+        return self.own[0].shape[2]
+
+    @property
+    def token_bytes(self) -> int:
+        return sum(buffer[0, :, 0].nbytes for buffer in self.own)
 
 
 class KVCache:
-    """The attention handler for steps of one token per row. Rows are padded on the left."""
+    """The attention handler for steps of one token per row. A step computes the first `rows` rows.
+
+    Rows change places. A row's name is its number in the first call of `generate`.
+    """
 
     def __init__(
-        self, prompts: list[tuple[Tensor, Tensor]], slots: Tensor, starts: Tensor, window_of: WindowRule
+        self,
+        start: PromptStates,
+        most_tokens: int,
+        window_of: WindowRule,
+        latents: Latents,
+        device: torch.device,
     ) -> None:
-        """`prompts` are each layer's packed keys and values; `slots` [rows, width] index into them."""
-        self.column = slots.new_full((1,), slots.shape[1] - 1)  # of the newest token
-        self.starts = starts[:, None]  # each row's first column
-        self.ended = torch.zeros_like(self.starts, dtype=torch.bool)  # their logits are of no use
-        self.capacity = 0  # columns
-        self.token_bytes = sum(states[0, :, 0].nbytes for layer in prompts for states in layer)
-        self._prompts, self._slots, self._window_of = prompts, slots, window_of
-        self._layers: list[_Layer] = []
+        """`most_tokens` is how many a row is expected to add at most."""
+        self.rows, self.names = len(start.of_row), np.arange(len(start.of_row))
+        self.lengths = np.zeros(self.rows, np.int64)  # of each row's own tokens
+        self.is_live = np.ones(self.rows, bool)
+        self.capacity = 0  # own tokens
+        self.layers: list[_Layer] = []
+        self._start, self._width, self._most_tokens = start, int(start.lengths.max()), most_tokens
+        self._window_of, self._latents, self._device = window_of, latents, device
+        self._make_tables()
         # Of the present step.
-        self._numbering, self._in_use = KvNumbering(), range(0)
-        self._indices: dict[tuple[object, ...], tuple[Tensor, Tensor]] = {}
+        self._numbering, self._is_captured = KvNumbering(), True
+        self._indices: dict[tuple[object, ...], tuple[Tensor, ...]] = {}
+
+    @property
+    def prompt_lengths(self) -> np.ndarray:
+        return self._start.lengths[self._start.of_row[self.names]]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(
+            x.untyped_storage().nbytes() for layer in self.layers for x in (*layer.prompts, *layer.own)
+        )
+
+    @property
+    def positions(self) -> Tensor:
+        """[rows, 1]: how many tokens come before each row's new one."""
+        return self._table[2, :, None]
+
+    @property
+    def reads_unused_slots(self) -> bool:
+        """Whether a captured step takes longer in a larger cache."""
+        return not all(layer.has_kernel for layer in self.layers)
+
+    @property
+    def has_wrapped(self) -> bool:
+        longest = (self.prompt_lengths + self.lengths).max()
+        return any(layer.window is not None and longest > layer.window for layer in self.layers)
+
+    def places_of(self, names: np.ndarray) -> np.ndarray:
+        order = self.names.argsort()
+        return order[np.searchsorted(self.names[order], names)]
+
+    def bytes_at(self, capacity: int) -> int:
+        rows = (len(self.names) * layer.token_bytes * self._size(layer, capacity) for layer in self.layers)
+        return sum(rows) + sum(buffer.nbytes for layer in self.layers for buffer in layer.prompts)
+
+    def stock_bytes(self, rows: int, columns: int) -> int:
+        """What the model's own cache holds for a padded batch."""
+        return sum(rows * layer.token_bytes * min(columns, layer.window or columns) for layer in self.layers)
 
     def grow(self, capacity: int) -> None:
-        """One layer is copied at a time. A buffer that has wrapped around has its final size already."""
+        """One buffer is copied at a time. One that has wrapped around has its final size already."""
         self.capacity = capacity
-        for layer in self._layers:
-            if more := self._size(layer.window) - layer.buffers[0].shape[2]:
-                layer.buffers = [nn.functional.pad(buffer, (0, 0, 0, more)) for buffer in layer.buffers]
+        for layer in self.layers:
+            more = self._size(layer, capacity) - layer.size
+            for number in range(len(layer.own) if more > 0 else 0):
+                layer.own[number] = nn.functional.pad(layer.own[number], (0, 0, 0, more))
 
-    def keep_rows(self, kept: np.ndarray, index: Tensor, length: int) -> None:
-        """Row `kept[i]` becomes row `i`, in place. `index` is `kept` on the device."""
-        self.starts, self.ended = self.starts[index], self.ended[index]
-        if self._prompts:
-            self._slots = self._slots[index]
-        holes = np.flatnonzero(kept != np.arange(len(kept)))
-        moves = upload(np.stack([kept[holes], holes]), index.device) if len(holes) else None
-        for layer in self._layers:
-            if moves is not None:
-                sources, targets = moves.to(layer.buffers[0].device)
-                for filled in (buffer[:, :, :length] for buffer in layer.buffers):
-                    filled.index_copy_(0, targets, filled.index_select(0, sources))
-            layer.buffers = [buffer[: len(kept)] for buffer in layer.buffers]
+    def gather_live_rows(self, keeps_ended: bool) -> np.ndarray:
+        """Swap the last live rows into the holes, so that few are copied. Returns each one's former place."""
+        self.rows, order = int(self.is_live.sum()), np.arange(len(self.names))
+        holes = np.flatnonzero(~self.is_live[: self.rows])
+        late = self.rows + np.flatnonzero(self.is_live[self.rows :])
+        order[holes], order[late] = late, holes
+        order = order if keeps_ended else order[: self.rows]
+        moved = np.flatnonzero(order != np.arange(len(order)))
+        moves = functools.cache(lambda device: upload_all(device, order[moved], moved))
+        for layer in self.layers:
+            filled = self._offsets(layer, self.lengths).max()
+            for part in (buffer[:, :, :filled] for buffer in layer.own if len(moved)):
+                sources, targets = moves(part.device)
+                part.index_copy_(0, targets, part.index_select(0, sources))
+            layer.own = [buffer[: len(order)] for buffer in layer.own]
+        self.names, self.lengths, self.is_live = self.names[order], self.lengths[order], self.is_live[order]
+        self._make_tables()
+        return order[: self.rows]
 
-    def save_previous_column(self) -> Callable[[], None]:
-        """Return a function that puts back the keys and values of the column before the newest."""
-        buffers = [buffer for layer in self._layers for buffer in layer.buffers]
-        slots = {size: (self.column - 1) % size for size in {buffer.shape[2] for buffer in buffers}}
-        copies = [buffer.index_select(2, slots[buffer.shape[2]]) for buffer in buffers]
+    def reader(self, rows: np.ndarray, depths: np.ndarray) -> Callable[[int], tuple[Tensor, Tensor]]:
+        """A function from a layer's number to these tokens' keys and values, [1, heads, tokens, size].
+
+        Tokens of prompts must come first. One that has left a window gives other finite numbers.
+        """
+        numbers = depths - self.prompt_lengths[rows]  # negative in the prompt
+        count, prompts = int((numbers < 0).sum()), self._start.of_row[self.names[rows]]
+        indices = functools.cache(lambda device: upload_all(device, prompts, rows, numbers, depths))
+
+        def read(number: int) -> tuple[Tensor, Tensor]:
+            layer = self.layers[number]
+            prompts, rows, numbers, depths = indices(layer.own[0].device)
+            if layer.shares:
+                early = prompts[:count], slice(None), numbers[:count].clamp(min=-layer.prompts[0].shape[2])
+                late = rows[count:], slice(None), numbers[count:] % layer.size
+                found = [
+                    torch.cat([a[early], b[late]]) for a, b in zip(layer.prompts, layer.own, strict=True)
+                ]
+            else:
+                found = [buffer[rows, :, depths % layer.size] for buffer in layer.own]
+            found = [states.transpose(0, 1)[None] for states in found]
+            return layer.expansion(found[0]) if layer.expansion else (found[0], found[1])
+
+        return read
+
+    def append(self, rows: np.ndarray, tokens: list[np.ndarray], layers: list[States]) -> None:
+        """Row `rows[i]` gets the `tokens[i]` of these packed states. There must be room for them."""
+        counts = np.array([len(own) for own in tokens])
+        self.lengths[rows] += counts
+        owners, sources = rows.repeat(counts), np.concatenate(tokens)
+        behind = counts.cumsum().repeat(counts) - np.arange(len(sources))  # the row's end
+        indices: dict[tuple[object, ...], list[Tensor]] = {}
+        for layer, states in zip(self.layers, layers, strict=True):
+            if (kind := (layer.shares, layer.size, layer.own[0].device)) not in indices:
+                slots, fit = self._offsets(layer, self.lengths)[owners] - behind, behind <= layer.size
+                indices[kind] = upload_all(kind[2], owners[fit], slots[fit] % layer.size, sources[fit])
+            targets, slots_there, picked = indices[kind]
+            for buffer, new in zip(layer.own, _stored(layer.expansion, states), strict=True):
+                buffer[targets, :, slots_there] = new[0].transpose(0, 1)[picked].to(buffer.dtype)
+
+    def save_previous_tokens(self) -> Callable[[], None]:
+        """Return a function that puts back the keys and values of the token before each row's new one."""
+        saved = []
+        for layer in self.layers:
+            slots = (self._offsets(layer, self.lengths)[: self.rows] - 1) % layer.size
+            index = upload(slots, layer.own[0].device).view(-1, 1, 1, 1)
+            for buffer in (buffer[: self.rows] for buffer in layer.own):
+                places = index.expand_as(buffer[:, :, :1])
+                saved.append((buffer, places, buffer.gather(2, places)))
 
         def restore() -> None:
-            for buffer, copy in zip(buffers, copies, strict=True):
-                buffer.index_copy_(2, slots[buffer.shape[2]], copy)
+            for buffer, places, copy in saved:
+                buffer.scatter_(2, places, copy)
 
         return restore
 
+    def before_step(self, may_be_captured: bool) -> None:
+        """Tell the device where each row stands."""
+        self._is_captured, totals = may_be_captured, self.prompt_lengths + self.lengths
+        table = np.stack([*np.where(self.is_live, [self.lengths, totals], -1), totals])[:, : self.rows]
+        self._table.copy_(upload(np.ascontiguousarray(table), self._device))
+
+    def after_step(self) -> None:
+        self.lengths += self.is_live
+
     @contextmanager
-    def step(self, in_use: range = range(0)) -> Iterator[None]:
-        """One forward pass. A step that is never captured may say which columns its rows have."""
-        self._in_use = in_use
+    def step(self) -> Iterator[None]:
+        """One forward pass."""
         try:
             yield
         finally:
@@ -90,83 +227,82 @@ class KVCache:
     def __call__(self, backend: Backend, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """[rows, heads, 1, size] in, [rows, 1, heads, size] out."""
         number = self._numbering.of(key)  # a layer that shares KV writes the same key again
-        if number == len(self._layers):
-            self._layers.append(self._from_prompts(self._window_of(backend), compute_dtype(value)))
-        window, (keys, values), device = self._layers[number].window, self._layers[number].buffers, key.device
-        if _is_plain(backend) and decode_attention.supports(query, keys, values):
-            if (window, device) not in self._indices:
-                firsts = torch.where(self.ended, self.column + 1, self._first_seen(window))
-                self._indices[window, device] = firsts[:, 0].to(device), self.column.to(device)
-            scale = backend.options.get("scaling")
-            firsts, column = self._indices[window, device]
-            return decode_attention.attend([query, key, value], [keys, values], firsts, column, scale)
-        size, seen = keys.shape[2], slice(None)
-        if self._in_use and self._in_use.stop <= size:
-            seen = slice(max(self._in_use.start, self._in_use.stop - (window or size)), self._in_use.stop)
-        if (kind := (window, device, keys.dtype)) not in self._indices:
-            is_seen = self._columns(size)[seen] >= self._first_seen(window)
-            mask = additive_mask(is_seen[:, None, None].to(device), keys.dtype)
-            self._indices[kind] = (self.column % size).to(device), mask
-        slot, mask = self._indices[kind]
-        keys.index_copy_(2, slot, key.to(keys.dtype))
-        values.index_copy_(2, slot, value.to(keys.dtype))
-        return attend(backend, query, keys[:, :, seen], values[:, :, seen], mask)
+        expansion, latents = self._latents.take(backend.module)
+        new = _stored(expansion, latents or (key, value))
+        if number == len(self.layers):
+            self.layers.append(self._new_layer(backend, query, new, expansion))
+        attend = functools.partial(self._attend, self.layers[number], new)
+        return expansion.attend(backend, query, attend) if expansion else attend(backend, query)
 
-    def _from_prompts(self, window: int | None, dtype: torch.dtype) -> _Layer:
-        """Empty slots get some real token, so that masked scores stay finite."""
-        keys, values = self._prompts.pop(0)
-        slots = self._slots[:, self._columns(self._size(window)).clamp(0, self._slots.shape[1] - 1)]
-        heads = torch.arange(keys.shape[1], device=keys.device)[:, None]
-        slots = slots.to(keys.device)[:, None]
-        return _Layer(window, [x[0].to(dtype)[heads, slots].contiguous() for x in (keys, values)])
+    def _attend(self, layer: _Layer, new: States, backend: Backend, query: Tensor) -> Tensor:
+        own, device = [buffer[: self.rows] for buffer in layer.own], query.device
+        if not (self._is_captured or layer.has_kernel):
+            in_use = self._offsets(layer, self.lengths)[: self.rows].max() + 1
+            own = [buffer[:, :, :in_use] for buffer in own]
+        scoring = attention.scoring_of(backend, query, layer.window)
+        if scoring and (layer.shares or layer.has_kernel):
+            if (device,) not in self._indices:
+                self._indices[device,] = self._table.to(device).unbind()
+            cache = LayerCache(layer.prompts[0], layer.prompts[-1], own[0], own[-1])
+            groups, lengths = self._groups(layer.shares, device), self._indices[device,][not layer.shares]
+            return decode_attention.decode_attention(
+                [query, new[0], new[-1]], cache, groups, lengths, scoring
+            )
+        size, dtype = own[0].shape[2], own[0].dtype
+        if (kind := (layer.window, size, device, dtype)) not in self._indices:
+            totals = self._table[2].to(device).view(-1, 1, 1, 1)
+            behind = (totals - torch.arange(size, device=device)) % size
+            reach = totals if layer.window is None else totals.clamp(max=layer.window - 1)
+            self._indices[kind] = totals % size, additive_mask(behind <= reach, dtype)
+        slots, mask = self._indices[kind]
+        for buffer, states in zip(own, new, strict=True):
+            buffer.scatter_(2, slots.expand(states.shape), states.to(dtype))
+        return attention.attend(backend, query, own[0], own[-1], mask)
 
-    def _first_seen(self, window: int | None) -> Tensor:
-        return self.starts if window is None else torch.maximum(self.starts, self.column - (window - 1))
+    def _new_layer(self, backend: Backend, query: Tensor, new: States, expansion: Expansion | None) -> _Layer:
+        """Empty slots get zeros or some real token, so that masked scores stay finite."""
+        window, dtype, start = self._window_of(backend), compute_dtype(new[-1]), self._start
+        if expansion:
+            backend, query = as_plain(backend, query), new[0].expand(-1, query.shape[1], -1, -1)
+        is_plain = attention.scoring_of(backend, query, window) is not None
+        has_kernel = is_plain and decode_attention.supports(query, new[0], new[-1])
+        prompts, rows = len(start.lengths), len(self.names)
+        width = min(self._width, window + _SLACK) if window else self._width
+        shares = has_kernel or (is_plain and (rows - prompts) * width >= _TOKENS_WORTH_SHARING)
+        if window and prompts * width + rows * min(self._most_tokens, window) > rows * window:
+            shares = False  # a row's own tokens will push its prompt out of the window
+        layer = _Layer(window, expansion, has_kernel, shares, [], [])
+        size, states = self._size(layer, self.capacity), _stored(expansion, start.layers.pop(0))
 
-    def _size(self, window: int | None) -> int:
-        """More than the window, so that the newest token never takes the slot of the one before."""
-        return -(-min(self.capacity, (window or self.capacity) + 1) // ALIGNMENT) * ALIGNMENT
+        def gathered(slots: np.ndarray) -> list[Tensor]:
+            index = upload(slots[:, None].copy(), states[0].device)
+            heads = torch.arange(states[0].shape[1], device=index.device)[:, None]
+            return [x[0].to(dtype)[heads, index].contiguous() for x in states]
 
-    def _columns(self, size: int) -> Tensor:
-        """The column whose token is in each slot of a buffer; negative where there is none yet."""
-        return self.column - (self.column - torch.arange(size, device=self.column.device)) % size
-
-
-def attend(backend: Backend, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    """Decode attention in torch, with no host sync and no copy of the cache. `mask` is [rows, 1, 1, keys]."""
-    options, (rows, heads, _, size), is_bypassed = backend.options, query.shape, _is_bypassed(backend)
-    if query.stride(-1) != 1:  # SDPA's fused kernels would all decline
-        query = query.contiguous()
-    with without_cudnn_attention():
-        if not (is_bypassed or backend.is_plain_sdpa):
-            return backend(query, keys, values, mask)
-        # The heads that share a key head go in as its queries, so that no key is repeated.
-        grouped = query.to(keys.dtype).reshape(rows, keys.shape[1], -1, size)
-        scale, dropout = options.get("scaling"), options.get("dropout") or 0.0
-        cap, sinks = (options.get(name) if is_bypassed else None for name in ("softcap", "s_aux"))
-        if cap or sinks is not None:
-            weights = _softmax((grouped @ keys.mT).float(), scale or size**-0.5, cap, sinks, mask)
-            output = nn.functional.dropout(weights, dropout).to(values.dtype) @ values
+        layer.prompts = gathered(start.slots[:, -width if shares else -1 :])
+        if shares:
+            layer.own = [x.new_zeros(rows, x.shape[1], size, x.shape[3]) for x in layer.prompts]
         else:
-            output = scaled_dot_product_attention(grouped, keys, values, mask, dropout, scale=scale)
-    return output.reshape(rows, 1, heads, -1)
+            behind = np.minimum((self.prompt_lengths[:, None] - 1 - np.arange(size)) % size, self._width - 1)
+            layer.own = gathered(start.slots[start.of_row[self.names, None], -1 - behind])
+        return layer
+
+    def _make_tables(self) -> None:
+        # Own tokens and all tokens, both negative in a row that has ended, and all tokens again.
+        self._table = torch.zeros(3, self.rows, dtype=torch.int64, device=self._device)
+        of_row, lengths = self._start.of_row[self.names[: self.rows]], self._start.lengths
+        self._groups = functools.cache(lambda shares, device: Groups.of(of_row, lengths * shares, device))
+        for shares in {layer.shares for layer in self.layers if layer.shares or layer.has_kernel}:
+            self._groups(shares, self._device)  # now, because a capture cannot upload
+
+    def _offsets(self, layer: _Layer, lengths: np.ndarray) -> np.ndarray:
+        """How many tokens each row has put in its own buffer."""
+        return lengths if layer.shares else lengths + self.prompt_lengths
+
+    def _size(self, layer: _Layer, capacity: int) -> int:
+        tokens = capacity if layer.shares else capacity + self._width
+        return -(-min(tokens, (layer.window or tokens) + _SLACK) // ALIGNMENT) * ALIGNMENT
 
 
-def _softmax(scores: Tensor, scale: float, cap: float | None, sinks: Tensor | None, mask: Tensor) -> Tensor:
-    scores = torch.add(mask, (scores * (scale / cap)).tanh_() if cap else scores, alpha=cap or scale)
-    if sinks is None:
-        return scores.softmax(-1)
-    sink = sinks.float().view(1, *scores.shape[1:3], 1).expand(len(scores), -1, -1, -1)
-    return torch.cat([scores, sink], -1).softmax(-1)[..., :-1]
-
-
-def _is_plain(backend: Backend) -> bool:
-    """Whether `attend` would compute softmax(scale q k) v and nothing more."""
-    options = backend.options
-    has_extras = options.get("dropout") or options.get("softcap") or options.get("s_aux") is not None
-    return backend.is_plain_sdpa or (_is_bypassed(backend) and not has_extras)
-
-
-def _is_bypassed(backend: Backend) -> bool:
-    """Given a mask, a flash backend unpads the cache on the host, and flex compiles for its shape."""
-    return backend.is_flash or backend.name == flex.NAME
+def _stored(expansion: Expansion | None, states: States) -> States:
+    return [torch.cat(list(states), -1)] if expansion else states

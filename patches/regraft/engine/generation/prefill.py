@@ -9,6 +9,7 @@ import functools
 import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,15 +17,19 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin
 
 from regraft.core.changes import overriding, overriding_all
+from regraft.engine.attention.dispatch import Backend, Handler, KvNumbering
 from regraft.engine.attention.packed import PrefixCache
 from regraft.engine.device import upload, upload_all
 from regraft.engine.errors import Unsupported, require_shape
+from regraft.engine.generation.kv_cache import PromptStates, States
+from regraft.engine.generation.latents import Latents
 from regraft.engine.generation.recurrent_state import RecurrentState, take_keys_and_values
 from regraft.engine.kernels.fusion import FusionPlan
 from regraft.engine.model.protocols import Forward, Inputs, LanguageModel, Output
 from regraft.engine.model.wrappers import part_with, unwrap
 from regraft.engine.packing import images
-from regraft.engine.packing.prefix_tree import Row, pack
+from regraft.engine.packing.gather import pad_rows
+from regraft.engine.packing.prefix_tree import Layout, Row, pack
 from regraft.engine.packing.vision_encoder import ENCODE, encoding_once
 from regraft.engine.scoring.forward import packed_inputs
 from regraft.engine.scoring.plan import Plan
@@ -54,6 +59,10 @@ class Prompts:
         ends, self.max_length = inputs["generation_config"].eos_token_id, max_length(model, inputs)
         self.end_tokens = np.array([] if ends is None else ends, np.int64).ravel()
 
+    def texts(self) -> list[np.ndarray]:
+        """Each row's prefix keys, without its padding."""
+        return [keys[start:] for keys, start in zip(self.keys.table, self.starts, strict=True)]
+
     def distinct(self) -> tuple[np.ndarray, np.ndarray]:
         """One row for each different prompt, and for every row the number of its prompt among those."""
         rows = np.column_stack([self.starts, self.keys.table])
@@ -81,39 +90,68 @@ class Prompts:
 @dataclass
 class Prefilled:
     logits: Tensor  # of the first new token, [rows, 1, vocabulary]
-    layers: list[tuple[Tensor, Tensor]]  # keys and values, [1, heads, tokens, size]
-    slots: Tensor  # [rows, width], among those tokens
+    states: PromptStates
     tokens: int  # that were computed
     position_shifts: Tensor | None = None  # [..., rows, 1]: what the model adds to a row's count of tokens
     recurrent_state: RecurrentState | None = None
 
 
-def prefill(model: LanguageModel, forward: Forward, plan: Plan, prompts: Prompts) -> Prefilled:
-    """`forward` is the model's own."""
-    way = _through_own_cache if plan.recurrent_layers or prompts.keys.images else _packed
-    return way(model, forward, plan, prompts)
+class Runner(NamedTuple):
+    """A model whose layers are ready for generation."""
+
+    model: LanguageModel
+    forward: Forward  # its own
+    plan: Plan
+    latents: Latents
+
+    def keeping(self, attend: Handler, layers: list[States]) -> Handler:
+        """A handler that also puts in `layers` what the KV cache must hold of each."""
+        numbering = KvNumbering()
+
+        def handler(backend: Backend, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            states = self.latents.take(backend.module)[1] or (key, value)
+            if numbering.of(key) == len(layers):
+                layers.append([x.clone() for x in states])  # a view would keep its queries alive
+            return attend(backend, query, key, value)
+
+        return handler
+
+    @contextlib.contextmanager
+    def packed(
+        self, layout: Layout, prompts: Prompts, layers: list[States], reuse: PrefixCache | None = None
+    ) -> Iterator[Inputs]:
+        """The arguments of a pass over this layout. Its states go to `layers`."""
+        model, device, keys = self.model, prompts.ids.device, prompts.keys if self.plan.media else None
+        plan = replace(self.plan, fusion=FusionPlan())  # the fused layers are in place already
+        with packed_inputs(model, plan, layout, device, prefix_keys=keys, reuse=reuse) as inputs:
+            mask = inputs["attention_mask"]
+            mask.handler = self.keeping(mask.handler, layers)
+            yield {name: torch.zeros_like(inputs["input_ids"]) for name in prompts.token_types} | inputs
+
+    def logits(self, inputs: Inputs, columns: np.ndarray) -> Tensor:
+        """[rows, columns, vocabulary]. The LM head sees no other column, and each of these once."""
+        ids = inputs["input_ids"]
+        distinct, spread = upload_all(ids.device, *np.unique(columns, return_inverse=True))
+
+        def only_wanted(_: object, args: tuple[Tensor, ...]) -> Tensor:
+            require_shape(args[0].shape[:2], ids.shape)
+            return args[0].index_select(1, distinct.to(args[0].device))
+
+        with self.model.get_output_embeddings().register_forward_pre_hook(only_wanted):
+            logits = self.forward(**inputs).logits
+        return logits.index_select(1, spread.to(logits.device))
 
 
-def _packed(model: LanguageModel, forward: Forward, plan: Plan, prompts: Prompts) -> Prefilled:
-    device, width = prompts.ids.device, prompts.ids.shape[1]
-    texts = [ids[start:] for ids, start in zip(prompts.keys.table, prompts.starts, strict=True)]
+def prefill(runner: Runner, prompts: Prompts) -> Prefilled:
+    if runner.plan.recurrent_layers or prompts.keys.images:
+        return _through_own_cache(runner.model, runner.forward, runner.plan, prompts)
+    (firsts, numbers), texts, layers = prompts.distinct(), prompts.texts(), list[States]()
     layout = pack([Row(text, 0, np.array([len(text) - 1])) for text in texts])
-    cache = PrefixCache.for_prefixes(layout, [len(text) for text in texts], device)
-    paths = np.stack([np.pad(slots, (width - len(slots), 0), mode="edge") for _, slots in cache.prefixes])
-    outputs, of_row, slots = upload_all(device, *np.unique(layout.outputs, return_inverse=True), paths)
-
-    def only_outputs(_: object, args: tuple[Tensor, ...]) -> Tensor:
-        require_shape(args[0].shape[:2], (1, len(layout.tokens)))
-        return args[0].index_select(1, outputs.to(args[0].device))
-
-    plan = replace(plan, fusion=FusionPlan())  # the fused layers are in place already
-    with (
-        model.get_output_embeddings().register_forward_pre_hook(only_outputs),
-        packed_inputs(model, plan, layout, device, fill=cache) as inputs,
-    ):
-        types = {name: torch.zeros_like(inputs["input_ids"]) for name in prompts.token_types}
-        logits = forward(**inputs, **types).logits
-    return Prefilled(logits[0, of_row.to(logits.device), None], cache.layers, slots, len(layout.tokens))
+    with runner.packed(layout, prompts, layers) as inputs:
+        logits = runner.logits(inputs, layout.outputs)
+    slots, is_real = pad_rows([layout.paths[row] for row in firsts], left=True)
+    states = PromptStates(layers, slots, is_real.sum(1), numbers)
+    return Prefilled(logits.transpose(0, 1), states, len(layout.tokens))
 
 
 def _through_own_cache(model: LanguageModel, forward: Forward, plan: Plan, prompts: Prompts) -> Prefilled:
@@ -136,8 +174,9 @@ def _through_own_cache(model: LanguageModel, forward: Forward, plan: Plan, promp
 
     layers = take_keys_and_values(step[name], end_to_end)
     of_row, starts = upload_all(device, numbers, prompts.starts[:, None])
-    slots = of_row[:, None] * width + torch.arange(width, device=device)
-    found = Prefilled(logits[of_row.to(logits.device)], layers, slots, len(rows) * width)
+    slots = np.arange(len(rows) * width).reshape(-1, width)
+    states = PromptStates(layers, slots, width - prompts.starts[rows], numbers)
+    found = Prefilled(logits[of_row.to(logits.device)], states, slots.size)
     # Qwen's models remember each row's shift. Some releases read it in a step, and some in a later pass.
     positions, deltas = step.get("position_ids"), getattr(model.base_model, "rope_deltas", None)
     if isinstance(deltas, Tensor) and len(deltas) == len(rows):
@@ -149,7 +188,7 @@ def _through_own_cache(model: LanguageModel, forward: Forward, plan: Plan, promp
     elif layers:
         raise Unsupported("it counts its positions by itself")
     if plan.recurrent_layers:
-        found.recurrent_state = RecurrentState(name, step, len(rows), of_row, starts)
+        found.recurrent_state = RecurrentState(name, step, len(rows), numbers, width)
     return found
 
 

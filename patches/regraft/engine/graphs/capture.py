@@ -15,23 +15,27 @@ import torch
 from torch import Tensor
 
 from regraft.core.changes import overriding
+from regraft.engine.device import Graph
 from regraft.engine.graphs import host_syncs
 
 _SYNC_WARNING = "synchronizing CUDA operation"
 _LEAST_FREE_BYTES = 2**31
-_CAPTURES_PER_SWEEP = 32
-_captures = itertools.count(1)
+_POOLS_PER_SWEEP = 32
+_pools = itertools.count(1)
 
 
 class CudaGraph:
-    def __init__(self, step: Callable[[], Tensor], device: torch.device) -> None:
+    def __init__(self, step: Callable[[], Tensor], device: torch.device, closed: Graph | None) -> None:
         torch.cuda.synchronize(device)
-        # A capture needs new blocks and cannot free cached ones, those of earlier graphs among them.
+        # A pool can be joined only while one of its graphs exists.
+        shared = closed._graph.pool() if isinstance(closed, CudaGraph) else None
+        # A capture needs new blocks and cannot free cached ones, those of earlier pools among them.
         # But after the cache is emptied, training has to allocate all its memory again.
-        is_due = next(_captures) % _CAPTURES_PER_SWEEP == 0
+        is_due = shared is None and next(_pools) % _POOLS_PER_SWEEP == 0
         if is_due or torch.cuda.mem_get_info(device)[0] < _LEAST_FREE_BYTES:
             torch.cuda.empty_cache()
-        self._graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+        self._graph: torch.cuda.CUDAGraph = torch.cuda.CUDAGraph()
+        self._device, pool = device, shared or torch.cuda.graph_pool_handle()
         self._graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             self._output = step()
@@ -46,6 +50,18 @@ class CudaGraph:
         self._graph.replay()
         return self._output
 
+    def replay_ahead(self) -> Callable[[], Tensor]:
+        main, side = torch.cuda.current_stream(self._device), _side_stream(self._device)
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            output = self.replay()
+
+        def join() -> Tensor:
+            main.wait_stream(side)
+            return output
+
+        return join
+
     @staticmethod
     def same_branches() -> contextlib.AbstractContextManager[None]:
         """Tell this thread that it is capturing: transformers then runs experts without a host sync."""
@@ -55,10 +71,12 @@ class CudaGraph:
         )
 
     def close(self) -> None:
-        del self._graph, self._output  # the allocator takes the pool back when it runs short
+        del self._output
 
 
-def capture(step: Callable[[], Tensor], device: torch.device) -> tuple[CudaGraph, Tensor]:
+def capture(
+    step: Callable[[], Tensor], device: torch.device, closed: Graph | None
+) -> tuple[CudaGraph, Tensor]:
     """Run the step once to see that it makes no host sync, and capture it. Returns that run's result too."""
     main, side = torch.cuda.current_stream(device), _side_stream(device)
     side.wait_stream(main)
@@ -67,7 +85,7 @@ def capture(step: Callable[[], Tensor], device: torch.device) -> tuple[CudaGraph
             # This pass also gives the stream its cuBLAS workspace, which would pin the graph's pool for good.
             with CudaGraph.same_branches(), _refusing_inner_syncs(), host_syncs.refused():
                 result = step()
-            return CudaGraph(step, device), result
+            return CudaGraph(step, device, closed), result
     finally:
         main.wait_stream(side)
 

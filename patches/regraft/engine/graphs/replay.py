@@ -40,8 +40,13 @@ class Verdict:
     failure: str = ""  # a capture or a check went wrong
 
 
-def capture(step: Callable[[], Tensor], device: torch.device) -> tuple[Graph, Tensor]:
-    """Capture a step that has run before, and run it once. Raises NotCapturable if it syncs with the host."""
+def capture(
+    step: Callable[[], Tensor], device: torch.device, closed: Graph | None = None
+) -> tuple[Graph, Tensor]:
+    """Capture a step that has run before, and run it once. Raises NotCapturable if it syncs with the host.
+
+    The new graph takes over the memory of the `closed` one.
+    """
 
     def with_its_own_casts() -> Tensor:
         # A weight that autocast has cached would be read long after the cache has let it go.
@@ -55,11 +60,11 @@ def capture(step: Callable[[], Tensor], device: torch.device) -> tuple[Graph, Te
 
     if (make_graph := kernels_of(device).capture) is None:
         raise NotCapturable("the device has no CUDA graphs")
-    return make_graph(with_its_own_casts, device)
+    return make_graph(with_its_own_casts, device, closed)
 
 
 class GraphRunner:
-    """Runs the successive steps of one generation. After any failure they all run from Python."""
+    """Runs the successive steps of one KV cache. After any failure they all run from Python."""
 
     def __init__(
         self, device: torch.device, tolerance: float, verdict: Verdict, counts: Counter[str]
@@ -67,7 +72,22 @@ class GraphRunner:
         self.is_enabled = True
         self._device, self._tolerance, self._verdict, self._counts = device, tolerance, verdict, counts
         self._graph: Graph | None = None
+        self._closed: Graph | None = None
         self._is_checked = False
+
+    @property
+    def has_graph(self) -> bool:
+        return self._graph is not None
+
+    @property
+    def is_replaying(self) -> bool:
+        return self._is_checked
+
+    def run_ahead(self) -> Callable[[], Tensor]:
+        """Start the next replay. Call the function for its output, before anything touches the step."""
+        assert self._graph is not None and self._is_checked
+        self._counts[REPLAYS] += 1
+        return self._graph.replay_ahead()
 
     def run(self, step: Step, capture_pays: bool) -> Tensor:
         """The step's output, in a tensor that the next step may overwrite."""
@@ -81,7 +101,8 @@ class GraphRunner:
             undo += save_rng(self._device), step.save(before_replay=self._graph is not None)
             if self._graph is not None:
                 return self._check(self._graph, step, undo)
-            self._graph, output = capture(step, self._device)
+            self._graph, output = capture(step, self._device, self._closed)
+            self._closed = None
             self._counts[CAPTURES] += 1
             return output
         except NotCapturable as refusal:
@@ -102,10 +123,12 @@ class GraphRunner:
         graph, self._graph, self._is_checked = self._graph, None, False
         if graph is not None:
             graph.close()
+            self._closed = graph
 
     def disable(self) -> None:
-        self.is_enabled = False
+        """Capture no more, and give all memory back."""
         self.drop_graph()
+        self.is_enabled, self._closed = False, None
 
     def _check(self, graph: Graph, step: Step, undo: list[Callable[[], None]]) -> Tensor:
         """On the step after the captured one, so that a frozen value shows. Dropout draws the same twice."""

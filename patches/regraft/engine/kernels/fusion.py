@@ -42,17 +42,23 @@ def candidates(model: nn.Module, device: torch.device, run: Callable[[], object]
 
 
 @contextmanager
-def fused(model: nn.Module, plan: FusionPlan, weights_are_constant: bool = False) -> Iterator[None]:
-    """Fuse the passes in the block, and again wherever transformers' checkpointing repeats a part of one.
-
-    With `weights_are_constant`, no gradient is wanted in the block either, and each weight is cast only once.
-    """
-    known = structure.of(model)
-    layers = known.derived(plan, lambda: _FusedLayers(known.modules, plan))
+def fused(model: nn.Module, plan: FusionPlan) -> Iterator[None]:
+    """Fuse the passes in the block, and again wherever transformers' checkpointing repeats a part of one."""
+    layers = _layers_of(model, plan)
     rotation = rope.overrides(layers.rope_homes)
-    more = layers.cast_once() if weights_are_constant else layers.for_recomputation(rotation)
-    with overriding_all(rotation + layers.overrides + more):
+    with overriding_all(rotation + layers.overrides + layers.for_recomputation(rotation)):
         yield
+
+
+def for_decoding(model: nn.Module, plan: FusionPlan) -> list[Override]:
+    """Fused layers for passes without gradients over constant weights. The list holds each weight's cast."""
+    layers = _layers_of(model, plan)
+    return rope.overrides(layers.rope_homes) + layers.overrides + layers.cast_once()
+
+
+def _layers_of(model: nn.Module, plan: FusionPlan) -> "_FusedLayers":
+    known = structure.of(model)
+    return known.derived(plan, lambda: _FusedLayers(known.modules, plan))
 
 
 def hub_races(model: LanguageModel, plan: FusionPlan) -> dict[str, Callable[[], bool]]:

@@ -77,10 +77,11 @@ def of(model: nn.Module) -> Structure:
 class ChangeDetector:
     """Sees a change to a weight, an adapter, a mode or a hook. Little Python runs for each module."""
 
-    def __init__(self, structure: Structure) -> None:
+    def __init__(self, structure: Structure, sees_embedding_hooks: bool = True) -> None:
         self._snapshot, self._modules = structure.snapshot(), structure.modules.values()
         self._adapted = list(map(vars, peft.adapted(self._modules)))
-        self._hooks = [vars(module)[name] for module in self._modules for name in HOOK_TABLES[:2]]
+        hooked = (m for m in self._modules if sees_embedding_hooks or m is not structure.embeddings)
+        self._hooks = [vars(module)[name] for module in hooked for name in HOOK_TABLES[:2]]
         # Offloading makes new weights at each call.
         tables = structure.weight_tables
         self._tables = [t for t in tables if not any(w is not None and w.is_meta for w in t.values())]

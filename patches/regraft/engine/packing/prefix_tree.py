@@ -116,7 +116,7 @@ def pack(rows: Sequence[Row], cached: Sequence[CachedPrefix] = ()) -> Layout:
     everyone = [*rows, *(prefix.row for prefix in cached)]
     sort_keys = [_sort_key(row, reusable=row.context if cached else len(row.tokens)) for row in everyone]
     order = sorted(range(len(everyone)), key=lambda index: sort_keys[index].tobytes())
-    common = [_common_length(sort_keys[a], sort_keys[b]) for a, b in pairwise(order)]
+    common = [common_length(sort_keys[a], sort_keys[b]) for a, b in pairwise(order)]
 
     tokens, positions, slots, segments = [], [], [np.zeros(0, np.int64)], []
     leaves: dict[int, Segment] = {}
@@ -166,7 +166,7 @@ def prefixes_to_cache(layout: Layout, later: list[Row] | None, most: int) -> tup
         if later is None:
             return row.context
         alike = (x.tokens[: x.context] for x in later if x.first_position == row.first_position)
-        return max((_common_length(row.tokens[: row.context], other) for other in alike), default=0)
+        return max((common_length(row.tokens[: row.context], other) for other in alike), default=0)
 
     lengths, depth_of = list(map(wanted, layout.rows)), np.full(len(layout.tokens), -1)
     for path, length in zip(layout.paths, lengths, strict=True):
@@ -194,7 +194,7 @@ def _sort_key(row: Row, reusable: int) -> np.ndarray:
     return key
 
 
-def _common_length(a: np.ndarray, b: np.ndarray) -> int:
+def common_length(a: np.ndarray, b: np.ndarray) -> int:
     size = min(len(a), len(b))
     different = np.flatnonzero(a[:size] != b[:size])
     return int(different[0]) if len(different) else size

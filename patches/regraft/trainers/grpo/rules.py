@@ -1,5 +1,6 @@
 """GRPO: packed scoring, regrouping and faster rollouts."""
 
+from regraft.rewriting import Rule
 from regraft.trainers.online.rules import LOG_PROBS, Rules
 from regraft.trainers.shared.rules import liger_notices, reader
 
@@ -30,6 +31,14 @@ SCORING = _rules.scoring(
 ROLLOUTS = _rules.rollouts(
     _rules.generation("-0.18", "_generate_and_score_completions", "<0.24.0"),
     _rules.generation("", "_generate_single_turn", ">=0.24.0"),
+    Rule(
+        name="grpo-episode",
+        target=f"{_TRAINER}._generate_and_score_completions",
+        version_range=">=0.26.0",
+        anchor="self._generate($*_)",
+        replacement="_regraft.online.episode(self, lambda: $MATCH)",
+        why="Tool turns keep their KV cache, which must be freed before the episode is scored.",
+    ),
 )
 
 REWARD_MODELS = _rules.reward_models(

@@ -22,6 +22,7 @@ from regraft.trainers.online import images, micro_batches, progress, shared_pass
 from regraft.trainers.online.regrouping import before_micro_batch as before_micro_batch
 from regraft.trainers.online.regrouping import regroup as regroup
 from regraft.trainers.online.reward_models import rewards as rewards
+from regraft.trainers.online.rollouts import episode as episode
 from regraft.trainers.online.rollouts import generate as generate
 from regraft.trainers.online.spec import OnlineSpec
 from regraft.trainers.online.stock_metrics import logged_as_stock as logged_as_stock

@@ -1,11 +1,16 @@
-"""A trainer's call of `generate`."""
+"""A trainer's calls of `generate`."""
 
-from typing import Any
+import threading
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from regraft.core import notices, threads
+from regraft.core.changes import overriding
+from regraft.engine import memory
 from regraft.engine.device import autocasts, kernels_of, uses_tf32
 from regraft.engine.errors import Unsupported
 from regraft.engine.generation import decode, eligibility
@@ -16,7 +21,9 @@ from regraft.engine.scoring.plan import Plan
 from regraft.trainers.online.spec import OnlineSpec
 from regraft.trainers.shared import calls
 from regraft.trainers.shared.assumptions import Assumptions
-from regraft.upstream.trainers import OnlineTrainer
+from regraft.upstream.trainers import GRPOTrainer, OnlineTrainer
+
+Result = TypeVar("Result")
 
 _NO_GRAPHS = "decoding runs without CUDA graphs, so each token's kernels are launched from Python, because {}"
 _NO_MEMORY = (
@@ -28,6 +35,23 @@ _NO_CONTEXT = (
     "context, and so does this run. Take repair-sampling-context out of REGRAFT_DISABLE, or set "
     "gradient_checkpointing=False"
 )
+_NO_TURNS = "each tool turn prefills its whole history again, because {}"
+_NO_ROOM = f"the KV cache is larger than the share of free memory that {memory.VARIABLE} allows"
+
+
+class _Current(threading.local):
+    episode: generation.Episode | None = None
+
+
+_current = _Current()
+
+
+def episode(trainer: GRPOTrainer, sample: Callable[[], Result]) -> Result:
+    """Keep the KV cache from one of `sample`'s calls of `generate` to the next, if it may make several."""
+    if not trainer.tools and trainer.rollout_func is None:
+        return sample()
+    with closing(generation.Episode()) as turns, overriding(_current, "episode", turns):
+        return sample()
 
 
 def generate(
@@ -36,7 +60,7 @@ def generate(
     patch = spec.online.rollouts.patch
     if calls.on_any_rank(model, not Assumptions(spec, trainer, model).hold(spec.online.rollouts)):
         notices.count(patch, "stock")
-        return model.generate(*args, **kwargs)
+        return _as_stock(model, args, kwargs)
     inputs = calls.named(args, kwargs)
     device = inputs["input_ids"].device
     rounds = autocasts(device) or uses_tf32(device)
@@ -46,13 +70,22 @@ def generate(
     except eligibility.StockLosesContext:
         notices.count(patch, "stock")
         notices.warn(patch, _NO_CONTEXT)
-        return model.generate(*args, **kwargs)
+        return _as_stock(model, args, kwargs)
     except Unsupported as reason:
         calls.stock(patch, str(reason))
-        return model.generate(*args, **kwargs)
+        return _as_stock(model, args, kwargs)
     if kernels_of(device).capture:
         plan = _with_graphs(patch, model, plan, device)
-    result, counts = generation.generate(model, plan, inputs)
+    turns = _current.episode
+    obstacle = turns and eligibility.obstacle_to_turns(model, plan, inputs)
+    if turns and obstacle:
+        turns.close()
+    result, counts = generation.generate(model, plan, inputs, None if obstacle else turns)
+    if turns and not obstacle and not memory.can_hold(device, turns.nbytes):  # a tool may need the GPU too
+        turns.close()
+        obstacle = _NO_ROOM
+    if obstacle:
+        notices.warn(patch, _NO_TURNS.format(obstacle))
     for event, times in {"packed": 1, **counts}.items():
         notices.count(patch, event, times)
     history = decode.history_of(unwrap(model))
@@ -63,6 +96,12 @@ def generate(
     if history.failure:
         notices.fallback(patch, _NO_GRAPHS.format(history.failure))
     return result
+
+
+def _as_stock(model: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    if _current.episode:
+        _current.episode.close()
+    return model.generate(*args, **kwargs)
 
 
 def _with_graphs(patch: str, model: nn.Module, plan: Plan, device: torch.device) -> Plan:

@@ -1,0 +1,110 @@
+"""What the KV cache holds, how often it is captured, and when the host waits."""
+
+import pytest
+import torch
+from transformers.generation.stopping_criteria import StoppingCriteriaList
+
+import tiny
+from engine.generation.test_graphs import WIDTH, inputs, ours, said, same_as_stock
+from regraft.core import notices
+from regraft.emulation.graph import OperatorList
+from regraft.engine import memory
+from regraft.engine.generation import decode, kv_cache
+from regraft.engine.generation.generate import _Decoder
+
+LATENT = {"kind": "deepseek_v3", "first_k_dense_replace": 2, "num_key_value_heads": 4, "q_lora_rank": None}
+LATENT |= {"kv_lora_rank": 12, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
+
+
+@pytest.fixture
+def caches(monkeypatch):
+    """The KV cache of each generation."""
+    made, init = [], kv_cache.KVCache.__init__
+    monkeypatch.setattr(kv_cache.KVCache, "__init__", lambda self, *a: made.append(self) or init(self, *a))
+    return made
+
+
+def with_rows(copies, device="cpu", **settings):
+    arguments = inputs(**settings)
+    return {k: v.repeat(copies, 1).to(device) if torch.is_tensor(v) else v for k, v in arguments.items()}
+
+
+@pytest.mark.parametrize("gpu", ["0", "1"])
+def test_a_groups_prompt_is_stored_once(gpu, caches, monkeypatch):
+    monkeypatch.setenv("REGRAFT_AS_GPU", gpu)
+    monkeypatch.setattr(kv_cache, "_TOKENS_WORTH_SHARING", 100)
+    same_as_stock(tiny.model(), inputs(max_new_tokens=16))
+    for layer in caches[-1].layers:
+        assert layer.prompts[0].shape == (2, 2, WIDTH, 8) and layer.size == 16
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("gpu", ["0", "1"])
+@pytest.mark.parametrize("more", [{"lora": {}}, {"attention": "eager"}], ids=str)
+def test_latent_attention_keeps_its_cache_compressed(more, gpu, caches, monkeypatch):
+    monkeypatch.setenv("REGRAFT_AS_GPU", gpu)
+    model = tiny.model(**LATENT | more)
+    if not any(hasattr(module, "expand_kv") for module in model.modules()):
+        pytest.skip("this transformers expands the model's own cache too")
+    counts = same_as_stock(model)
+    assert counts["packed"] and bool(counts["replayed steps"]) == (gpu == "1") and not said()
+    assert [layer.token_bytes for layer in caches[-1].layers] == [4 * (12 + 8)] * 2
+
+
+def test_spare_memory_pays_for_one_capture_and_without_it_the_cache_is_stocks_size(
+    as_gpu, caches, monkeypatch
+):
+    arguments = with_rows(1, max_new_tokens=110, min_new_tokens=110)
+    assert same_as_stock(tiny.model(), arguments)["recordings"] == 1
+    monkeypatch.setenv(memory.VARIABLE, "0")
+    sizes, grow, model = [], kv_cache.KVCache.grow, tiny.model()
+    monkeypatch.setattr(
+        kv_cache.KVCache, "grow", lambda c, n: sizes.append(n - c.lengths.max()) or grow(c, n)
+    )
+    assert same_as_stock(model, arguments)["recordings"] >= 3 and max(sizes) <= 33
+    assert same_as_stock(model, arguments)["recordings"] == 1, "stock's cache has been this long already"
+
+
+def test_a_large_batch_is_captured_again_once_most_rows_have_ended(as_gpu, caches, monkeypatch):
+    monkeypatch.setattr(decode, "_FREE_ROWS", 8)
+    counts = same_as_stock(tiny.model(), with_rows(4, max_new_tokens=120, eos_token_id=[1, 2, 3, 4]))
+    assert counts["recordings"] == 2 and caches[-1].rows <= 8
+
+
+def test_a_replay_starts_before_generate_asks_whether_all_rows_have_ended(as_gpu, monkeypatch):
+    model, events = tiny.model(), []
+    ours(model, inputs())
+
+    def note(owner, name, event):
+        own = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, **k: (own(*a, **k), events.append(event))[0])
+
+    note(OperatorList, "replay", "r")
+    note(StoppingCriteriaList, "__call__", "s")
+    note(_Decoder, "_next_logits", "f")
+    ours(model, inputs())
+    assert "".join(events).count("rsf") == notices.counts["grpo-rollouts"]["replayed steps"] > 20
+
+
+@pytest.mark.gpu
+def test_a_replayed_token_makes_one_host_sync(simulator, references):
+    model, syncs = tiny.model().cuda(), []
+    for tokens in (20, 20, 30):
+        with simulator.counting() as counts:
+            ours(model, with_rows(1, "cuda", max_new_tokens=tokens, eos_token_id=None))
+        syncs.append(counts.syncs)
+    assert syncs[2] - syncs[1] == 10 and counts.replays > 20
+
+
+@pytest.mark.slow
+@pytest.mark.gpu(gpus=2, memory="64MiB")
+def test_a_cache_that_outgrows_the_gpu_is_made_again_at_stocks_size(references, monkeypatch):
+    monkeypatch.setattr(memory, "_lowered", {})
+    monkeypatch.setattr(memory.Budget, "spare_bytes", lambda budget: 2**30 * bool(budget.share))
+    monkeypatch.setattr(decode, "_GROWTH_IF_UNREAD", 2**16)
+    model = tiny.model().cuda()
+    arguments = with_rows(1, "cuda", max_new_tokens=2**15, min_new_tokens=20, sequence_bias=[[[1], 99.0]])
+    with torch.no_grad():
+        ours(model, with_rows(1, "cuda", max_new_tokens=2))
+    ballast = torch.empty(40 * 2**20, dtype=torch.uint8, device="cuda")
+    assert same_as_stock(model, arguments)["replayed steps"] and memory.share(ballast.device) == 0.25
