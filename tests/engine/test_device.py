@@ -22,11 +22,11 @@ def test_tf32_is_seen_when_it_is_set_as_transformers_sets_it(precision, rounds):
         pytest.param(True, marks=pytest.mark.gpu, id="H100"),
     ],
 )
-def test_flash_attention_and_tritons_matmuls_need_ampere(is_ampere_or_newer):
+def test_only_flash_attention_needs_ampere(is_ampere_or_newer):
     pytest.importorskip("triton")
     kernels = device.kernels_of(GPU)
-    assert kernels.swiglu and kernels.logprobs and kernels.capture
-    assert bool(kernels.decode_attention) is bool(kernels.varlen_attention) is is_ampere_or_newer
+    assert kernels.swiglu and kernels.logprobs and kernels.capture and kernels.decode_attention
+    assert bool(kernels.varlen_attention) is is_ampere_or_newer
 
 
 def test_another_accelerator_gets_plain_torch_and_a_cpu_the_table_that_is_asked_for(monkeypatch):

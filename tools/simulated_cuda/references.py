@@ -10,6 +10,8 @@ from typing import Any
 
 Function = Callable[..., Any]
 
+_attended: dict[int, tuple] = {}  # by the address of the results that one kernel leaves for the next
+
 
 def _as_is(reference: Function, *arguments: Any) -> None:
     reference(*arguments)
@@ -26,16 +28,37 @@ def _gate_backward(reference: Function, *arguments: Any) -> None:
         target.copy_(result)
 
 
-def _decode(reference: Function, *arguments: Any) -> None:
-    query, key, value, keys, values, firsts, column, output, _, _, scale, *_, is_split = arguments
-    result = keys.new_empty(query.shape)
-    reference([query, key, value], [keys, values], firsts, column, result, scale)
-    if is_split:
-        # Each part has a weighted sum, its top score and its total weight. The first gets all the weight.
-        output.zero_()
-        output[:, 0, :-2], output[:, 0, -1] = result.flatten(0, -2), 1
-    else:
-        output.copy_(result)
+def _attend(_: Function, *arguments: Any) -> None:
+    """The reference is for both kernels of decode attention, so it runs in the second one's place."""
+    _, *cache, rows, prompt_lengths, _, results = arguments[:9]
+    _attended[results.data_ptr()] = cache, rows, prompt_lengths, arguments[21]
+
+
+def _merge(reference: Function, *arguments: Any) -> None:
+    *qkv, _, _, lengths, results, _, output = arguments[:9]
+    cache, rows, prompt_lengths, window = _attended.pop(results.data_ptr())
+    *preparation, scale, softcap, sinks = arguments[9:20]
+    groups = [rows, rows.flatten().argsort()[-len(output) :], prompt_lengths]
+    reference(output, qkv, cache, groups, lengths, scale, window, softcap, sinks, *preparation)
+
+
+def _add_norm(reference: Function, *arguments: Any) -> None:
+    left, right, weight, total, output, epsilon, offset = arguments[:7]
+    results = reference(left, right, weight, epsilon, offset, output.dtype)
+    for target, result in zip((total, output), results, strict=True):
+        target.copy_(result)
+
+
+def _shrink(reference: Function, *arguments: Any) -> None:
+    hidden, all_a, low_ranks, seed, salt, dropout = arguments[:6]
+    low_ranks.zero_()[:, :1] = reference(hidden, all_a, dropout, seed, salt)
+
+
+def _linear(reference: Function, *arguments: Any) -> None:
+    hidden, *sources, biases, low_ranks, all_b, outputs, _, a, b = arguments[:11]
+    *widths, is_gated = arguments[11:15]
+    sources, activation = sources[: sum(map(bool, widths))], (a, b) if is_gated else None
+    outputs.copy_(reference(hidden, sources, biases, low_ranks, all_b, activation, outputs.dtype))
 
 
 def _head(reference: Function, *arguments: Any) -> None:
@@ -54,7 +77,17 @@ TABLE: dict[str, tuple[str, Function]] = {
         f"{_EMULATION}.kernels:swiglu_backward.function",
         _gate_backward,
     ),
-    f"{_ENGINE}.decode_attention_triton.attend_kernel": (f"{_EMULATION}.attention:decode.function", _decode),
+    f"{_ENGINE}.decode_attention_triton.attend_kernel": (
+        f"{_EMULATION}.attention:decode_into.function",
+        _attend,
+    ),
+    f"{_ENGINE}.decode_attention_triton.merge_kernel": (
+        f"{_EMULATION}.attention:decode_into.function",
+        _merge,
+    ),
+    f"{_ENGINE}.decode_linear_triton.shrink_kernel": (f"{_ENGINE}.decode_linear:shrink_reference", _shrink),
+    f"{_ENGINE}.decode_linear_triton.linear_kernel": (f"{_ENGINE}.decode_linear:reference", _linear),
+    f"{_ENGINE}.rms_norm_triton.add_norm_kernel": (f"{_ENGINE}.rms_norm:add_norm_reference", _add_norm),
     f"{_ENGINE}.logprobs_triton.logprobs_kernel": (f"{_EMULATION}.kernels:logprob_rows.function", _head),
     f"{_TRL}._forward_kernel": (f"{_TRL}:_forward_tile", _as_is),
     f"{_TRL}._backward_kernel": (f"{_TRL}:_backward_tile", _as_is),

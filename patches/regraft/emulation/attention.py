@@ -1,16 +1,16 @@
 """Reference kernels for variable-length flash attention and for decode attention."""
 
-import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from regraft.emulation.operators import Call, reference, replays
-from regraft.engine.attention.padded import ALIGNMENT, additive_mask
-from regraft.engine.kernels import Context
+from regraft.emulation.operators import reference
+from regraft.engine.kernels import Context, decode_attention
+from regraft.engine.kernels.decode_attention import Groups, LayerCache, Scoring, prepared
+from regraft.engine.kernels.rms_norm import Norm
 
 
 def varlen(
@@ -83,65 +83,43 @@ class _Flash(torch.autograd.Function):
         return *_flash_backward(grads[0], list(ctx.saved_tensors), *ctx.settings), None
 
 
-@reference(
-    "decode_attention(Tensor[] qkv, Tensor(a!)[] cache, Tensor firsts, Tensor column, Tensor(b!) output,"
-    " float scale) -> ()"
-)
 def decode(
-    qkv: list[Tensor], cache: list[Tensor], firsts: Tensor, column: Tensor, output: Tensor, scale: float
+    qkv: list[Tensor],
+    cache: LayerCache,
+    groups: Groups,
+    lengths: Tensor,
+    scoring: Scoring,
+    norms: Sequence[Norm | None],
+    rotation: Sequence[Tensor] | None,
+) -> Tensor:
+    """Two operators, as a GPU has two kernels. The first does the work of both."""
+    output = cache.keys.new_empty(qkv[0].transpose(1, 2).shape)
+    of_query, of_key = (norm or (None, 0.0, 0.0) for norm in norms)
+    tables = rotation or (None, None)
+    decode_into(output, qkv, list(cache), list(groups), lengths, *scoring, *of_query, *of_key, *tables)
+    return output.clone()
+
+
+@reference(
+    "decode_attention(Tensor(a!) output, Tensor[] qkv, Tensor(b!)[] cache, Tensor[] groups, Tensor lengths,"
+    " float scale, int? window, float? softcap, Tensor? sinks, Tensor? query_weight, float query_epsilon,"
+    " float query_offset, Tensor? key_weight, float key_epsilon, float key_offset, Tensor? cos, Tensor? sin)"
+    " -> ()"
+)
+def decode_into(
+    output: Tensor, qkv: list[Tensor], cache: list[Tensor], groups: list[Tensor], lengths: Tensor, *rest: Any
 ) -> None:
-    (query, key, value), (keys, values) = (states.to(output.dtype) for states in qkv), cache
-    capacity = keys.shape[2]
-    keys.index_copy_(2, column % capacity, key)
-    values.index_copy_(2, column % capacity, value)
-    mask = _mask(firsts.numpy(), int(column), capacity, capacity, output.dtype)[:, None]
-    output.copy_(torch.nn.functional.scaled_dot_product_attention(query, keys, values, mask, scale=scale))
-
-
-@replays(decode)
-def _replay_decode(
-    qkv: list[Tensor], cache: list[Tensor], firsts: Tensor, column: Tensor, output: Tensor, scale: float
-) -> list[Call]:
-    """As the kernel does, it leaves out what no row sees."""
-    query, (keys, values), (_, heads, capacity, _) = qkv[0], cache, cache[0].shape
-    writes = [
-        (buffer.numpy(), states.numpy()[:, :, 0]) for buffer, states in zip(cache, qkv[1:], strict=True)
-    ]
-    firsts_now, column_now = firsts.numpy(), column.numpy()
-
-    @functools.lru_cache(1)  # the part changes only when a row ends, and at every sixteenth token
-    def over(start: int, stop: int, length: int) -> Callable[[Tensor], None]:
-        queries, outputs = query[start:stop].flatten(0, 1), output[start:stop].flatten(0, 1)
-        seen_keys, seen_values = (buffer[start:stop, :, :length].flatten(0, 1) for buffer in (keys, values))
-        seen_keys, scores = seen_keys.mT, query.new_empty(*queries.shape[:2], length)
-
-        def compute(mask: Tensor) -> None:
-            torch.baddbmm(mask, queries, seen_keys, alpha=scale, out=scores)
-            torch.bmm(torch.softmax(scores, -1, out=scores), seen_values, out=outputs)
-
-        return compute
-
-    def step() -> None:
-        newest = column_now.item()
-        for buffer, states in writes:
-            buffer[:, :, newest % capacity] = states
-        part, mask = _seen(firsts_now.tobytes(), newest, capacity, heads)
-        over(*part)(mask)
-
-    return [step]
-
-
-@functools.lru_cache(4)  # the layers of one step ask for the same
-def _seen(firsts: bytes, column: int, capacity: int, heads: int) -> tuple[tuple[int, int, int], Tensor]:
-    """The span of rows that go on, the slots in use, and the mask of that part."""
-    starts = np.frombuffer(firsts, np.int64)
-    going = np.flatnonzero(starts <= column).tolist() or [0]
-    start, stop, length = going[0], going[-1] + 1, min(capacity, column - column % ALIGNMENT + ALIGNMENT)
-    return (start, stop, length), _mask(
-        starts[start:stop].repeat(heads), column, capacity, length, torch.float32
+    """As the kernel does, it leaves out the slots that no row has reached."""
+    scoring, norms, rotation = (
+        Scoring(*rest[:4]),
+        (rest[4:7], rest[7:10]),
+        None if rest[10] is None else rest[10:],
     )
-
-
-def _mask(firsts: np.ndarray, column: int, capacity: int, length: int, dtype: torch.dtype) -> Tensor:
-    is_seen = column - (column - np.arange(length)) % capacity >= firsts[:, None, None]
-    return additive_mask(torch.from_numpy(is_seen), dtype)
+    query, key = (
+        prepared(states, None if norm[0] is None else Norm(*norm), rotation)
+        for states, norm in zip(qkv, norms, strict=False)
+    )
+    reached = LayerCache(
+        *cache[:2], *(buffer[:, :, : max(0, int(lengths.max())) + 1] for buffer in cache[2:])
+    )
+    output.copy_(decode_attention.reference([query, key, qkv[2]], reached, Groups(*groups), lengths, scoring))

@@ -10,8 +10,9 @@ from regraft.emulation import attention, graph
 from regraft.emulation.operators import Call, reference, replays
 from regraft.engine.cpu.decoding import short_rms_norm
 from regraft.engine.device import Kernels
-from regraft.engine.kernels import Context, Function, logprobs
+from regraft.engine.kernels import Context, Function, decode_linear, logprobs
 from regraft.engine.kernels.logprobs import LogitTransform, Request
+from regraft.engine.kernels.rms_norm import add_norm_reference
 from regraft.engine.kernels.swiglu import ACTIVATIONS
 
 
@@ -27,6 +28,9 @@ def kernels(device: torch.device) -> Kernels:
         addmm_float32=addmm_float32,
         varlen_attention=attention.varlen,
         decode_attention=attention.decode,
+        add_norm=add_norm,
+        joined_linear=lambda *arguments: joined_linear(*arguments[:-1]),  # the last only chooses the tiles
+        lora_shrink=lora_shrink,
         capture=graph.capture,
     )
 
@@ -89,6 +93,19 @@ class _RmsNorm(Function):
             _rms_norm_weight_backward(grad, hidden, ctx.epsilon) if ctx.needs_input_grad[1] else None
         )
         return _rms_norm_backward(grad, hidden, ctx.weight, ctx.epsilon), grad_weight, None
+
+
+add_norm = reference(
+    "add_norm(Tensor left, Tensor right, Tensor weight, float epsilon, float offset, ScalarType dtype)"
+    " -> (Tensor, Tensor)"
+)(add_norm_reference)
+joined_linear = reference(
+    "joined_linear(Tensor? hidden, Tensor[] sources, Tensor? biases, Tensor? low_ranks, Tensor? all_b,"
+    " float[]? activation, ScalarType dtype) -> Tensor"
+)(decode_linear.reference)
+lora_shrink = reference(
+    "lora_shrink(Tensor hidden, Tensor all_a, float dropout, Tensor? seed, int salt) -> Tensor"
+)(decode_linear.shrink_reference)
 
 
 @reference("gated(Tensor gate, Tensor up, float a, float b) -> Tensor")

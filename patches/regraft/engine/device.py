@@ -64,7 +64,12 @@ class Kernels:
     logprobs: Callable[..., None] | None = None
     addmm_float32: Callable[[Tensor, Tensor, Tensor], object] | None = None
     varlen_attention: Callable[..., Tensor] | None = None
-    decode_attention: Callable[..., None] | None = None
+    decode_attention: Callable[..., Tensor] | None = None
+    add_norm: Callable[..., tuple[Tensor, Tensor]] | None = None
+    joined_linear: Callable[..., Tensor] | None = None
+    lora_shrink: Callable[..., Tensor] | None = None
+    # How long some calls keep the device busy, without the host's time. If None, no kernel is timed.
+    busy_seconds: Callable[[list[Callable[[], object]], torch.device], float] | None = None
     capture: Callable[[Callable[[], Tensor], torch.device, Graph | None], tuple[Graph, Tensor]] | None = None
     # Paths for a device that is bound by arithmetic.
     looped_attention: Callable[..., Callable[..., Tensor]] | None = None

@@ -134,7 +134,7 @@ def test_the_kernel_attends_and_is_told_which_rows_have_ended(monkeypatch):
 
 
 def test_a_wrong_kernel_steps_aside_for_sdpa(use_kernels):
-    use_kernels(decode_attention=lambda *a: emulated.decode(*a[:2], a[2] - 1, *a[3:]))
+    use_kernels(decode_attention=lambda *a: emulated.decode(*a[:3], a[3] - 1, *a[4:]))
     assert same_as_stock(tiny.model())["replayed steps"] == FIRST
     assert any("decoding attends through SDPA, because" in note for note in notices.notes["gpu"])
 

@@ -181,7 +181,7 @@ def test_finding_those_adapters_keeps_none_of_their_inputs():
         model(input_ids=tiny.two_groups().input_ids)
         assert [kept() for kept in inputs] == [None, None]
 
-    groups = fusion.candidates(model, CPU, run).lora_groups
+    groups = fusion.candidates(model, CPU, run).groups
     found = [[name.rpartition(".")[2] for name in group] for group in groups]
     assert found == [["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj"]] * 2
 

@@ -4,6 +4,7 @@ from torch import nn
 
 import tiny
 from engine.kernels.test_fusion import trained
+from engine.kernels.triton_tests import compile_launches, compiles, for_every_gpu, on_a_gpu
 from regraft.engine.kernels import rms_norm
 from tiny import assert_near
 
@@ -63,3 +64,28 @@ def test_a_token_decoded_on_a_cpu_is_normed_without_torchs_operator(spread, monk
     monkeypatch.setattr(torch, "rms_norm", None)
     with torch.inference_mode():
         torch.testing.assert_close(forward(hidden), norm(hidden))
+
+
+@on_a_gpu
+@pytest.mark.parametrize(("dtype", "offset"), [(torch.float32, 1.0), (torch.bfloat16, 0.0)])
+def test_the_kernel_that_adds_the_residual(dtype, offset):
+    kernels = pytest.importorskip("regraft.engine.kernels.rms_norm_triton")
+    left, right = (
+        torch.randn(3, 1, 40, device="cuda").to(dtype),
+        torch.randn(3, 1, 40, device="cuda").bfloat16(),
+    )
+    weight = torch.randn(40, device="cuda").to(dtype)
+    total, normed = kernels.add_norm(left, right, weight, 0.5, offset, dtype)
+    assert torch.equal(total, left + right)
+    torch.testing.assert_close(
+        normed, torch.rms_norm(total.float(), [40], weight.float() + offset, 0.5).to(dtype)
+    )
+
+
+@compiles
+@for_every_gpu
+def test_that_kernel_compiles(capability, tmp_path, monkeypatch):
+    kernels = pytest.importorskip("regraft.engine.kernels.rms_norm_triton")
+    compiled, terms = compile_launches(monkeypatch, tmp_path, capability), torch.empty(3, 5120).bfloat16()
+    kernels.add_norm(terms, terms, terms[0], 1e-6, 0.0, terms.dtype)
+    assert [kernel.spilled_bytes for kernel in compiled] == [0] and "ld.global.v4" in compiled[0].ptx

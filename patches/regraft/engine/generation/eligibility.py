@@ -15,7 +15,7 @@ from packaging.version import Version
 from torch import Tensor, nn
 from transformers import DynamicCache, GenerationConfig, GenerationMixin
 
-from regraft.core import state
+from regraft.core import notices, state
 from regraft.core.changes import overriding, overriding_all
 from regraft.engine.device import has_pluggable_allocator, kernels_of, upload_all
 from regraft.engine.errors import Unsupported
@@ -23,6 +23,7 @@ from regraft.engine.generation.decode import history_of
 from regraft.engine.generation.generate import Episode, generate
 from regraft.engine.generation.prefill import Prompts, max_length
 from regraft.engine.isolation import CPU
+from regraft.engine.kernels import fusion
 from regraft.engine.model import adapters, info, structure
 from regraft.engine.model.distributed import any_rank
 from regraft.engine.model.protocols import Inputs, LanguageModel
@@ -196,11 +197,16 @@ def _fastest_variant(model: nn.Module, plan: Plan, device: torch.device, in_floa
     """One that samples as the model does, or else the plan with a `reason`."""
     may_replace = in_float32 and not plan.is_sharded and kernels_of(device).decode_linears
     variants = [replace(plan, replaces_linears=True), plan] if may_replace else [plan]
+    if may_fuse := bool(plan.fusion.kinds and not plan.is_sharded and kernels_of(device).joined_linear):
+        variants.insert(0, replace(plan, fuses_decoding=True))
     if (window := plan.info.sliding_window) is not None:  # some models apply it only through their cache
         variants += [replace(variant, max_decoded_length=window) for variant in variants]
+    reason = None
     for variant in variants:
-        reason = _failure_on_text(model, variant, device)
+        before, reason = reason, _failure_on_text(model, variant, device)
         if not (any_rank(reason is not None) if plan.is_sharded else reason):
+            if may_fuse and not variant.fuses_decoding:
+                notices.fallback(fusion.TOPIC, f"decoding does not join its kernels, because then {before}")
             return variant
     return replace(plan, reason=reason or "another rank's probe failed")
 

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import cast
 
@@ -23,9 +23,10 @@ from regraft.engine.generation.latents import Latents
 from regraft.engine.generation.prefill import Prompts, Runner, prefill
 from regraft.engine.generation.step import DecodeStep
 from regraft.engine.kernels import fusion
+from regraft.engine.kernels.decode_layers import DecodeLayers
 from regraft.engine.memory import Budget
 from regraft.engine.model import structure
-from regraft.engine.model.protocols import Inputs, LanguageModel
+from regraft.engine.model.protocols import Inputs, LanguageModel, Output
 from regraft.engine.model.wrappers import unwrap
 from regraft.engine.packing.images import MEDIA_INPUTS
 from regraft.engine.probe import images as image_probe
@@ -166,6 +167,11 @@ class _Decoder:
         linears = kernels_of(self._device).decode_linears
         faster = linears(model) if linears and plan.replaces_linears else []
         self._layers = fusion.for_decoding(model, plan.fusion) + faster + latents.overrides
+        self._step_layers = DecodeLayers(model, plan.fusion) if plan.fuses_decoding else None
+
+    def _decode(self, **inputs: object) -> Output:
+        with self._step_layers.step() if self._step_layers else nullcontext():
+            return self._runner.forward(**inputs)
 
     def _install_layers(self) -> None:
         known = structure.of(self._runner.model) if self._watches else None
@@ -193,7 +199,7 @@ class _Decoder:
         return CausalLMOutputWithPast(logits=logits)
 
     def _prefill(self) -> Tensor:
-        (model, forward, plan, latents), prompts = self._runner, self._prompts
+        (model, _, plan, latents), prompts = self._runner, self._prompts
         device, self._names = prompts.ids.device, np.arange(len(prompts.ids))
         with readings.seeing_autocast(model.get_output_embeddings(), device) as seen:
             start = prefill(self._runner, prompts)
@@ -203,7 +209,7 @@ class _Decoder:
         cache = KVCache(
             start.states, prompts.max_length - prompts.ids.shape[1], plan.window_of, latents, device
         )
-        step = DecodeStep(model, forward, cache, prompts, start)
+        step = DecodeStep(model, self._decode, cache, prompts, start)
         self._loop = DecodeLoop(step, plan, history_of(model), tolerance, self._has_turns)
         self._loop.begin(prompts, self._names, self._budget)
         return start.logits

@@ -1,22 +1,27 @@
-"""Write a token's key and value to the KV cache and attend, in one kernel.
+"""Write a token's key and value to the KV cache, and attend over a shared prompt and a row's own tokens.
 
-SDPA would read the whole cache. The kernel reads a row's own tokens, and nothing of a row that has ended.
-It learns on the device which those are, so one CUDA graph serves every step.
+SDPA would read the whole cache, and a prompt once for each row. The kernels read a prompt once for its group,
+and nothing of a row that has ended. They learn on the device which those are, so one CUDA graph serves every
+step. They also apply the norms and the rotation that deferred queries and keys are waiting for.
 """
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from regraft.engine.device import kernels_of, upload_all
+from regraft.engine.device import compute_dtype, kernels_of, upload_all, without_cudnn_attention
 from regraft.engine.kernels import selfcheck
+from regraft.engine.kernels.deferred import Heads, computed, recipe_of
+from regraft.engine.kernels.rms_norm import Norm
 
+_NAME = "the decode attention kernel"
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-_LARGEST_HEAD = 256
-_CHECKED_CAPACITIES = 320, 1024  # the kernel splits the second among several programs
+_LARGEST_HEAD, _LARGEST_GROUP = 256, 32
+_TIMED_ROWS = 8
 
 
 class LayerCache(NamedTuple):
@@ -48,7 +53,7 @@ class Scoring(NamedTuple):
     """How a layer turns queries and keys into weights."""
 
     scale: float
-    window: int | None = None  # the tokens that a row sees, with the new one; at most the capacity
+    window: int | None = None  # the tokens that a row sees, with the new one
     softcap: float | None = None
     sinks: Tensor | None = None  # [heads]
 
@@ -62,13 +67,28 @@ def decode_attention(
     `lengths` [rows] counts each row's own tokens before this one. It is negative for a row that has ended,
     which writes nothing and gets zeros.
     """
-    return reference(qkv, cache, groups, lengths, scoring)
+    kernel = kernels_of(lengths.device).decode_attention
+    if kernel is None or not _is_supported(qkv, cache.keys.dtype):
+        return reference(list(map(computed, qkv)), cache, groups, lengths, scoring)
+    query, key = map(recipe_of, qkv[:2])
+    if isinstance(query, Heads) and isinstance(key, Heads) and query.rotation is key.rotation:
+        states, norms = [query.states, key.states, computed(qkv[2])], (query.norm, key.norm)
+        call = _Call(states, cache, groups, lengths, scoring, norms, query.rotation)
+        if _passes(call, "queries and keys are normalised and rotated apart"):
+            return kernel(*call.contiguous())
+    call = _Call(list(map(computed, qkv)), cache, groups, lengths, scoring)
+    return kernel(*call.contiguous()) if _passes(call, "decoding attends in torch") else reference(*call[:5])
+
+
+def supports(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Whether the kernel serves these heads. The first call for them checks it, and times it against SDPA."""
+    return _is_supported([query, key, value], compute_dtype(value))
 
 
 def reference(
     qkv: list[Tensor], cache: LayerCache, groups: Groups, lengths: Tensor, scoring: Scoring
 ) -> Tensor:
-    """The same in torch, with no host sync and no copy of the cache. It reads every slot."""
+    """`decode_attention` in torch, with no host sync and no copy of the cache. It reads every slot."""
     query, key, value = (states.to(cache.keys.dtype) for states in qkv)
     (rows, heads, capacity, _), most = cache.keys.shape, groups.rows.shape[1]
     width, lengths = cache.prompt_keys.shape[2], lengths.view(rows, 1, 1, 1)
@@ -99,54 +119,124 @@ def reference(
     return output.reshape(rows, 1, -1, value.shape[-1])
 
 
-def supports(query: Tensor, keys: Tensor, values: Tensor) -> bool:
-    """Whether the device has the kernel, and it has passed its self-check for these heads."""
-    device, dtype, size = keys.device, keys.dtype, keys.shape[-1]
-    fits = keys.shape == values.shape and size <= _LARGEST_HEAD and dtype in _TOLERANCE
-    if not (fits and kernels_of(device).decode_attention):
+def prepared(states: Tensor, norm: Norm | None, rotation: Sequence[Tensor] | None) -> Tensor:
+    """The reference for what the kernel first does to queries and keys, [rows, heads, 1, size]."""
+    states = norm.reference(states) if norm else states
+    if rotation is None:
+        return states
+    (cos, sin), (first, second) = (table[:, None].float() for table in rotation), states.chunk(2, -1)
+    return states * cos + torch.cat([-second, first], -1) * sin
+
+
+class _Call(NamedTuple):
+    """The kernel's arguments."""
+
+    qkv: list[Tensor]
+    cache: LayerCache
+    groups: Groups
+    lengths: Tensor
+    scoring: Scoring
+    norms: tuple[Norm | None, ...] = None, None  # of queries and of keys
+    rotation: tuple[Tensor, ...] | None = None
+
+    def contiguous(self) -> "_Call":
+        rotation = self.rotation and tuple(table.contiguous() for table in self.rotation)
+        qkv, lengths = [states.contiguous() for states in self.qkv], self.lengths.contiguous()
+        return self._replace(qkv=qkv, lengths=lengths, rotation=rotation)
+
+
+class _Variant(NamedTuple):
+    """All that the kernel is compiled for."""
+
+    device: torch.device
+    dtype: torch.dtype  # of the cache
+    group: int
+    size: int
+    states: tuple[torch.dtype, ...]
+    is_capped: bool = False
+    sinks: torch.dtype | None = None
+    norms: tuple[torch.dtype | None, ...] = None, None
+    rotation: tuple[torch.dtype, ...] = ()
+
+
+def _is_supported(qkv: list[Tensor], dtype: torch.dtype) -> bool:
+    query, key, value = qkv
+    device, (_, heads, _, size) = key.device, key.shape
+    variant = _Variant(device, dtype, query.shape[1] // heads, size, (dtype,) * 3)
+    fits = key.shape == value.shape and size <= _LARGEST_HEAD and variant.group <= _LARGEST_GROUP
+    if not (fits and dtype in _TOLERANCE and (kernel := kernels_of(device).decode_attention)):
         return False
-    variant = device, dtype, query.shape[1] // keys.shape[1], size
-    check = functools.partial(_self_check, *variant)
-    return selfcheck.passes("the decode attention kernel", "decoding attends through SDPA", variant, check)
+    if not selfcheck.passes(_NAME, "decoding attends through SDPA", variant, lambda: _self_check(variant)):
+        return False
+    return selfcheck.fastest(_NAME, variant, device, functools.partial(_ways, kernel, variant, heads)) == 0
 
 
-def attend(
-    qkv: list[Tensor], cache: list[Tensor], firsts: Tensor, column: Tensor, scale: float | None
-) -> Tensor:
-    """`qkv` are each [rows, heads, 1, size], and the result is [rows, 1, heads, size].
+def _passes(call: _Call, otherwise: str) -> bool:
+    keys, (_, _, softcap, sinks) = call.cache.keys, call.scoring
+    variant = _Variant(
+        *(keys.device, keys.dtype, call.qkv[0].shape[1] // keys.shape[1], keys.shape[3]),
+        states=tuple(states.dtype for states in call.qkv),
+        is_capped=bool(softcap),
+        sinks=None if sinks is None else sinks.dtype,
+        norms=tuple(norm.weight.dtype if norm else None for norm in call.norms),
+        rotation=tuple(table.dtype for table in call.rotation or ()),
+    )
+    return selfcheck.passes(_NAME, otherwise, variant, lambda: _self_check(variant))
 
-    `cache` holds keys and values, [rows, key heads, capacity, size]. A row sees the columns from its entry in
-    `firsts` to `column`. If that is none, its result is only finite.
-    """
-    query, key, value = (states.contiguous() for states in qkv)
-    (rows, heads, _, size), kernel = cache[0].shape, kernels_of(query.device).decode_attention
+
+def _self_check(variant: _Variant) -> None:
+    """Rows that have just begun, have ended, see a part of their prompt, and have gone around the ring."""
+    kernel, cpu = kernels_of(variant.device).decode_attention, torch.device("cpu")
     assert kernel is not None
-    grouped = query.view(rows, heads, -1, size)
-    output = torch.empty_like(grouped, dtype=cache[0].dtype)
-    kernel([grouped, key, value], cache, firsts, column, output, size**-0.5 if scale is None else scale)
-    return output.view(rows, 1, -1, size)
+    call = _checked_call(variant, variant.device)
+    found = kernel(*call)
+    # On the host and in float32, where neither TF32 nor autocast rounds.
+    qkv, cache, groups, lengths, scoring, norms, rotation = _checked_call(variant, cpu)
+    cache = LayerCache(*(buffer.float() for buffer in cache))
+    qkv[:2] = (prepared(states, norm, rotation) for states, norm in zip(qkv, norms, strict=False))
+    with torch._C._DisableAutocast():
+        wanted = reference(qkv, cache, groups, lengths, scoring)
+    selfcheck.compare("the output", found.cpu(), wanted, _TOLERANCE[variant.dtype])
+    for ours, right in zip(call.cache[2:], cache[2:], strict=True):
+        by_slot = ours.cpu().flatten(0, 2), right.flatten(0, 2)
+        selfcheck.compare("the cache", *by_slot, _TOLERANCE[variant.dtype])
 
 
-def _self_check(device: torch.device, dtype: torch.dtype, group: int, size: int) -> None:
-    """Rows that see one token, a few, and several tiles around the end of the ring."""
-    generator = torch.Generator().manual_seed(0)
+def _checked_call(variant: _Variant, device: torch.device) -> _Call:
+    generator, size, heads = torch.Generator().manual_seed(0), variant.size, (2 * variant.group, 2, 2)
 
-    def numbers(heads: int, tokens: int) -> Tensor:
-        return torch.randn(4, heads, tokens, size, generator=generator).to(device, dtype)
+    def numbers(dtype: torch.dtype, *shape: int) -> Tensor:
+        return (0.7 * torch.randn(shape, generator=generator)).to(device, dtype)
 
-    for capacity in _CHECKED_CAPACITIES:
-        column = capacity + 80
-        columns = torch.arange(column - 300, column + 1)
-        query, key, value = numbers(2 * group, 1), numbers(2, 1), numbers(2, 1)
-        cache = [numbers(2, capacity), numbers(2, capacity)]
-        firsts = column - torch.tensor([0, 3, 299, 128], device=device)
-        keys, values = (
-            torch.cat([buffer[:, :, columns[:-1] % capacity], new], 2).float().repeat_interleave(group, 1)
-            for buffer, new in zip(cache, (key, value), strict=True)
-        )
-        scores = (query.float() * keys).sum(-1)[:, :, None] * size**-0.5  # no matmul: TF32 would round it
-        weights = scores.masked_fill(columns.to(device) < firsts[:, None, None, None], -torch.inf).softmax(-1)
-        found = attend([query, key, value], cache, firsts, firsts[:1], None)
-        selfcheck.compare("the output", found, (weights.mT * values).sum(2)[:, None], _TOLERANCE[dtype])
-        for buffer, new in zip(cache, (key, value), strict=True):
-            selfcheck.compare("the cache", buffer[:, :, column % capacity], new[:, :, 0], 0)
+    qkv = [numbers(dtype, 4, count, 1, size) for dtype, count in zip(variant.states, heads, strict=True)]
+    cache = LayerCache(
+        *(numbers(variant.dtype, n, 2, slots, size) for n, slots in [(2, 150)] * 2 + [(4, 272)] * 2)
+    )
+    groups = Groups.of(np.array([1, 0, 1, 1]), np.array([3, 140]), device)
+    (lengths,) = upload_all(device, np.array([200, 0, -1, 350]))
+    sinks = None if variant.sinks is None else numbers(variant.sinks, heads[0])
+    scoring = Scoring(2 * size**-0.5, 270, 1.5 if variant.is_capped else None, sinks)
+    norms = tuple(None if dtype is None else Norm(numbers(dtype, size), 0.1, 1.0) for dtype in variant.norms)
+    rotation = tuple(numbers(dtype, 4, 1, size) for dtype in variant.rotation) or None
+    return _Call(qkv, cache, groups, lengths, scoring, norms, rotation)
+
+
+def _ways(kernel: Callable[..., Tensor], variant: _Variant, heads: int) -> list[Callable[[], object]]:
+    """The kernel and SDPA on one group whose cache is half full: 1,024 slots for heads of 128."""
+    zeros = functools.partial(torch.zeros, dtype=variant.dtype, device=variant.device)
+    rows, size, capacity = _TIMED_ROWS, variant.size, 8 * variant.size
+    query, new = zeros(rows, heads * variant.group, 1, size), zeros(rows, heads, 1, size)
+    cache = LayerCache(*zeros(2, 1, heads, size, size), *zeros(2, rows, heads, capacity, size))
+    groups = Groups.of(np.zeros(rows, np.int64), np.array([size]), variant.device)
+    lengths, mask = torch.full((rows,), capacity // 2, device=variant.device), zeros(rows, 1, 1, capacity)
+
+    def with_sdpa() -> Tensor:
+        written = [buffer.index_copy_(2, lengths[:1], new) for buffer in cache[2:]]
+        with without_cudnn_attention():
+            grouped = query.view(rows, heads, -1, size)
+            return torch.nn.functional.scaled_dot_product_attention(grouped, written[0], written[1], mask)
+
+    return [
+        functools.partial(kernel, *_Call([query, new, new], cache, groups, lengths, Scoring(1.0))),
+        with_sdpa,
+    ]

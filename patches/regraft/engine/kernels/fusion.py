@@ -30,7 +30,7 @@ class FusionPlan:
     """What the probe has allowed."""
 
     kinds: frozenset[str] = frozenset()
-    lora_groups: tuple[tuple[str, ...], ...] = ()  # names of layers that share their input
+    groups: tuple[tuple[str, ...], ...] = ()  # names of linear layers that share their input
 
 
 def candidates(model: nn.Module, device: torch.device, run: Callable[[], object]) -> FusionPlan:
@@ -100,7 +100,7 @@ class _FusedLayers:
                     by_name[name].append((module, forward_name(module), forward))
                     self.kinds.add(kind)
         adapted = lora.fusable_layers(modules) if LORA in plan.kinds else {}
-        together = [names for names in plan.lora_groups if all(name in adapted for name in names)]
+        together = list(filter(None, (tuple(filter(adapted.__contains__, names)) for names in plan.groups)))
         alone = adapted.keys() - {name for names in together for name in names}
         self._groups = []
         for names in (*together, *((name,) for name in alone)):
@@ -129,12 +129,22 @@ class _FusedLayers:
     def cast_once(self) -> list[Override]:
         # Autocast keeps the same copies, of the weights that train, but only until the end of each pass.
         trained = [m for m in self._linears if m.weight.requires_grad and m.weight.dtype == torch.float32]
-        linears: list[Override] = [(m, forward_name(m), functools.partial(_linear, m, {})) for m in trained]
+        linears: list[Override] = [(m, forward_name(m), CastLinear(m)) for m in trained]
         return linears + [(group, "cast_factors", {}) for group in self._groups]
 
 
-def _linear(module: nn.Linear, casts: dict[torch.dtype, tuple], hidden: Tensor) -> Tensor:
-    dtype = compute_dtype(module.weight)
-    if dtype not in casts:
-        casts[dtype] = module.weight.to(dtype), None if module.bias is None else module.bias.to(dtype)
-    return nn.functional.linear(hidden, *casts[dtype])
+class CastLinear:
+    """A linear layer's `forward` that casts its weights only once."""
+
+    def __init__(self, module: nn.Linear) -> None:
+        self._module = module
+        self._casts: dict[torch.dtype, lora.Frozen] = {}
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return nn.functional.linear(hidden, *self.weights())
+
+    def weights(self) -> lora.Frozen:
+        weight, bias, dtype = self._module.weight, self._module.bias, compute_dtype(self._module.weight)
+        if dtype not in self._casts:
+            self._casts[dtype] = lora.Frozen(weight.to(dtype), None if bias is None else bias.to(dtype))
+        return self._casts[dtype]

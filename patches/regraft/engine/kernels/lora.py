@@ -97,16 +97,20 @@ def active_adapter(layer: LoraLayer, base_is_plain: bool) -> Adapter | None:
 
 
 def find_groups(modules: Mapping[str, nn.Module], run: Callable[[], object]) -> list[tuple[str, ...]]:
-    """The sibling layers that get the same tensor in the forward pass `run`, in the order of their calls."""
+    """The sibling layers that get the same tensor in the forward pass `run`, in the order of their calls.
+
+    Plain linear layers count too, because decoding joins those as well.
+    """
     first_user = WeakIdKeyDictionary()  # weak, or every layer's input would outlive checkpointing
     inputs: dict[str, str] = {}  # each named after the first layer that got it
 
-    def watched(name: str, layer: LoraLayer, hidden: Tensor, *args: object, **kwargs: object) -> Tensor:
+    def watched(name: str, layer: nn.Module, hidden: Tensor, *args: object, **kwargs: object) -> Tensor:
         if name not in inputs:
             inputs[name] = first_user.setdefault(hidden, name)
         return type(layer).forward(layer, hidden, *args, **kwargs)
 
-    layers = fusable_layers(modules).items()
+    adapted = fusable_layers(modules)
+    layers = [(name, x) for name, x in modules.items() if name in adapted or is_plain_linear(x)]
     with overriding_all([(x, forward_name(x), functools.partial(watched, name, x)) for name, x in layers]):
         run()
     by_input = defaultdict(list)

@@ -19,6 +19,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb  # noq
 from regraft.core.changes import Override
 from regraft.core.threads import thread
 from regraft.engine.kernels import Context, Function
+from regraft.engine.kernels.deferred import Deferred, Heads, computed, recipe_of
 from regraft.engine.kernels.selfcheck import agrees, recognise
 from regraft.engine.model import structure
 
@@ -46,16 +47,39 @@ class FusedRope:
 
     def __call__(self, *arguments: Tensor, **options: object) -> tuple[Tensor, Tensor]:
         """Queries and keys are [rows, heads, tokens, size]; `cos` and `sin` are [rows, tokens, size]."""
-        # Autograd recomputes layers in threads of its own. Any other thread runs another model.
-        is_ours = threading.get_ident() == self._thread or torch._C._current_graph_task_id() != -1
-        if not is_ours or len(arguments) != 4 or options or not _fits(*arguments):
+        if not self._takes(arguments, options):
             return self._stock(*arguments, **options)
         query, key, cos, sin = arguments
         matrices = self._matrices(cos, sin)
-        dtype = torch.promote_types(query.dtype, cos.dtype) if self._promotes else query.dtype
+        dtype = self._result_type(query, cos)
         if torch.is_grad_enabled():
             return _Rotation.apply(query, key, matrices, dtype)
         return _rotate(query, matrices.forward, dtype), _rotate(key, matrices.forward, dtype)
+
+    def deferred(self, *arguments: Tensor, **options: object) -> tuple[Tensor, Tensor]:
+        """As a call, but one token's rotation is left to the attention kernel."""
+        if not self._takes(arguments, options) or arguments[2].shape[:2] != (arguments[0].shape[0], 1):
+            return self(*arguments, **options)
+        query, key, cos, sin = arguments
+        both, rotation = functools.cache(lambda: self(computed(query), computed(key), cos, sin)), (cos, sin)
+
+        def rotated(index: int) -> Tensor:
+            heads = recipe_of(arguments[index])
+            if not isinstance(heads, Heads) or heads.rotation:
+                heads = Heads(computed(arguments[index]))
+            return Deferred.of(
+                heads._replace(rotation=rotation), self._result_type(query, cos), lambda: both()[index]
+            )
+
+        return rotated(0), rotated(1)
+
+    def _takes(self, arguments: tuple[Tensor, ...], options: dict[str, object]) -> bool:
+        # Autograd recomputes layers in threads of its own. Any other thread runs another model.
+        is_ours = threading.get_ident() == self._thread or torch._C._current_graph_task_id() != -1
+        return is_ours and len(arguments) == 4 and not options and _fits(*arguments)
+
+    def _result_type(self, query: Tensor, cos: Tensor) -> torch.dtype:
+        return torch.promote_types(query.dtype, cos.dtype) if self._promotes else query.dtype
 
     def _matrices(self, cos: Tensor, sin: Tensor) -> _Matrices:
         for known in self._known:

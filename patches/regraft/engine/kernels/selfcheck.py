@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from regraft.core import notices
-from regraft.engine.device import synchronize
+from regraft.engine.device import kernels_of, synchronize
 from regraft.engine.errors import summarize
-from regraft.engine.isolation import cpu_trial
+from regraft.engine.isolation import cpu_trial, save_rng
 
 TOPIC = "gpu"
 
@@ -19,9 +19,12 @@ Kernel = Callable[..., Tensor | tuple[Tensor, ...]]
 
 _TIMED_CALLS, _TIMED_ROUNDS = 4, 3
 _CLEAR_LEAD = 0.85  # a closer race would be decided by noise, and then two runs would round differently
+_CLEAR_LEAD_ON_DEVICE = 0.95  # its own clock has far less noise
+_ENOUGH_SECONDS = 0.1  # a race that has taken this long needs no further round
 
 # Verdicts are about the device and not a model, so they outlast `unpatch()`.
 _faults: dict[Hashable, str | None] = {}
+_winners: dict[Hashable, int] = {}
 withdrawn: dict[str, str] = {}  # kernels that passed and then failed in use, with the reason
 
 
@@ -44,6 +47,7 @@ def passes(kernel: str, otherwise: str, variant: Hashable, check: Callable[[], N
 def forget() -> None:
     """Drop all verdicts."""
     _faults.clear()
+    _winners.clear()
     withdrawn.clear()
 
 
@@ -92,6 +96,37 @@ def is_faster(rival: Kernel, ours: Kernel, inputs: Sequence[Tensor]) -> bool:
     rounds = [[_seconds(kernel, inputs) for kernel in (rival, ours)] for _ in range(1 + _TIMED_ROUNDS)]
     their_best, our_best = map(min, zip(*rounds[1:], strict=True))  # the first round compiles
     return their_best < _CLEAR_LEAD * our_best
+
+
+def fastest(
+    kernel: str, variant: Hashable, device: torch.device, ways: Callable[[], Sequence[Callable[[], object]]]
+) -> int:
+    """The number of the way that keeps the device busy for the least time, as in a CUDA graph.
+
+    The last way is torch's, and a close race goes to the earlier one. Each variant is timed once.
+    """
+    key = kernel, variant
+    if key not in _winners:
+        _winners[key] = _race(kernel, device, ways())
+    return _winners[key]
+
+
+def _race(kernel: str, device: torch.device, ways: Sequence[Callable[[], object]]) -> int:
+    if (clock := kernels_of(device).busy_seconds) is None:
+        return 0
+    restore_rng = save_rng(device)
+    for way in ways:  # the first call compiles
+        way()
+    rounds: list[list[float]] = []
+    end = time.perf_counter() + _ENOUGH_SECONDS
+    while not rounds or (len(rounds) < _TIMED_ROUNDS and time.perf_counter() < end):
+        rounds.append([clock([way] * _TIMED_CALLS, device) for way in ways])
+    restore_rng()
+    best = [min(times) for times in zip(*rounds, strict=True)]
+    winner = next(number for number, own in enumerate(best) if _CLEAR_LEAD_ON_DEVICE * own <= min(best))
+    if winner == len(ways) - 1:
+        notices.note(TOPIC, f"{kernel} is slower than torch for some shapes, and is not used for those")
+    return winner
 
 
 def _seconds(kernel: Kernel, inputs: Sequence[Tensor]) -> float:

@@ -42,15 +42,20 @@ def reference(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
 
 
 def fused_forward(module: nn.Module) -> Callable[..., Tensor] | None:
-    """A `forward` for this module, if it computes `down(activation(gate(x)) * up(x))`."""
+    """A `forward` for this module, if it is a gated MLP."""
+    found = wiring_of(module)
+    return None if found is None else functools.partial(_forward, module, *found)
+
+
+def wiring_of(module: nn.Module) -> tuple[Activation, list[nn.Module]] | None:
+    """The activation and [gate, up, down], if this module computes `down(activation(gate(x)) * up(x))`."""
     projections = [child for child in module.children() if hasattr(child, "in_features")]
     others = [child for child in module.children() if child not in projections]
     if len(projections) != 3 or module._parameters or module._buffers or len(others) > 1:
         return None
     if any(other._parameters or other._modules or not structure.can_be_bypassed(other) for other in others):
         return None
-    found = recognise(_wiring, module, projections)
-    return None if found is None else functools.partial(_forward, module, *found)
+    return recognise(_wiring, module, projections)
 
 
 def _wiring(module: nn.Module, projections: list[nn.Module]) -> tuple[Activation, list[nn.Module]] | None:

@@ -11,7 +11,7 @@ BLOCK = 1024  # on four warps, one 16-byte load a thread in half precision
 
 
 @triton.jit
-def _sigmoid(gate, a, b):
+def gate_sigmoid(gate, a, b):
     return 1.0 / (1.0 + tl.exp(-gate * (a + b * gate * gate)))
 
 
@@ -21,7 +21,9 @@ def forward_kernel(gates, ups, outputs, count, a, b, BLOCK: tl.constexpr):
     inside = offsets < count
     gate = tl.load(gates + offsets, mask=inside, other=0.0).to(tl.float32)
     up = tl.load(ups + offsets, mask=inside, other=0.0).to(tl.float32)
-    tl.store(outputs + offsets, (gate * _sigmoid(gate, a, b) * up).to(outputs.dtype.element_ty), mask=inside)
+    tl.store(
+        outputs + offsets, (gate * gate_sigmoid(gate, a, b) * up).to(outputs.dtype.element_ty), mask=inside
+    )
 
 
 @triton.jit
@@ -31,7 +33,7 @@ def backward_kernel(grads, gates, ups, grad_gates, grad_ups, count, a, b, BLOCK:
     grad = tl.load(grads + offsets, mask=inside, other=0.0).to(tl.float32)
     gate = tl.load(gates + offsets, mask=inside, other=0.0).to(tl.float32)
     up = tl.load(ups + offsets, mask=inside, other=0.0).to(tl.float32)
-    sigmoid = _sigmoid(gate, a, b)
+    sigmoid = gate_sigmoid(gate, a, b)
     derivative = sigmoid * (1.0 + (1.0 - sigmoid) * gate * (a + 3.0 * b * gate * gate))
     tl.store(grad_gates + offsets, (grad * up * derivative).to(grad_gates.dtype.element_ty), mask=inside)
     tl.store(grad_ups + offsets, (grad * gate * sigmoid).to(grad_ups.dtype.element_ty), mask=inside)

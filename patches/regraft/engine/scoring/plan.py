@@ -46,6 +46,7 @@ class Plan:
     trims_columns: bool = False
     # For generation.
     replaces_linears: bool = False
+    fuses_decoding: bool = False
     uses_graphs: bool = False
     max_decoded_length: float = math.inf
 
