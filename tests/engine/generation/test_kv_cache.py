@@ -1,5 +1,8 @@
 """What the KV cache holds, how often it is captured, and when the host waits."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
 from transformers.generation.stopping_criteria import StoppingCriteriaList
@@ -63,6 +66,25 @@ def test_spare_memory_pays_for_one_capture_and_without_it_the_cache_is_stocks_si
     )
     assert same_as_stock(model, arguments)["recordings"] >= 3 and max(sizes) <= 33
     assert same_as_stock(model, arguments)["recordings"] == 1, "stock's cache has been this long already"
+
+
+@pytest.mark.parametrize(("rows", "spare", "captures"), [(8, 39, 1), (64, 39, 1), (256, 39, 1), (256, 12, 3)])
+def test_a_rollout_of_qwen3_is_captured_at_most_three_times(rows, spare, captures):
+    """Its cache for 256 + 1,024 tokens, on the meta device. An H100 has 39 GiB to spare."""
+    start = kv_cache.PromptStates([], None, np.full(rows // 8, 256), np.arange(rows) // 8)
+    cache = kv_cache.KVCache(start, 1024, None, None, tiny.CPU)
+    shapes = (rows // 8, 8, 256, 128), (rows, 8, 16, 128)
+    buffers = [[torch.empty(shape, dtype=torch.bfloat16, device="meta")] * 2 for shape in shapes]
+    cache.layers = [kv_cache._Layer(None, None, True, True, *buffers)] * 28
+    step = SimpleNamespace(cache=cache, tokens=torch.zeros(rows, 1))
+    loop = decode.DecodeLoop(step, SimpleNamespace(uses_graphs=True), decode.History(), 0.0, has_turns=False)
+    prompts = SimpleNamespace(ids=torch.zeros(rows, 256), max_length=256 + 1024, end_tokens=None)
+    loop.begin(prompts, np.arange(rows), SimpleNamespace(spare_bytes=lambda: spare * 2**30))
+    capacities = [1]
+    while capacities[-1] < 1023:
+        loop._columns = 256 + capacities[-1] + 1
+        capacities.append(loop._next_capacity(capacities[-1] + 1))
+    assert len(capacities) - 1 <= captures
 
 
 def test_a_large_batch_is_captured_again_once_most_rows_have_ended(as_gpu, caches, monkeypatch):

@@ -115,7 +115,7 @@ def test_rows_that_are_alike_share_a_tools_result(window, is_replayed, monkeypat
 
 
 @pytest.mark.sampled(most=2)
-@pytest.mark.parametrize("kind", ["qwen3_5_text", "lfm2", "mamba2", "falcon_h1"])
+@pytest.mark.parametrize("kind", ["falcon_h1", "qwen3_5_text", "lfm2", "mamba2"])
 def test_a_hybrid_goes_on_from_the_states_that_its_rows_ended_with(kind, is_replayed):
     counts, distinct = same_episode(hybrid(kind))
     assert (counts[CONTINUED], said(), bool(counts["replayed steps"])) == (TURNS - 1, "", is_replayed)

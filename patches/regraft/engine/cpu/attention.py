@@ -29,6 +29,7 @@ class Looped:
         if backend.is_plain_sdpa and window is None and k.shape[-1] == v.shape[-1]:
             dtype, repeats = compute_dtype(v), q.shape[1] // k.shape[1]
             k, v = (x.to(dtype).repeat_interleave(repeats, dim=1) for x in (k, v))
+            q = q if q.stride(-1) == 1 else q.contiguous()  # the kernel would misread it, and not say so
             blocks = self._output_blocks if only_outputs else self._blocks
             return _MergedBlocks.apply(q.to(dtype), k, v, blocks, backend.options.get("scaling"))
         # The model's own backend attends, so that soft caps, sinks and dropout are its own.
