@@ -129,6 +129,14 @@ def test_a_trial_of_a_layer_in_the_background_leaves_the_trainers_generator_alon
     assert found is not None and found == recognise(trial)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("has_own_stream", [True, False])
+def test_sampling_in_the_background_has_a_stream_of_its_own(has_own_stream):
+    task = BackgroundTask(torch.cuda.current_stream, 5, torch.device("cuda:0"), None, has_own_stream)
+    assert (task.wait() != torch.cuda.current_stream()) == has_own_stream
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+
+
 def test_a_reward_function_in_the_background_can_load_a_model_and_seed_its_own_numbers():
     def reward():
         torch.nn.Linear(3, 2, device="meta")  # as `from_pretrained` does

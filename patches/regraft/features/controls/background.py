@@ -53,11 +53,21 @@ class BackgroundTask(Generic[Item]):
     """Runs `work` once. `wait` returns its result or raises its error."""
 
     def __init__(
-        self, work: Callable[[], Item], seed: int, device: torch.device, channel: SideChannel | None
+        self,
+        work: Callable[[], Item],
+        seed: int,
+        device: torch.device,
+        channel: SideChannel | None,
+        has_own_stream: bool = False,
     ) -> None:
+        """With `has_own_stream`, the result must hold no tensor of the device."""
         self._result: Item | None = None
         self._error: BaseException | None = None
         self._draws = _Cancellable(seed)
+        # On training's stream, each host sync in sampling would wait for all that training has queued.
+        self._stream = torch.Stream(device) if has_own_stream and is_accelerator(device) else None
+        if self._stream is not None:
+            self._stream.wait_stream(torch.accelerator.current_stream(device))
         self._thread = threading.Thread(
             target=self._run, args=(work, device, channel), name="regraft-prefetch", daemon=True
         )
@@ -81,8 +91,14 @@ class BackgroundTask(Generic[Item]):
         try:
             if is_accelerator(device) and device.index is not None:
                 torch.accelerator.set_device_index(device.index)  # it is per thread
-            with self._draws:
-                self._result = work()
+            if self._stream is not None:
+                torch.accelerator.set_stream(self._stream)  # it is per thread too
+            try:
+                with self._draws:
+                    self._result = work()
+            finally:
+                if self._stream is not None:
+                    self._stream.synchronize()
         except Cancelled:
             pass
         except BaseException as error:

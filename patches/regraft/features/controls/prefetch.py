@@ -73,7 +73,8 @@ class Prefetcher:
         clone, accelerator = self._new_clone(), trainer.accelerator
         stream = random.Random(f"{trainer.args.seed}/{accelerator.process_index}/{self._sampler.batches}")
         work = functools.partial(self._sample, clone, examples)
-        self._task = BackgroundTask(work, stream.getrandbits(63), accelerator.device, self._channel)
+        seed, samples_itself = stream.getrandbits(63), not trainer.use_vllm
+        self._task = BackgroundTask(work, seed, accelerator.device, self._channel, samples_itself)
         if is_first_use:  # after a resume: probing a new model forks the trainer's random stream
             self.settle()
 

@@ -35,6 +35,10 @@ _NO_CONTEXT = (
     "context, and so does this run. Take repair-sampling-context out of REGRAFT_DISABLE, or set "
     "gradient_checkpointing=False"
 )
+_BESIDE_TRAINING = (
+    "it runs beside training. Unless rewards or tools take most of a step, that is likely to be slower than "
+    "without async_grpo_prefetch"
+)
 _NO_TURNS = "each tool turn prefills its whole history again, because {}"
 _NO_ROOM = f"the KV cache is larger than the share of free memory that {memory.VARIABLE} allows"
 
@@ -107,7 +111,7 @@ def _as_stock(model: Any, args: tuple[object, ...], kwargs: dict[str, object]) -
 def _with_graphs(patch: str, model: nn.Module, plan: Plan, device: torch.device) -> Plan:
     try:
         if threads.thread.is_background:  # a capture would take over the generator that training draws from
-            raise Unsupported("it runs beside training")
+            raise Unsupported(_BESIDE_TRAINING)
         return eligibility.with_graphs(model, plan, device)
     except Unsupported as reason:
         notices.warn(patch, _NO_GRAPHS.format(reason))
