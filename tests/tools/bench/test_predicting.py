@@ -26,14 +26,19 @@ def seconds(side, step, token=(), assumed=ASSUMED, **host):
 
 
 def test_a_replay_costs_its_kernels_the_weights_the_live_rows_cache_and_sampling():
-    cached = 1000 * (100 + 500) + 3000 * (100 + 1500)
-    wanted = 3000 * (800 * 4e-6 + 0.45e-3) + (3000 * WEIGHT_BYTES + cached * CACHE_BYTES) / 2.3e12
+    cached, logits = 1000 * 500 + 3000 * (100 + 1500), 48 * 2 * 151936
+    wanted = 3000 * 825 * 4e-6 + (3000 * (WEIGHT_BYTES + logits) + cached * CACHE_BYTES) / 2.3e12
     token = {"launches": 26, "kernels": 825}
     assert seconds(Side.PATCHED, ROLLOUTS, token) == pytest.approx(wanted)
-    prefill_and_captures = (1 + 8 * 5) * 2000 * 10.6e-6
+    prefill_and_captures = (1 + 5) * 2000 * 10.6e-6
     assert seconds(Side.PATCHED, ROLLOUTS, token, no_grad=2000) == pytest.approx(
         wanted + prefill_and_captures
     )
+
+
+def test_a_replay_takes_at_least_as_long_as_the_host_samples():
+    slow_host = replace(ASSUMED, sampling_seconds=1.0)
+    assert seconds(Side.PATCHED, ROLLOUTS, {"launches": 26, "kernels": 825}, slow_host) == 3000
 
 
 def test_stock_decodes_at_the_pace_of_the_host_or_of_the_cache_that_it_copies():

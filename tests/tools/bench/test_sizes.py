@@ -129,6 +129,29 @@ def test_a_run_stops_at_the_deadline_and_gives_no_figure(in_process, monkeypatch
     assert [job["name"] for job in document["left_out"]] == ["dpo-tiny", "kto-tiny"]
 
 
+@pytest.mark.parametrize("gpu", ["0", pytest.param("1", marks=pytest.mark.slow)])
+def test_an_agents_eight_turns_compute_each_token_once(gpu, monkeypatch):
+    pytest.importorskip("transformers", "5")
+    monkeypatch.setenv("REGRAFT_AS_GPU", gpu)
+    settings = {"dtype": "float32", "bf16": False, "max_steps": 2}
+    case = workloads.with_settings(workloads.rollouts()["agent-tiny"], settings)
+    stock, patched = (runs.train(case, side) for side in (False, True))
+    assert not comparing._differences(stock, patched) and patched.run.logs[0]["tools/call_frequency"] > 6
+    counts, prompt = patched.run.report["grpo-rollouts"].counts, case.prompt[0]
+    assert counts["turns that kept their KV cache"] == 2 * 7
+    assert counts["computed tokens"] <= 1.1 * (sum(patched.data_tokens) - 2 * 7 * prompt)
+
+
+def test_vllm_gets_a_folder_and_its_own_name_for_a_replys_length(tmp_path):
+    case = training._switched_on("vllm", workloads.rollouts()["agent-tiny-64"], tmp_path)
+    assert "vllm" in running.names(case) and case.batch * case.accumulation == 64
+    assert case.options["vllm_mode"] == "colocate" and case.options["generation_kwargs"] == {"max_tokens": 4}
+    assert (
+        transformers.AutoConfig.from_pretrained(case.arguments["model"].name_or_path).hidden_size
+        == case.hidden
+    )
+
+
 def test_an_absent_peer_is_named(monkeypatch):
     monkeypatch.setitem(running._PACKAGES, "liger", "not_installed")
     found = running.measure("liger", CASES["dpo-tiny"], UNLIMITED)

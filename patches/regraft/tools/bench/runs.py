@@ -16,7 +16,7 @@ from torch import Tensor
 from regraft import trials
 from regraft.core import authors, notices
 from regraft.engine.model import info
-from regraft.tools.bench import images
+from regraft.tools.bench import agents, images
 from regraft.tools.bench.budget import SPENT, UNLIMITED, Budget
 from regraft.tools.bench.isolation import Scale
 from regraft.tools.bench.matmuls import MatmulClock
@@ -48,7 +48,7 @@ def train(case: Case, patched: bool, time_matmuls: bool = False, budget: Budget 
         with gpu.device():  # random weights of this size take a CPU half a minute
             model_folder(case)
     with tempfile.TemporaryDirectory(prefix="regraft-bench-") as folder:
-        run = trials.build(case, Path(folder), patched=patched)
+        run = trials.build(agents.with_tool(case), Path(folder), patched=patched)
         trainer, watcher = run.trainer, Watcher(run, time_matmuls, budget)
         trainer.add_callback(watcher)
         with watcher.timing:

@@ -14,6 +14,7 @@ import transformers
 from regraft.engine.device import is_emulated
 from regraft.tools import config_file, doctor
 from regraft.tools.bench import (
+    agents,
     comparing,
     heads,
     hub_kernels,
@@ -38,7 +39,7 @@ from regraft.upstream import releases
 SCHEMA = 1
 GPU_MINUTES = 8.5  # with the imports, and the step that is under way at the deadline, under ten
 _PACKAGES = ("regraft", "trl", "transformers", "peft", "accelerate", "torch", "triton")
-_PACKAGES_OF_PEERS = ("liger-kernel", "unsloth")
+_PACKAGES_OF_PEERS = ("liger-kernel", "unsloth", "vllm")
 _CHECKS = ("parity", "launches", "head")
 
 Jobs = dict[str, Case | Script | None]  # the checks have no case
@@ -58,7 +59,7 @@ def default_minutes() -> float | None:
 
 def built_in(names: Sequence[str], settings: Mapping[str, Any]) -> Jobs:
     """No names is this machine's default. Raises ValueError for bad input."""
-    cases, jobs = workloads.built_in(gpu.is_present()) | workloads.qwen3(), Jobs()
+    cases, jobs = workloads.built_in(gpu.is_present()) | workloads.qwen3() | workloads.rollouts(), Jobs()
     for name in names or default_names():
         if name in cases:
             jobs[name] = workloads.with_settings(cases[name], settings)
@@ -136,9 +137,15 @@ def _obstacle(name: str, case: Case | Script | None, budget: Budget) -> str | No
         return "it needs pillow"
     if isinstance(case, Case) and not releases.has(case.spec.version_range):
         return f"regraft has {case.spec.title} on trl{case.spec.version_range}"
+    if isinstance(case, Case) and agents.TURNS in case.options and not _parses_tool_calls():
+        return "TRL calls tools only with transformers 5 or later"
     if name == "launches" and (reason := branches.obstacle()):
         return reason
     return SPENT if budget.left() <= 0 else None
+
+
+def _parses_tool_calls() -> bool:
+    return hasattr(transformers.PreTrainedTokenizerBase, "parse_response")
 
 
 def _check(name: str, document: Document) -> None:
@@ -162,7 +169,8 @@ def _compare(name: str, case: Case | Script, repeat: int, budget: Budget, docume
         document["left_out"].append({"name": name, "reason": SPENT})
         return
     document["workloads"].append(result)
-    if isinstance(case, Case) and case.on_device:
+    # The limit takes every token of a completion for a sampled one.
+    if isinstance(case, Case) and case.on_device and agents.TURNS not in case.options:
         machine = document["machine"]
         try:
             machine["rates"] = machine["rates"] or dataclasses.asdict(isolated("time", limits.probe))

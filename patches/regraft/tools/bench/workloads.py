@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from regraft.tools.bench import images, precision, shapes, texts
+from regraft.tools.bench import agents, images, precision, shapes, texts
 from regraft.tools.bench.shapes import Shape
 from regraft.trainers import TRAINERS
 from regraft.trials import Case, gpu
@@ -72,6 +72,20 @@ def qwen3() -> dict[str, Case]:
                 prompt = (500 if case.spec.samples else 250, 500)
                 case = case.but(batch=8, generations=8, prompt=prompt, completion=(64, 256))
             cases[f"{trainer}-{size.lower()}"] = shapes.QWEN3.get(size, shapes.TINY).given_to(case)
+    return cases
+
+
+def rollouts() -> dict[str, Case]:
+    """GRPO on the Qwen3 sizes where generation is most of a step. Stock needs minutes for each."""
+    cases, sizes = (
+        {},
+        {name.removeprefix("grpo-"): case for name, case in qwen3().items() if case.trainer == "grpo"},
+    )
+    for (size, case), (suffix, groups) in itertools.product(sizes.items(), {"": 1, "-64": 8}.items()):
+        prompt, reasoning, reply = (16, 32, 4) if size == "tiny" else (150, 1024, 64)
+        case = case.but(batch=8, generations=8, accumulation=groups, prompt=(prompt, prompt))
+        cases[f"reasoning-{size}{suffix}"] = case.but(completion=(reasoning, reasoning))
+        cases[f"agent-{size}{suffix}"] = agents.episodes(case, turns=8, reply=reply)
     return cases
 
 

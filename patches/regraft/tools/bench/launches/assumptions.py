@@ -12,7 +12,7 @@ class Assumptions:
     # The GPU's time for a kernel, beyond its bytes and its arithmetic.
     kernel_seconds: float = 2e-6
     graph_kernel_seconds: float = 4e-6  # in a decoding graph
-    sampling_seconds: float = 0.45e-3  # for each token, in series with its replay
+    sampling_seconds: float = 0.45e-3  # for each token, in series with vLLM's replay and beside regraft's
     # Each second.
     product_flops: float = 580e12
     attention_flops: float = 300e12
@@ -20,7 +20,6 @@ class Assumptions:
     decoding_bytes: float = 2.3e12  # of weights and KV cache
 
     capture_steps: int = 5  # what a capture and its check cost, in passes without gradients
-    tokens_per_capture: int = 384  # the static cache grows, and the step is captured again
     vllm_layer_kernels: int = 12
 
     def extremes(self) -> list["Assumptions"]:
@@ -40,9 +39,10 @@ class Assumptions:
             f"{self._shown('kernel_seconds', 1e6)} us.",
             f"Decoding reads the weights and the KV cache at {self._shown('decoding_bytes', 1e-12)} TB/s. In "
             f"a CUDA graph each kernel adds {self._shown('graph_kernel_seconds', 1e6)} us, and sampling adds "
-            f"{self._shown('sampling_seconds', 1e3)} ms to each replay. vLLM has {self.vllm_layer_kernels} "
-            "kernels in a layer.",
-            f"regraft captures a graph every {self._shown('tokens_per_capture', 1)} tokens, which costs "
+            f"{self._shown('sampling_seconds', 1e3)} ms to each replay of vLLM, which has "
+            f"{self.vllm_layer_kernels} kernels in a layer.",
+            "In regraft the host takes that time while the replay runs. Sampling's kernels and logits count "
+            "on the GPU, and a group's prompt is read once. Its one capture in a rollout costs "
             f"{self.capture_steps} passes without gradients.",
             "A range covers all combinations of the values in brackets, and the quartiles of the host times.",
         ]
@@ -57,5 +57,4 @@ RANGES: dict[str, tuple[float, float]] = {
     "graph_kernel_seconds": (2e-6, 6e-6),
     "sampling_seconds": (0.4e-3, 0.5e-3),
     "attention_flops": (200e12, 400e12),
-    "tokens_per_capture": (256, 512),
 }

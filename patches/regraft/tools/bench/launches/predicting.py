@@ -1,6 +1,5 @@
 """From the narrow model's counts and host times to a step's seconds on an H100. This is a model."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,6 +16,8 @@ from regraft.tools.bench.shapes import Shape
 
 # Attention runs forward, again for checkpointing, and backward at 2.5 times the cost.
 _TRAINED_ATTENTION = 4.5
+# Sampling reads or writes a float32 for each logit about twelve times.
+_LOGIT_BYTES = 48
 
 
 class Batches(NamedTuple):
@@ -105,10 +106,13 @@ class Predictor:
     def _decoding(self, prefix: str, step: Rollouts) -> float:
         assumed, counts = self.assumed, self.counts[f"{prefix}token"]
         if self.side is Side.PATCHED:
-            captures = math.ceil(step.longest / assumed.tokens_per_capture)
             capture = assumed.capture_steps * self._host(f"{prefix}no_grad", assumed.decoding_launch_seconds)
-            in_graph = counts["kernels"] - counts["launches"] + 1  # the other launches are sampling's
-            return captures * capture + self._replays(step, in_graph * self._depth)
+            sampling = counts["launches"] - 1  # the other launch is the replay
+            kernels = (counts["kernels"] - sampling) * self._depth + sampling
+            logits = _LOGIT_BYTES * step.completions().size * self.shape.vocabulary / assumed.decoding_bytes
+            prompts = step.prompt * step.completions().max(0).sum()  # until its group's last row ends
+            token = self._replay(step, kernels, prompts) + logits
+            return capture + step.longest * max(token, assumed.sampling_seconds)
         # Ended rows go on, and the cache is copied for each new token: two readings and one writing.
         cached = 3 * step.completions().size * (step.prompt + np.arange(float(step.longest)))
         device = self._reading(cached) + counts["kernels"] * self._depth * assumed.kernel_seconds
@@ -117,14 +121,16 @@ class Predictor:
     def _vllm(self, step: Rollouts) -> float:
         """The same on every side. Its adapters are merged, and it computes each prompt once."""
         prefill = 2 * self.shape.layer_weights * step.groups * step.prompt / self.assumed.product_flops
-        return prefill + self._replays(step, self.assumed.vllm_layer_kernels * self.shape.layers)
+        kernels, prompts = (
+            self.assumed.vllm_layer_kernels * self.shape.layers,
+            step.prompt * step.completions().sum(),
+        )
+        return prefill + step.longest * (self._replay(step, kernels, prompts) + self.assumed.sampling_seconds)
 
-    def _replays(self, step: Rollouts, kernels: float) -> float:
-        """Until the longest row ends. Only the rows that go on have their cache read."""
-        lengths, assumed = step.completions(), self.assumed
-        mean_cached = (lengths * (step.prompt + lengths / 2)).sum() / step.longest
-        token = self._reading(mean_cached) + kernels * assumed.graph_kernel_seconds + assumed.sampling_seconds
-        return step.longest * float(token)
+    def _replay(self, step: Rollouts, kernels: float, prompt_tokens: float) -> float:
+        """The mean until the longest row ends. Only the rows that go on have their cache read."""
+        mean_cached = (prompt_tokens + (step.completions() ** 2 / 2).sum()) / step.longest
+        return float(self._reading(mean_cached)) + kernels * self.assumed.graph_kernel_seconds
 
     def _reading(self, cached_tokens: Lengths) -> Lengths:
         read = self.shape.token_bytes + cached_tokens * self.shape.cache_bytes

@@ -16,13 +16,17 @@ from regraft.tools.bench.budget import SPENT, UNLIMITED, Budget
 from regraft.tools.bench.peers import training
 from regraft.trials import Case, gpu
 
-_PACKAGES = {"unsloth": "unsloth", "liger": "liger_kernel"}
+_PACKAGES = {"unsloth": "unsloth", "liger": "liger_kernel", "vllm": "vllm"}
 _LEAST_SECONDS = 30  # imports and a warm-up take that long
 _MOST_SECONDS = 180  # of a budget, so that one slow compiler leaves the others some
 
 
 def names(case: Case) -> list[str]:
-    return [*_PACKAGES, *(("compiled", "continuous-batching") if case.trainer == "grpo" else ())]
+    return [
+        "unsloth",
+        "liger",
+        *(("vllm", "compiled", "continuous-batching") if case.trainer == "grpo" else ()),
+    ]
 
 
 def measure(name: str, case: Case, budget: Budget) -> dict[str, Any]:

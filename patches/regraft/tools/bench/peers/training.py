@@ -8,15 +8,18 @@ from pathlib import Path
 from typing import Any, cast
 
 from regraft import trials
+from regraft.tools.bench import agents
 from regraft.tools.bench.isolation import Failed, guarded
 from regraft.tools.bench.peers import unsloth
 from regraft.trials import Case, gpu
 from regraft.trials.meter import Meter
+from regraft.trials.models import load_model
 from regraft.trials.training import classes
 from regraft.upstream.trainers import GRPOTrainer
 
 REQUEST, ANSWER = "request.pickle", "answer.json"  # in the working directory
 _SMALL_CACHE = {"num_blocks": 16, "max_batch_tokens": 256}
+_TEMPLATE_TOKENS = 8
 
 
 def main() -> None:
@@ -29,7 +32,7 @@ def main() -> None:
 
 
 def train(name: str, case: Case, folder: Path) -> dict[str, Any]:
-    run = trials.build(_switched_on(name, case, folder), folder / "output", patched=False)
+    run = trials.build(agents.with_tool(_switched_on(name, case, folder)), folder / "output", patched=False)
     trainer = run.trainer
     if name == "compiled":  # TRL's own setting is the static cache alone
         cast(GRPOTrainer, trainer).generation_config.disable_compile = False
@@ -43,9 +46,8 @@ def train(name: str, case: Case, folder: Path) -> dict[str, Any]:
 
 
 def batching_switch() -> str | None:
-    known = {field.name for field in dataclasses.fields(classes("grpo", patched=False)[1])}
     names = "use_transformers_continuous_batching", "use_transformers_paged"
-    return next((name for name in names if name in known), None)
+    return next((name for name in names if name in _grpo_options()), None)
 
 
 def _switched_on(name: str, case: Case, folder: Path) -> Case:
@@ -53,6 +55,8 @@ def _switched_on(name: str, case: Case, folder: Path) -> Case:
         return case.but(arguments=unsloth.arguments(case, folder / "qwen3"))
     if name == "liger":
         return case.with_options(use_liger_kernel=True)
+    if name == "vllm":
+        return _with_vllm(case, folder / "qwen3")
     if name == "compiled":
         return case.with_options(cache_implementation="static")
     switch = str(batching_switch())
@@ -60,3 +64,23 @@ def _switched_on(name: str, case: Case, folder: Path) -> Case:
         # By default its cache would take half of the host's memory.
         case = case.with_options(transformers_continuous_batching_config=_SMALL_CACHE)
     return case.with_options(**{switch: True})
+
+
+def _with_vllm(case: Case, folder: Path) -> Case:
+    """vLLM loads zeros from the model's folder, and TRL sends it the weights before it first samples."""
+    unsloth.write_hollow_checkpoint(case, folder)
+    model, sampling = load_model(case), dict(case.options.get("generation_kwargs") or {})
+    model.name_or_path = model.config._name_or_path = str(folder)
+    if "max_new_tokens" in sampling:
+        sampling["max_tokens"] = sampling.pop("max_new_tokens")
+    longest = (
+        case.prompt[1] + case.options.get("max_completion_length", case.completion[1]) + _TEMPLATE_TOKENS
+    )
+    options = {"use_vllm": True, "vllm_mode": "colocate", "generation_kwargs": sampling}
+    if "vllm_max_model_length" in _grpo_options():
+        options["vllm_max_model_length"] = longest
+    return case.but(arguments={"model": model}).with_options(**options)
+
+
+def _grpo_options() -> set[str]:
+    return {field.name for field in dataclasses.fields(classes("grpo", patched=False)[1])}
