@@ -31,7 +31,7 @@ class Kind(StrEnum):
     RENAMED = "renamed"  # NotRenamed
     NEWER = "newer"  # a line behind an option needs a later release
     NEWER_MODEL = "model"  # a function imports a model that a later release adds
-    UNCONFIRMED = "unconfirmed"  # no allowed release gives a model this attribute, so it may be another class
+    UNCONFIRMED = "unconfirmed"  # it works in no release, so the object may be of another class
     SKIPPED = "skipped"  # an edit no longer finds its anchor, and the code carries on without it
     IGNORED = "ignored"  # a method no longer reads a keyword, and its **kwargs swallow it
     IDLE_IGNORE = "ignore"  # a comment that is faulty, or suppresses nothing

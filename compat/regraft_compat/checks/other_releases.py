@@ -56,6 +56,7 @@ def weigh(evaluator: Evaluator, judged: list[Judged]) -> None:
             ):
                 _excuse_older(each, past, Kind.NEWER, _consequence(each))
             _fail_unread(each, past)
+            _doubt_receiver(each, past)
     _drop_other_spellings([each for each in doubtful if each.role == "monkeypatch"])
 
 
@@ -64,10 +65,8 @@ def _needs_evidence(each: Judged) -> bool:
     if any(verdict.value == UNREAD for verdict in verdicts):
         return True
     if each.role in _MAY_BE_ITS_OWN and not any(verdict.holds is False for verdict in verdicts):
-        return bool(
-            _without_precedent(each.verdicts, {})
-        )  # what is undecided stays so, however few are checked
-    is_doubtful = each.role in (*_MAY_BE_ITS_OWN, *_MAY_MISS, "model") or _may_wait(each)
+        return bool(_without_precedent(each.verdicts, {}))  # what is undecided stays so in any range
+    is_doubtful = each.role in (*_MAY_BE_ITS_OWN, *_MAY_MISS, "model") or _may_wait(each) or _is_method(each)
     return is_doubtful and any(verdict.holds is False for verdict in verdicts)
 
 
@@ -86,13 +85,10 @@ def _excuse_older(each: Judged, past: Evidence, kind: Kind, consequence: str) ->
     first = _earliest(past | each.verdicts, lambda v: v.holds is not False and v.kind != Kind.FAULT)
     for release, verdict in each.verdicts.items():
         if verdict.holds is False and verdict.kind in _LACKS and first and release.order < first:
-            message = (
-                f"{verdict.subject or each.claim.symbol} works like this only from {first} on, {consequence}"
-            )
-            is_told_elsewhere = isinstance(each.claim, Call) and verdict.kind == Kind.KEYWORD
-            each.verdicts[release] = (
-                HOLDS if is_told_elsewhere else Verdict(True, message, kind, verdict.subject)
-            )
+            name = verdict.subject or each.claim.symbol
+            message = f"{name} works like this only from {first} on, {consequence}"
+            is_repeat = isinstance(each.claim, Call) and verdict.kind == Kind.KEYWORD  # `Keyword` tells it
+            each.verdicts[release] = HOLDS if is_repeat else Verdict(True, message, kind, verdict.subject)
 
 
 def _drop_own_names(each: Judged, past: Evidence) -> None:
@@ -112,6 +108,19 @@ def _doubt_models_class(evaluator: Evaluator, each: Judged) -> None:
         answers = evaluator.ask_all({release: [claim] for release in (allowed[0], allowed[-1])})
         for release in failing if not any(found[claim].holds for found in answers.values()) else ():
             each.verdicts[release] = each.verdicts[release]._replace(holds=True, kind=Kind.UNCONFIRMED)
+
+
+def _is_method(each: Judged) -> bool:
+    is_bound = isinstance(each.claim, Keyword | Call) and each.claim.on_instance
+    return is_bound and each.claim.symbol.split(".")[-2:][0][:1].isupper()
+
+
+def _doubt_receiver(each: Judged, past: Evidence) -> None:
+    """If a method never took this call, the variable also holds objects of another class."""
+    if _is_method(each) and past and all(v.holds is False for v in (past | each.verdicts).values()):
+        kinds = (Kind.KEYWORD,) if isinstance(each.claim, Keyword) else (Kind.REQUIRED, Kind.ARGUMENTS)
+        failing = {release: verdict for release, verdict in each.verdicts.items() if verdict.kind in kinds}
+        each.verdicts |= {r: v._replace(holds=True, kind=Kind.UNCONFIRMED) for r, v in failing.items()}
 
 
 def _keep_losses(each: Judged, past: Evidence, supported: str) -> None:
@@ -191,8 +200,6 @@ def one_per_series(evaluator: Evaluator, name: str) -> list[Release]:
     try:
         releases = evaluator.catalog.tracked(name)
     except Unavailable as error:
-        evaluator.catalog.warn(
-            f"{error}; overrides and monkeypatches of {name} are not compared with its past"
-        )
+        evaluator.catalog.warn(f"{error}; uses of {name} are not compared with its past")
         return []
     return [next(run) for _, run in groupby(releases, lambda release: release.version.split(".")[:2])]

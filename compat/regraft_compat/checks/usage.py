@@ -134,14 +134,10 @@ def judge(evaluator: Evaluator, uses: Sequence[Use], answers: Mapping[Release, V
 
 def _as_result(verdict: Verdict) -> Verdict:
     if verdict.kind != Kind.DEFAULT:
-        return (
-            verdict
-            if verdict.kind == Kind.FAULT or verdict.holds
-            else Verdict(None, verdict.message, Kind.OPAQUE)
-        )
-    return verdict._replace(
-        kind=Kind.RESULT, message=f"{verdict.message}, so the result cannot be used like this"
-    )
+        is_settled = verdict.kind == Kind.FAULT or verdict.holds
+        return verdict if is_settled else Verdict(None, verdict.message, Kind.OPAQUE)
+    message = f"{verdict.message}, so the result cannot be used like this"
+    return verdict._replace(kind=Kind.RESULT, message=message)
 
 
 def is_undecidable_by_nature(claim: Claim, verdict: Verdict) -> bool:

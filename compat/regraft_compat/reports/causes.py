@@ -44,8 +44,8 @@ def _cause(result: Result) -> tuple[str, ...]:
         return (result.kind,)
     if lost := re.search("does not exist: ([^;]*)", line):
         return result.package, lost[1]
-    if keyword := re.search(r"takes no keyword (\w+)|^(\w+) is not a field", line):
-        return (keyword[1] or keyword[2],)
+    if keyword := re.search(r"takes no keyword (\w+)|takes (\w+) only as|^(\w+) is not a field", line):
+        return (keyword[1] or keyword[2] or keyword[3],)
     if result.kind == Kind.OVERRIDE and result.places:  # of several bases
         return result.kind, str(result.places[0])
     if result.kind in (Kind.UNVALIDATED, Kind.DEFAULT, Kind.DEPENDENCY):

@@ -7,12 +7,11 @@ from itertools import groupby
 from click import style
 
 from regraft_compat import versions
-from regraft_compat.reports.document import MARKS, Document, Grid, State, printable
+from regraft_compat.reports.document import MARKS, Document, Grid, State, plural, printable
 
 _COLORS = dict(zip(MARKS, ("bright_black", "green", "magenta", "yellow", "red"), strict=True))
 _LEGEND = ". holds   - known break or outside its version range   ! warning   X broken   ? unknown"
-
-
+_NOUNS = ("error", "warning", "note")
 _MOST_LINES = 46  # of entries, so that a brief report fits a screen
 
 
@@ -23,13 +22,13 @@ def render(document: Document) -> str:
         blocks += [*map(_grid, document.grids), *legend]
     lines: list[str] = []
     for place, item in enumerate(document.items):
-        heading = (
-            f"{style(item.label or item.state, fg=_COLORS[item.state], bold=True)} {printable(item.title)}"
-        )
-        entry = [heading, *textwrap.indent(printable(item.body(is_full)), "    ").splitlines()]
+        label = style(item.label or item.state, fg=_COLORS[item.state], bold=True)
+        body = textwrap.indent(printable(item.body(is_full)), "    ")
+        entry = [f"{label} {printable(item.title)}", *body.splitlines()]
         if not is_full and lines and len(lines) + len(entry) > _MOST_LINES:
             left = Counter(each.label.partition(" ")[0] or each.state for each in document.items[place:])
-            lines.append(f"Not shown: {', '.join(f'{count} {label}' for label, count in left.items())}.")
+            counts = (plural(n, k) if k in _NOUNS else f"{n} {k}" for k, n in left.items())
+            lines.append(f"Not shown: {', '.join(counts)}.")
             break
         lines += entry + [""] * is_full
     blocks += ["\n".join(lines).rstrip(), *map(diff_block, document.diffs * is_full)]

@@ -36,6 +36,7 @@ from regraft_compat.scanning.values import (
     Value,
     VersionOf,
     computed_from,
+    is_object,
     just,
     only,
     text_of,
@@ -64,9 +65,7 @@ def evaluate(expressions: Reader, node: ast.Call, unpacked: int | None, decorate
     for argument in site.arguments:
         if containers.functions_in(argument):
             rewriters.register(state, [*syntax.strings_in(func), *map(text_of, site.arguments)], argument)
-    if name in version_checks.CHECKS and (
-        text := text_of(next(iter([*site.arguments, *site.values.values()]), ()))
-    ):
+    if name in version_checks.CHECKS and (text := text_of([*site.arguments, *site.values.values(), ()][0])):
         needed = version_checks.CHECKS[name].format(text)
         state.require(version_checks.required_by(needed, state.modules, state.locate(node)))
     if name in _CONTAINER_METHODS and isinstance(held := only(owner), Upstream) and not held.instance:
@@ -129,10 +128,8 @@ def _read_site(expressions: Reader, node: ast.Call) -> CallSite:
             site.spread = True
     for given in node.keywords:
         if given.arg:
-            site.values[given.arg], site.keywords[given.arg] = (
-                expressions.value(given.value),
-                state.locate(given),
-            )
+            site.values[given.arg] = expressions.value(given.value)
+            site.keywords[given.arg] = state.locate(given)
             continue
         site.spread = True
         held = expressions.peek(given.value) or following.table_from(state, given.value)
@@ -145,10 +142,8 @@ def _read_site(expressions: Reader, node: ast.Call) -> CallSite:
 
 def _are_objects(value: Value) -> bool:
     """As in `main(*parser.parse_args_and_config())`. Any other list may have changed its length."""
-    items = [only(item) for item in containers.items_of(value) or ()]
-    return any(isinstance(item, Upstream) and item.instance for item in items) and isinstance(
-        only(value), Items
-    )
+    items = map(only, listed.values) if isinstance(listed := only(value), Items) else ()
+    return any(isinstance(item, Upstream) and item.instance for item in items)
 
 
 def call(state: State, callee: Thing, guard: Guard, site: CallSite) -> Value:
@@ -156,7 +151,8 @@ def call(state: State, callee: Thing, guard: Guard, site: CallSite) -> Value:
         upstream_calls.record_call(state, callee, guard, site)
         return upstream_calls.result_of(callee, site)
     if isinstance(callee, LocalFunction):
-        return following.call(state, callee, guard, site)
+        declared = tuple(each for each in callee.result if is_object(each[1]))
+        return following.call(state, callee, guard, site) or declared
     if isinstance(callee, LocalClass):
         _construct(state, callee, guard, site)
         return just(LocalInstance(callee))

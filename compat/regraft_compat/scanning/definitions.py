@@ -46,14 +46,9 @@ class Definitions:
     def define_function(self, node: Function) -> None:
         state = self._state
         guard, decorators = self._read_decorators(node)
-        annotations = [getattr(a, "annotation", None) for a in ast.iter_child_nodes(node.args)] + [
-            node.returns
-        ]
-        for expression in (
-            *node.args.defaults,
-            *node.args.kw_defaults,
-            *annotations * (not self.lazy_annotations),
-        ):
+        annotations = [getattr(a, "annotation", None) for a in ast.iter_child_nodes(node.args)]
+        evaluated = [] if self.lazy_annotations else [*annotations, node.returns]
+        for expression in (*node.args.defaults, *node.args.kw_defaults, *evaluated):
             self._expressions.value(expression)
         outer, cls = (state.scope, None) if self._around_class is None else (self._around_class, state.cls)
         is_public_method = cls and (not node.name.startswith("_") or node.name.endswith("__"))
@@ -71,9 +66,8 @@ class Definitions:
                 "inside": Unit(name, self._class_unit or state.inside),
             }
             self._bodies.append(partial(self._run_function, node, outer, bool(cls), context | around))
-        state.scope[node.name] = function = just(
-            LocalFunction(node, outer, partial(self._follow, node, context))
-        )
+        follow, result = partial(self._follow, node, context), self.annotated(node.returns)
+        state.scope[node.name] = function = just(LocalFunction(node, outer, follow, result))
         for decorator, value in decorators:
             rewriters.register(state, syntax.strings_in(decorator), function)
             for local in things(value, LocalFunction):  # it may file the function in a registry

@@ -128,7 +128,8 @@ def _arguments_matter(function: LocalFunction, site: CallSite) -> bool:
         return True
     arguments = function.node.args
     if arguments.kwarg and site.keywords.keys() - parameter_names(arguments):
-        return set(map(syntax.last_name, function.node.decorator_list)) <= TRANSPARENT
+        is_filter = "signature" in words_of(function) and ast.DictComp in map(type, ast.walk(function.node))
+        return not is_filter and set(map(syntax.last_name, function.node.decorator_list)) <= TRANSPARENT
     if not any(isinstance(thing, Upstream | Constant | Items | Table) for thing in given):
         return False
     return _learn(function, "source", lambda: reads_source(words_of(function), function.scope, lambda v: v))

@@ -85,6 +85,7 @@ class State:
     optional: bool = False
     probed: set[str] = field(default_factory=set)  # names that this function has tested for
     has_source: bool = False  # this function holds upstream's source text
+    has_unsloth: bool = False  # this file imports it
     returned: list[Returned] = field(default_factory=list)  # by the call that is being followed
     written: dict[Claim, Location] = field(default_factory=dict)  # where the text of each anchor is
     depth: int = 0  # of the calls that are being followed
@@ -129,7 +130,8 @@ class State:
                 # If its owner is missing, the attempt has failed as well.
                 owners = (Exists(claim.symbol), Exists(claim.symbol.rpartition(".")[0]))
                 when = both(*(part for part in conjuncts(guard) if part not in owners))
-                attempt.needs.append(either(negate(when), claim) if size_of(when) <= _SIMPLE else None)
+                is_skipped = negate(when) if size_of(when) <= _SIMPLE else Unreadable(claim.module)
+                attempt.needs.append(either(is_skipped, claim))
             guard = both(self.guard, guard, claim)  # it stays a use wherever it works
         else:
             guard = both(self.reached, guard)
@@ -139,14 +141,13 @@ class State:
 
     def require(self, guard: Guard) -> None:
         """A check has passed that raises for any other release."""
-        if self.attempts and self.attempts[-1].catches:
-            self.attempts[-1].needs += [substitute(guard, lambda atom: getattr(atom, "test", atom))] * (
-                guard is not True
-            )
+        if guard is not True and self.attempts and self.attempts[-1].catches:
+            self.attempts[-1].needs.append(substitute(guard, lambda atom: getattr(atom, "test", atom)))
         else:
             self.guard = both(self.guard, guard)
 
     def load(self, module: str) -> None:
+        self.has_unsloth |= module.partition(".")[0] == "unsloth"
         self.mention(module_unit(module).name, runs=True)
         is_sure = all(part is True or isinstance(part, Required) for part in conjuncts(self.guard))
         if is_sure and not (self.function or self.attempts or self.optional):

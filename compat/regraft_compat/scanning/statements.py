@@ -140,18 +140,19 @@ class Statements:
     _on_asyncfor = _on_while = _on_for
 
     def _unroll(self, node: ast.For, items: list[Value]) -> None:
-        """A table of edits shows its anchors only if each turn is taken with its own row."""
-        state = self._state
-        if not items or not (
-            state.has_source or following.reads_source(conditions.words_in(node), state.scope, state.resolved)
-        ):
+        """A table of edits or of requirements shows what it needs only if each turn has its own row."""
+        state, words = self._state, conditions.words_in(node) if items else ()
+        skips = (isinstance(each, ast.Continue | ast.Break) for each in syntax.statements(node.body))
+        is_check = "version" in " ".join(words).lower() and not any(skips)
+        if not (is_check or state.has_source or following.reads_source(words, state.scope, state.resolved)):
             return
         for turn, item in enumerate(filter(None, items)):
             if not state.program.may_go_on(is_outermost=not (turn or state.is_indirect)):
                 return
             with state.changed(scope=state.scope.new_child(), unrolling=True):
                 self._bind(node.target, item)
-                self._branch(None, node.body)
+                ends, _ = self._branch(True, node.body)
+            state.guard = assuming(state.guard, (is_check and ends) or True)
 
     def _on_match(self, node: ast.Match) -> None:
         self._expressions.value(node.subject)

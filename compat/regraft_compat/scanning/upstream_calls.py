@@ -5,7 +5,7 @@ import re
 from regraft_compat.claims.names import Call, Default, Keyword, Returns
 from regraft_compat.claims.strings import Accepts
 from regraft_compat.scanning import containers
-from regraft_compat.scanning.guards import Guard, both
+from regraft_compat.scanning.guards import Guard, Unreadable, both
 from regraft_compat.scanning.sites import CallSite
 from regraft_compat.scanning.state import State, present
 from regraft_compat.scanning.values import (
@@ -26,6 +26,8 @@ from regraft_compat.symbols import loaders
 _CLASS_NAME = re.compile(r"[A-Z]\w*[a-z]|LLM$|\w+ForCausalLM$")
 _OPTION = re.compile(r"[A-Za-z][\w-]{0,39}")
 _LANGUAGE_PAIR = re.compile(r"(?<=^translation)_\w+_to_\w+")  # `pipeline` looks up only the first word
+# Importing Unsloth wraps TRL's trainers, which then take any keyword, and gives their configs a field.
+_UNSLOTH_TAKES = re.compile(r"trl\.[\w.]+(Trainer\.\w+|Config\.max_seq_length)")
 _PARSERS = ("HfArgumentParser", "TrlParser")
 _PARSE = {"parse_args_into_dataclasses", "parse_args_and_config"}
 _PARSE |= {"parse_dict", "parse_json_file", "parse_yaml_file"}
@@ -41,7 +43,9 @@ def record_call(state: State, callee: Upstream, guard: Guard, site: CallSite) ->
     on_instance = bound or not symbol.rpartition(".")[0].rpartition(".")[2].lstrip("_")[:1].isupper()
     guard = both(guard, present(symbol))
     for name, at in site.keywords.items():
-        state.record(Keyword(symbol, on_instance=on_instance, keyword=name), "call", at, guard)
+        keyword = Keyword(symbol, on_instance=on_instance, keyword=name)
+        is_wrapped = state.has_unsloth and _UNSLOTH_TAKES.fullmatch(f"{symbol}.{name}")
+        state.record(keyword, "call", at, both(guard, Unreadable("trl")) if is_wrapped else guard)
     names = tuple(sorted(site.keywords))
     shape = Call(
         symbol, on_instance=on_instance, positional=len(site.arguments), keywords=names, spread=site.spread

@@ -99,9 +99,7 @@ class Table:
 
 
 Returned = tuple[Guard, "Value"]  # when a `return` is reached, and its value
-Followed = tuple[
-    list["Use"], list[Returned], Guard
-]  # one call: its uses, its returns, and when it runs to its end
+Followed = tuple[list["Use"], list[Returned], Guard]  # a call's uses, returns, and when it reaches its end
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,6 +107,7 @@ class LocalFunction:
     node: Function
     scope: "Scope"
     run: Callable[["Scope", int], Followed]  # with these variables, at this depth
+    result: "Value" = ()  # what its annotation says that it returns
     this: "Value | None" = None  # a bound method's first argument
     learnt: dict[object, Any] = field(default_factory=dict)  # about its body, and from earlier calls
 

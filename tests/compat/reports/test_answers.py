@@ -1,5 +1,6 @@
 """The verdict comes first, each cause once, and the next command last."""
 
+import re
 from xml.etree import ElementTree
 
 import pytest
@@ -30,7 +31,7 @@ def test_many_problems_fit_a_screen_and_verbose_has_them_all(project, command):
     assert len(brief) <= 60 and "41 " in brief[0] and brief[-1].startswith("Next: regraft ")
     assert [line for line in brief if "40 places" in line] == ["error (removed) lib 2.0, in 40 places"]
     assert "    at name0.py:2, name1.py:2, name10.py:2 and 37 more" in brief
-    assert any(line.startswith("Not shown: ") for line in brief)
+    assert any(re.fullmatch(r"Not shown: \d+ errors\.", line) for line in brief)
     assert all(f"at {name}.py:{line}" in full for name in NAMES for line in (1, 2))
 
 

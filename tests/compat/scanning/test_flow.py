@@ -298,3 +298,75 @@ def test_a_lazy_import_of_a_later_name_is_a_warning_and_a_placeholder_is_no_patc
             lib.Trainer.forward = None
     """
     finds_what_is_marked(project, source)
+
+
+def test_keywords_that_a_helper_filters_by_the_signature_are_not_passed_on(project):
+    source = """
+        import inspect, lib
+        def tolerant(cls, **kwargs):
+            try:
+                accepted = inspect.signature(cls).parameters
+            except ValueError:
+                return cls(**kwargs)
+            return cls(**{name: value for name, value in kwargs.items() if name in accepted})
+        def plain(cls, **kwargs):
+            print(inspect.signature(cls))
+            return cls(**kwargs)
+        tolerant(lib.Config, length=1)
+        plain(lib.Config, length=1)  # keyword lib.Config.length
+    """
+    finds_what_is_marked(project, source)
+
+
+def test_a_fallback_is_no_error_where_the_first_choice_works(project):
+    source = """
+        try:
+            from lib import Config, Trainer, dataclass, pad, warnings
+            make = Trainer
+        except ImportError:
+            make = None
+        try:
+            make(model=1)
+        except TypeError:
+            make()
+    """
+    finds_what_is_marked(project, source)
+
+
+def test_keywords_that_unsloth_adds_to_trl_are_undecided(project, index):
+    source = "class SFTTrainer:\n def __init__(self, model): ...\nclass SFTConfig:\n def __init__(self): ..."
+    index.publish("trl", "1.0.0", {"trl/__init__.py": source})
+    project.require("trl")
+    files = {
+        "plain.py": "import trl\ntrl.SFTTrainer(1, tokenizer=2)  # keyword trl.SFTTrainer.tokenizer",
+        "wrapped.py": """
+            from unsloth import FastLanguageModel
+            import trl
+            trl.SFTTrainer(model=1, tokenizer=2)
+            trl.SFTConfig(max_seq_length=8)
+            trl.SFTConfig(other=8)  # keyword trl.SFTConfig.other
+        """,
+    }
+    undecided = finds_what_is_marked(project, files).json["undecided"]
+    assert [each["symbol"] for each in undecided] == [
+        "trl.SFTTrainer.tokenizer",
+        "trl.SFTConfig.max_seq_length",
+    ]
+
+
+@pytest.mark.parametrize("flags", [(), ("--against", "lib=2.0")])
+def test_a_call_that_no_release_takes_is_on_an_object_of_another_class(project, flags):
+    source = """
+        import lib
+        class Server:
+            def load(self):
+                self.model = lib.Trainer(1)
+            def load_another(self):
+                self.model = elsewhere()
+            def answer(self):
+                self.model.log(text=1)  # unconfirmed lib.Trainer.log.text
+                self.model.score()  # unconfirmed lib.Trainer.score
+                self.model.loss(1)  # required lib.Trainer.loss
+        lib.Trainer(1, text=1)  # keyword lib.Trainer.text
+    """
+    finds_what_is_marked(project, source, *flags)

@@ -67,6 +67,8 @@ CASES = {
             d.width, e.width
             made: "Model" = make()
             made.width  # removed transformers.Model.width
+        def load() -> "Model": ...
+        load().width  # removed transformers.Model.width
         class Holder:
             model: "Model"
             def size(self):

@@ -111,6 +111,41 @@ def test_only_what_can_run_is_found_and_the_rest_is_named(project, files):
     assert project.run("check").status == 1
 
 
+def test_a_loop_over_requirements_is_a_check(project):
+    source = """
+        import lib
+        from importlib.metadata import version
+        BELOW = {"other": "1", "lib": "2"}
+        def check():
+            for requirement in ("other>=1", "lib<2"):
+                require_version(requirement)
+        def called():
+            check()
+            lib.lost
+        def inline():
+            for name, bound in BELOW.items():
+                try:
+                    installed = version(name)
+                except PackageNotFoundError as error:
+                    raise RuntimeError from error
+                if Version(installed) >= Version(bound):
+                    raise RuntimeError
+            lib.lost
+        def only_warns():
+            for name, bound in BELOW.items():
+                if version(name) >= bound:
+                    print(name)
+            lib.lost  # removed lib.lost
+        def skips():
+            for name, bound in BELOW.items():
+                if version(name) >= bound:
+                    continue
+                print(name)
+            lib.lost  # removed lib.lost
+    """
+    assert not finds_what_is_marked(project, source).json["undecided"]
+
+
 def test_a_check_that_mirrors_the_cap_hides_nothing_above_it(project):
     project.require("lib<2", config=upstream.TRACKED)
     project.write({"code.py": "require_version('lib<2')\nfrom lib import lost"})
