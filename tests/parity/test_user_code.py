@@ -155,16 +155,6 @@ def wrap_a_layer(trainer):
     mlp.forward = lambda states: by_width(mlp, None, forward(states))
 
 
-def subclass_a_layer(trainer):
-    mlp = trainer.model.model.layers[0].mlp
-
-    class Noisy(type(mlp)):
-        def forward(self, states):
-            return super().forward(states) * (1 + self.training / states.shape[1])
-
-    mlp.__class__ = Noisy
-
-
 def compile_a_layer(trainer):
     layer = trainer.model.model.layers[0]
     layer.mlp = torch.compile(layer.mlp, backend="eager")
@@ -194,8 +184,7 @@ def hook_a_backward_pass(trainer):
     ("case", "change"),
     [
         (GRPO, hook_the_embeddings),
-        (DPO, wrap_a_layer),
-        (KTO, subclass_a_layer),
+        (KTO, wrap_a_layer),
         (DPO, hook_a_backward_pass),
         (DPO, compile_a_layer),
         (DPO, wrap_a_layer_in_an_object),

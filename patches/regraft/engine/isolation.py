@@ -63,16 +63,23 @@ def save_rng(device: torch.device) -> Callable[[], None]:
     """
     if thread.is_background:
         return lambda: None
-    module = torch.get_device_module(device)
-    on_host = torch.get_rng_state()
-    on_device = module.get_rng_state(device) if hasattr(module, "get_rng_state") else None
+    on_host, *on_device = rng_state(device)
 
     def restore() -> None:
         torch.set_rng_state(on_host)
-        if on_device is not None:
-            module.set_rng_state(on_device, device)
+        if on_device:
+            torch.get_device_module(device).set_rng_state(*on_device, device)
 
     return restore
+
+
+def rng_state(device: torch.device) -> list[Tensor]:
+    """Of the host's generator, and of the device's if it has its own."""
+    module = torch.get_device_module(device)
+    return [
+        torch.get_rng_state(),
+        *([module.get_rng_state(device)] if hasattr(module, "get_rng_state") else []),
+    ]
 
 
 def is_dynamo_paused() -> bool:

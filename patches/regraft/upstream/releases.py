@@ -26,6 +26,7 @@ SFT_ENTROPY_OF_ALL_TOKENS = "<1.3.0"  # later, only of those before a label
 LOSS_RUNS_REFERENCE = "<0.19.0"  # later, the batch holds its log-probs
 LOSS_NEEDS_OLD_LOGPS_KEY = "<0.20.0"  # even if the value is None
 BATCH_COUNTS_TOKENS = ">=0.22.0"  # in `num_items_in_batch`
+TRIMS_MICRO_BATCHES = ">=1.20.0"  # each to its own longest completion, in RLOO too
 LUSPO_IGNORES_PADDING = ">=1.10.0"
 
 # Images in the trainers that sample

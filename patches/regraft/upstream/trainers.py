@@ -92,6 +92,7 @@ class OnlineTrainer(TrainerWithReference, Protocol):
     num_iterations: int
     temperature: float
     aux_loss_enabled: Annotated[bool, VersionRange(">=1.7.0")]
+    pad_to_multiple_of: Annotated[int | None, VersionRange(">=1.0.0")]
     _get_image_inputs: Annotated[Callable[[Sequence[object], "Tensor"], Inputs], VersionRange(">=1.21.0")]
     _step: int
     _buffered_inputs: list[Inputs]  # None before the first generation
@@ -106,7 +107,6 @@ class GRPOTrainer(OnlineTrainer, Protocol):
     num_generations_eval: Annotated[int, VersionRange(">=0.26.0")]
     max_completion_length: int | None
     reward_weights: "Tensor"
-    pad_to_multiple_of: Annotated[int | None, VersionRange(">=1.0.0")]
     rollout_func: Annotated[Callable[..., object], VersionRange(">=0.25.0")]
     tools: Annotated[list[Callable[..., object]], VersionRange(">=0.26.0")]
     environments: Annotated[list[object] | None, VersionRange(">=0.29.0")]

@@ -30,7 +30,8 @@ from regraft.engine.model.protocols import Inputs, LanguageModel
 from regraft.engine.model.wrappers import unwrap
 from regraft.engine.packing.gather import pad_rows
 from regraft.engine.packing.images import MEDIA_INPUTS, prefix_keys
-from regraft.engine.probe import planner, readings
+from regraft.engine.probe import live, planner, readings
+from regraft.engine.scoring.batch import Batch
 from regraft.engine.scoring.plan import Plan
 
 _ARGUMENTS = {"input_ids", "attention_mask", "generation_config", "disable_compile", "logits_processor"}
@@ -57,13 +58,16 @@ class _Findings:
     failures: dict[Hashable, str | None] = field(default_factory=dict)  # with graphs, turns or images
 
 
-def plan_for(model: nn.Module, inputs: Inputs, in_float32: bool) -> Plan:
+def plan_for(model: nn.Module, inputs: Inputs, in_float32: bool, step: int = 0) -> Plan:
     """The plan for this call of `generate`. Raises Unsupported where it needs the model's own cache."""
     device = inputs["input_ids"].device
     if reason := adapters.obstacle(model):  # before the probe, which would draw from the adapter's generator
         raise Unsupported(reason)
     with torch.no_grad():
-        plan = planner.plan_for(model, device)
+        plan, has_media = planner.plan_for(model, device), bool(inputs.keys() & MEDIA_INPUTS)
+        if not (any_rank(has_media) if plan.is_sharded else has_media):
+            mask = inputs["attention_mask"]
+            plan = live.check(model, plan, Batch(inputs["input_ids"], mask, mask), step)
     if plan.tier != "packed" or plan.pads_attention:
         raise Unsupported(plan.reason)
     if plan.recurrent_layers and (reason := _obstacle_to_own_cache(model, plan)):

@@ -3,12 +3,14 @@
 import inspect
 import math
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import nn
+from torch.nn.modules.dropout import _DropoutNd
 
 from regraft.core import state
+from regraft.core.changes import Override
 from regraft.engine.model import adapters
 from regraft.engine.model.protocols import Config, LanguageModel
 from regraft.engine.model.wrappers import find_language_model, unwrap
@@ -117,6 +119,16 @@ def drops_out(module: nn.Module) -> bool:
         return module.p > 0
     rates = (value for name, value in vars(module).items() if _DROPOUT_RATE.search(name))
     return any(type(rate) is float and rate > 0 for rate in rates)
+
+
+def without_dropout(modules: Sequence[nn.Module]) -> list[Override]:
+    """Overrides that set each rate to zero, in the layers and in their configs."""
+    configs = {id(config): config for module in modules if (config := vars(module).get("config")) is not None}
+    overrides: list[Override] = [(m, "p", 0.0) for m in modules if isinstance(m, _DropoutNd)]
+    for owner in (*modules, *filter(lambda config: hasattr(config, "__dict__"), configs.values())):
+        rates = (name for name, value in vars(owner).items() if type(value) is float and value > 0)
+        overrides += [(owner, name, 0.0) for name in rates if _DROPOUT_RATE.search(name)]
+    return overrides
 
 
 def _flatten(config: dict[str, object]) -> Iterator[tuple[str, object]]:

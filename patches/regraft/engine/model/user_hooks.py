@@ -2,7 +2,7 @@
 
 import dis
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain, filterfalse
 from operator import attrgetter, is_not
@@ -42,7 +42,7 @@ class UserHooks:
         everywhere = (f"{found} for all modules" for found in _hooks(structure.GLOBAL_HOOKS))
         # The probe refuses a compiled model, and names the setting.
         outer = (_on("the model", part) for part in self._outer if type(part).__name__ != "OptimizedModule")
-        return self._in_head or _first(everywhere, *outer, _whose(_keeps_state, "the model", self._outer[-1]))
+        return self._in_head or _first(everywhere, *outer, _stateful("the model", self._outer[-1]))
 
     def on_gradients(self) -> str | None:
         """A hook on a weight."""
@@ -69,10 +69,9 @@ class UserHooks:
         for place, module in self._structure.modules.items():
             if module is not self._structure.embeddings:
                 (in_head if module in head else in_layers).extend(_on(place, module))
-            in_head.extend(_whose(_keeps_state, place, module))
+            in_head.extend(_stateful(place, module))
         for function in attention:
-            in_layers.extend(_whose(_reads_mode, "attention", function))
-            in_head.extend(_whose(_keeps_state, "attention", function))
+            in_head.extend(_stateful("attention", function))
         return _first(in_layers), _first(in_head)
 
 
@@ -135,7 +134,6 @@ def _on(place: str, module: nn.Module) -> Iterator[str]:
         for code in _with_wrapped(own.get(name)):
             if authors.is_users(code) and not _is_its_own(code, module):
                 yield f"{authors.name(code)}, a wrapper around the forward of {place}"
-    yield from _whose(_reads_mode, place, module)
 
 
 def _hooks(tables: Iterable[dict[int, object]]) -> Iterator[str]:
@@ -172,12 +170,12 @@ def _first(*findings: Iterable[str]) -> str | None:
     return next(chain(*findings), None)
 
 
-def _whose(finding: Callable[[CodeType], str | None], place: str, part: object) -> Iterator[str]:
-    """What the probe cannot learn by running a user's layer or attention function, read from its bytecode."""
+def _stateful(place: str, part: object) -> Iterator[str]:
+    """A user's layer or attention function that no check may run, told from its bytecode."""
     if isinstance(part, nn.Module):
         part = MethodType(type(part).forward, part)
-    if authors.is_users(part) and (found := _first(filter(None, map(finding, _user_bytecode(part))))):
-        yield f"{authors.name(part)}, which {found}, as {place}"
+    if authors.is_users(part) and any(map(_keeps_state, _user_bytecode(part))):
+        yield f"{authors.name(part)}, which keeps state, as {place}"
 
 
 def _user_bytecode(code: object) -> Iterator[CodeType]:
@@ -193,13 +191,8 @@ def _user_bytecode(code: object) -> Iterator[CodeType]:
             waiting.append(getattr(function, "__wrapped__", None))
 
 
-def _reads_mode(code: CodeType) -> str | None:
-    """The probe runs in evaluation mode."""
-    return "acts otherwise in training" if "training" in code.co_names else None
-
-
 @functools.lru_cache(maxsize=256)
-def _keeps_state(code: CodeType) -> str | None:
+def _keeps_state(code: CodeType) -> bool:
     """It would remember the probe, and other code could read what it keeps of a packed pass."""
     steps = list(dis.get_instructions(code))
     outlives_call = [step.opname in ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF") for step in steps]
@@ -207,5 +200,5 @@ def _keeps_state(code: CodeType) -> str | None:
         appends = step.argval == "append" and step.opname.startswith("LOAD_") and outlives_call[at - 1]
         sets_item = step.opname == "STORE_SUBSCR" and any(outlives_call[at - 3 : at - 1])
         if appends or sets_item or step.opname in ("STORE_ATTR", "STORE_GLOBAL"):
-            return "keeps state"
-    return None
+            return True
+    return False

@@ -1,7 +1,8 @@
 """A model's plan: searched for at first use, and kept for as long as the model runs in the same way."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from regraft.core import notices, state
 from regraft.engine.attention import dispatch
 from regraft.engine.device import kernels_of
 from regraft.engine.errors import Unsupported
+from regraft.engine.kernels import fusion
 from regraft.engine.model import info, user_hooks
 from regraft.engine.model.wrappers import find_language_model, unwrap, without_ddp, wrapper_names
 from regraft.engine.probe import readings
@@ -17,6 +19,23 @@ from regraft.engine.probe.readings import Reader, TrainersHead
 from regraft.engine.probe.search import Search
 from regraft.engine.scoring.plan import Plan
 from regraft.upstream import peft
+
+
+@dataclass(frozen=True)
+class Demotion:
+    """What the live check leaves of every plan of a model."""
+
+    to: Literal["unfused", "rows", "stock"]
+    reason: str
+
+    def apply(self, plan: Plan) -> Plan:
+        if self.to == "unfused" or plan.tier == "stock":
+            return replace(plan, fusion=fusion.FusionPlan())
+        return replace(plan, tier=self.to, reason=self.reason, trims_columns=False)
+
+
+class _Demotions(list[Demotion]):
+    pass
 
 
 class _Plans(dict[object, Plan]):
@@ -54,15 +73,39 @@ def plan_for(
         if restore_layers():
             plan = replace(plan, tier="stock", reason="the model replaces its own layers as it runs")
         plans[key] = plan
-    if plans[key].tier == "stock":
-        raise Unsupported(plans[key].reason)
-    return plans[key]
+    return _unless_stock(_demoted(language_model, plans[key]))
+
+
+def demote(model: nn.Module, plan: Plan, demotion: Demotion) -> Plan:
+    """This plan, slower, as all of this model's are from now on. Raises Unsupported if nothing is left."""
+    state.part(unwrap(model), _Demotions).append(demotion)
+    if demotion.to == "unfused":  # a lower tier is told by the call that takes it
+        notices.fallback(fusion.TOPIC, f"nothing is fused, because {demotion.reason}")
+    return _unless_stock(demotion.apply(plan))
+
+
+def is_demoted(model: nn.Module) -> bool:
+    """Whether the live check has ruled out packing."""
+    return any(demotion.to != "unfused" for demotion in state.part(unwrap(model), _Demotions))
+
+
+def _demoted(language_model: nn.Module, plan: Plan) -> Plan:
+    for demotion in state.part(language_model, _Demotions):
+        plan = demotion.apply(plan)
+    return plan
+
+
+def _unless_stock(plan: Plan) -> Plan:
+    if plan.tier == "stock":
+        raise Unsupported(plan.reason)
+    return plan
 
 
 def plans_of(model: nn.Module) -> list[Plan]:
     """What the probe has found for this model so far."""
-    language_model = find_language_model(model)
-    return [] if language_model is None else list(state.part(language_model, _Plans).values())
+    if (language_model := find_language_model(model)) is None:
+        return []
+    return [_demoted(language_model, plan) for plan in state.part(language_model, _Plans).values()]
 
 
 def never_packs(model: nn.Module) -> bool:

@@ -18,7 +18,7 @@ from regraft.engine.device import autocasts, uses_tf32
 from regraft.engine.errors import Unsupported, summarize
 from regraft.engine.isolation import CPU, dynamo_paused, save_rng
 from regraft.engine.kernels.logprobs import LogitTransform, Request
-from regraft.engine.model import user_hooks
+from regraft.engine.model import info, user_hooks
 from regraft.engine.model.distributed import is_sharded
 from regraft.engine.model.protocols import LanguageModel, Output
 from regraft.engine.model.wrappers import eval_overrides, unwrap
@@ -55,17 +55,21 @@ class Reading:
 
 
 @contextmanager
-def undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Dropout, compiling and the user's hooks are off inside; random state, modes and buffers come back."""
+def undisturbed(model: nn.Module, device: torch.device, keeps_mode: bool = False) -> Iterator[None]:
+    """Dropout, compiling and the user's hooks are off inside; random state, modes and buffers come back.
+
+    The model is in evaluation mode, unless it `keeps_mode`.
+    """
     if flex.NAME in dispatch.implementations(model):
         flex.install()
     modules = list(model.modules())
     buffers = [(m, name, b, b.clone()) for m in modules for name, b in m._buffers.items() if _is_state(b)]
     # Dynamic RoPE remembers the longest batch so far.
     lengths = [(m, name, vars(m)[name]) for m in modules for name in vars(m).keys() & {"max_seq_len_cached"}]
+    calm = info.without_dropout(modules) if keeps_mode else eval_overrides(model)
     restore_rng = save_rng(device)
     try:
-        with dynamo_paused(), user_hooks.hidden(model), overriding_all([*eval_overrides(model), *lengths]):
+        with dynamo_paused(), user_hooks.hidden(model), overriding_all([*calm, *lengths]):
             yield
     finally:
         restore_rng()

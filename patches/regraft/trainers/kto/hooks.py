@@ -13,6 +13,7 @@ from regraft.engine.attention.packed import PrefixCache
 from regraft.engine.kernels.logprobs import Request
 from regraft.engine.model import info
 from regraft.engine.model.wrappers import adapter_state, find_language_model, without_ddp
+from regraft.engine.probe import live
 from regraft.engine.scoring import scorer
 from regraft.engine.scoring.batch import Batch, Scores
 from regraft.trainers.kto import SPEC, joining, optimizations
@@ -89,8 +90,8 @@ def _pairing(trainer: KTOTrainer) -> _Pairing:
 
 
 def _order_is_free(trainer: KTOTrainer) -> bool:
-    """Dynamic RoPE remembers the widths that it has seen."""
-    known = info.of(trainer.model)
+    """Dynamic RoPE remembers the widths that it has seen, and a doubted layer may draw random numbers."""
+    known = None if live.is_doubted(trainer.model) else info.of(trainer.model)
     return known is not None and not known.has_dynamic_rope and not info.training_obstacle(trainer.model)
 
 

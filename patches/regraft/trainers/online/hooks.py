@@ -15,10 +15,11 @@ from regraft.engine.kernels.logprobs import Request
 from regraft.engine.model.distributed import min_of_ranks
 from regraft.engine.packing.images import MEDIA_INPUTS
 from regraft.engine.probe import images as image_probe
+from regraft.engine.probe import live
 from regraft.engine.scoring import scorer
 from regraft.engine.scoring.batch import Batch
 from regraft.engine.scoring.plan import Plan
-from regraft.trainers.online import images, micro_batches, progress, shared_passes
+from regraft.trainers.online import images, micro_batches, progress, regrouping, shared_passes
 from regraft.trainers.online.regrouping import before_micro_batch as before_micro_batch
 from regraft.trainers.online.regrouping import regroup as regroup
 from regraft.trainers.online.reward_models import rewards as rewards
@@ -103,6 +104,12 @@ def rows_per_pass(
     batch, best = Batch(ids, mask, scored, media), rows
     if not any(arguments.get(images.RAW) or ()):
         plan, batch = image_probe.prepare(model, plan, batch)
+        if not calls.on_any_rank(model, bool(media)):  # before rows are joined that the check would part
+            try:
+                one_pass = dataclasses.replace(batch, stock_tokens=rows * batch.width)
+                plan = live.check(model, plan, one_pass, trainer.state.global_step)
+            except Unsupported:
+                return rows
     elif authors.is_users(trainer._get_image_inputs):  # it may count its calls, or draw random numbers
         plan = dataclasses.replace(plan, tier="rows")
     else:
@@ -181,7 +188,10 @@ def _padding_may_be_read(spec: OnlineSpec, trainer: OnlineTrainer, assumptions: 
 
 
 def _run(spec: OnlineSpec, trainer: OnlineTrainer, call: calls.Call) -> object:
-    if (job := call.prepare()) is None:
+    job = call.prepare()
+    if _micro_batch(trainer) is not None:
+        regrouping.undo_unless_packed(trainer)
+    if job is None:
         return call.stock()
     (model, plan, batch, request), inputs = job, _micro_batch(trainer)
     if inputs is None:  # `rows_per_pass` may have joined several of stock's passes

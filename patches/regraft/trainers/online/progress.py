@@ -37,6 +37,9 @@ class Progress:
     shared_pass: SharedPass | None = None  # while some of its micro-batches are still to come
     regrouped: Regrouped | None = None  # on all ranks or on none, since TRL gathers its metrics
     stock_parts: list[Inputs] | None = None  # TRL's own micro-batches, while the trainer holds ours
+    may_undo: bool = (
+        False  # the loss is at the first of a step's regrouped micro-batches, and can start again
+    )
     run: object = None  # the trainer's state, which each call of `train` makes anew
     first_step: int = 0  # TRL's count of micro-batches when that call began
 

@@ -1,5 +1,7 @@
 """Put a group's rows back together after TRL's shuffle, so that they can share their prompt."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,8 +13,19 @@ from regraft.engine.probe import planner
 from regraft.engine.scoring.batch import equal_rows
 from regraft.trainers.online import images, micro_batches, progress
 from regraft.trainers.online.spec import OnlineSpec
+from regraft.trainers.shared import calls
 from regraft.trainers.shared.assumptions import Assumptions
+from regraft.upstream import releases
 from regraft.upstream.trainers import Inputs, OnlineTrainer
+
+_BY_COMPLETION_TOKEN = (
+    *("completion_ids", "completion_mask", "tool_mask", "sampling_mask"),
+    *("old_per_token_logps", "ref_per_token_logps", "sampling_per_token_logps"),
+)
+
+
+class Undone(Exception):
+    """The micro-batch must be scored again, as TRL had made it."""
 
 
 def regroup(spec: OnlineSpec, trainer: OnlineTrainer, batch: Inputs) -> Inputs:
@@ -61,13 +74,32 @@ def before_micro_batch(spec: OnlineSpec, trainer: OnlineTrainer) -> None:
         _ungroup(trainer)
 
 
+def undo_unless_packed(trainer: OnlineTrainer) -> None:
+    """Raises Undone if the probe or the live check has just ruled packing out, so that rows may matter."""
+    now = progress.of(trainer)
+    if not (now.may_undo and planner.never_packs(trainer.model)):
+        return
+    if calls.on_any_rank(trainer.model_wrapped, bool(now.stock_parts)):  # sharded ranks start again together
+        _ungroup(trainer)
+        raise Undone
+
+
 def _ungroup(trainer: OnlineTrainer) -> None:
     now = progress.of(trainer)
     if now.stock_parts and trainer._buffered_inputs:
         trainer._buffered_inputs = [
-            images.fetched(part, trainer._buffered_inputs) for part in now.stock_parts
+            _trimmed(trainer, images.fetched(part, trainer._buffered_inputs)) for part in now.stock_parts
         ]
     now.stock_parts, now.regrouped = None, now.regrouped and progress.Regrouped()
+
+
+def _trimmed(trainer: OnlineTrainer, part: Inputs) -> Inputs:
+    """Without the columns that TRL drops from each micro-batch after it has split the batch."""
+    if not releases.has(releases.TRIMS_MICRO_BATCHES):
+        return part
+    used, multiple = part["completion_mask"].any(0).nonzero(), trainer.pad_to_multiple_of or 1
+    width = math.ceil((int(used[-1]) + 1 if len(used) else 1) / multiple) * multiple
+    return part | {name: part[name][:, :width] for name in _BY_COMPLETION_TOKEN if name in part}
 
 
 def _is_unseen(spec: OnlineSpec, trainer: OnlineTrainer) -> bool:

@@ -15,10 +15,23 @@ from regraft.core.changes import overriding
 from regraft.engine.device import upload
 from regraft.trainers.online import micro_batches, progress
 from regraft.trainers.online.progress import Regrouped, Values
+from regraft.trainers.online.regrouping import Undone
 from regraft.upstream.trainers import Inputs, OnlineTrainer
 
 
 def logged_as_stock(trainer: OnlineTrainer, inputs: Inputs, compute: Callable[[Inputs], Tensor]) -> Tensor:
+    """TRL's loss of this micro-batch, or of TRL's own in its place if regrouping is undone on the way."""
+    now, index = progress.of(trainer), micro_batches.place_in_buffer(trainer, inputs)
+    if index is not None and index % micro_batches.in_one_step(trainer) == 0:
+        try:
+            with overriding(now, "may_undo", True):
+                return _logged(trainer, inputs, compute)
+        except Undone:
+            inputs = trainer._buffered_inputs[index]
+    return _logged(trainer, inputs, compute)
+
+
+def _logged(trainer: OnlineTrainer, inputs: Inputs, compute: Callable[[Inputs], Tensor]) -> Tensor:
     now = progress.of(trainer)
     if not now.regrouped or (index := micro_batches.place_in_buffer(trainer, inputs)) is None:
         return compute(inputs)

@@ -8,6 +8,7 @@ from torch import Tensor
 from regraft.core import notices, state
 from regraft.engine.model import info
 from regraft.engine.model.wrappers import find_language_model
+from regraft.engine.probe import live
 from regraft.trainers.rloo import SPEC as SPEC
 from regraft.trainers.rloo import optimizations
 from regraft.trainers.shared import verdict
@@ -51,7 +52,7 @@ def _rounds(trainer: OnlineTrainer) -> bool:
 
 def _is_on_policy(trainer: OnlineTrainer) -> bool:
     known = info.of(trainer.model)
-    if known is None or known.has_dynamic_rope:
+    if known is None or known.has_dynamic_rope or live.is_doubted(trainer.model):
         return False
     if not trainer.model.training:
         return True

@@ -30,6 +30,11 @@ class Assumptions:
         self.spec, self._trainer, self._model = spec, trainer, model
         self._found: dict[UserCode | str, str | None] = {}  # by place, or by the name of a method
 
+    @property
+    def step(self) -> int:
+        """How many optimizer steps the trainer has made."""
+        return self._trainer.state.global_step
+
     def hold(self, optimization: Optimization) -> bool:
         """Ask only where the optimization would be taken: if it is off, the user is told."""
         if not releases.has(optimization.version_range):

@@ -18,7 +18,7 @@ from regraft.engine.model.protocols import Inputs
 from regraft.engine.model.wrappers import adapter_snapshot, find_language_model, without_ddp
 from regraft.engine.packing.images import MEDIA_INPUTS
 from regraft.engine.probe import images as image_probe
-from regraft.engine.probe import planner
+from regraft.engine.probe import live, planner
 from regraft.engine.probe.readings import TrainersHead
 from regraft.engine.scoring import scorer
 from regraft.engine.scoring.batch import Batch, Scores
@@ -80,7 +80,8 @@ class Call:
                 inputs["input_ids"], inputs["attention_mask"], scored, media(inputs), _balances(inputs)
             )
             batch = replace(batch, support_ids=inputs.get("support_ids"), stock_tokens=self.stock_tokens)
-            return Job(self.model, *image_probe.prepare(self.model, plan, batch), request)
+            plan, batch = image_probe.prepare(self.model, plan, batch)
+            return Job(self.model, live.check(self.model, plan, batch, self.assumptions.step), batch, request)
         except Unsupported as reason:
             stock(self.patch, str(reason))
             return None

@@ -9,7 +9,7 @@ from regraft.core import authors
 from regraft.engine.model import info
 from regraft.engine.model.protocols import Output
 from regraft.engine.model.wrappers import find_language_model, unwrap
-from regraft.engine.probe import planner
+from regraft.engine.probe import live, planner
 from regraft.engine.probe.readings import ClassifierReader
 from regraft.engine.scoring import classifier, scorer
 from regraft.trainers.shared import calls
@@ -32,6 +32,7 @@ def packed(
     plan = planner.plan_for(model, ids.device, reader=ClassifierReader)
     batch = classifier.PooledBatch.of(unwrap(model), ids, inputs["attention_mask"])
     calls.refuse_together(model, scorer.obstacle(plan, batch))
+    plan = live.check(model, plan, batch, assumptions.step)
     output, tokens = classifier.classify(model, plan, batch)
     calls.count(optimization.patch, model, plan, "packed", ids.numel(), tokens)
     calls.refuse_second_derivatives(optimization.patch, output.logits)
