@@ -27,7 +27,9 @@ from regraft.trainers.online import rollouts
 
 pytestmark = pytest.mark.usefixtures("as_gpu")
 
-TRAINER = SimpleNamespace(accelerator=SimpleNamespace(mixed_precision="no"))
+TRAINER = SimpleNamespace(
+    accelerator=SimpleNamespace(mixed_precision="no"), state=SimpleNamespace(global_step=0)
+)
 WIDTH = 23
 # Of 29 steps, one captures and one checks. The first generation makes eight before them, later ones one.
 FIRST, LATER = 19, 26

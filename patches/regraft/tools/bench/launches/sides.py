@@ -12,6 +12,7 @@ from torch.nn import functional
 from transformers import activations
 
 from regraft.emulation.kernels import rms_norm
+from regraft.engine.probe import live
 from regraft.tools.bench.launches import branches
 
 _FAMILIES = ("Qwen3", "Lfm2", "Llama")  # of the narrow models
@@ -31,7 +32,8 @@ class Side(StrEnum):
 @contextmanager
 def running(side: Side) -> Iterator[None]:
     """A reference has its kernel's launches and bytes. Nothing reads its values, which may be wrong."""
-    changes: list[tuple[object, str, object]] = []
+    # The step that is counted stands for the many that have no live check.
+    changes: list[tuple[object, str, object]] = [(live, "check", lambda model, plan, *_: plan)]
     if side in (Side.STOCK, Side.TUNED):
         changes.append((activations.QuickGELUActivation, "forward", lambda _, x: functional.gelu(x)))
         for family in _FAMILIES:
