@@ -9,6 +9,7 @@ from transformers import TrainerCallback
 from parity.checks import held_to, same_run
 from parity.vision import with_images
 from regraft.engine.probe import images as image_probe
+from regraft.engine.probe import live
 from regraft.tools.bench.images import with_images as with_large_images
 from regraft.trainers.online import images
 from regraft.trials import Case, build, differences, measure, train
@@ -21,10 +22,10 @@ raw_images = pytest.mark.skipif(
 SMALL = {"batch": 2, "accumulation": 4, "prompt": (20, 24), "completion": (1, 4), "reward_levels": 100}
 
 
-def towers_batches(monkeypatch, model_type):
-    """Fills with each call's images, apart from the probe's."""
+def encoded_batches(monkeypatch, model_type):
+    """Fills with each call's images, apart from the probe's and the live check's."""
     kind = transformers.MODEL_MAPPING[transformers.CONFIG_MAPPING[model_type]]
-    encode, search, seen = kind.get_image_features, image_probe._search, []
+    encode, seen = kind.get_image_features, []
 
     def get_image_features(self, pixel_values, *args, **kwargs):
         grids = args[0] if args else kwargs.get("image_grid_thw")
@@ -32,13 +33,17 @@ def towers_batches(monkeypatch, model_type):
         seen.append([part.numpy().tobytes() for part in parts])
         return encode(self, pixel_values, *args, **kwargs)
 
-    def searched(*args):
-        count, plan = len(seen), search(*args)
-        del seen[count:]
-        return plan
+    def unseen(check):
+        def checked(*args):
+            count, plan = len(seen), check(*args)
+            del seen[count:]
+            return plan
+
+        return checked
 
     monkeypatch.setattr(kind, "get_image_features", get_image_features)
-    monkeypatch.setattr(image_probe, "_search", searched)
+    monkeypatch.setattr(image_probe, "_search", unseen(image_probe._search))
+    monkeypatch.setattr(live, "check", unseen(live.check))
     return seen
 
 
@@ -53,7 +58,7 @@ def towers_batches(monkeypatch, model_type):
     ],
 )
 def test_preferences(trainer, model_type, counts, lora, monkeypatch):
-    seen = towers_batches(monkeypatch, model_type)
+    seen = encoded_batches(monkeypatch, model_type)
     _, patched = same_run(with_images(Case(trainer, model_type, lora=lora, accumulation=1, steps=1), counts))
     found = patched.report[trainer].counts
     assert found["computed tokens"] <= 0.75 * found["padded tokens"]
@@ -72,7 +77,7 @@ def test_preferences(trainer, model_type, counts, lora, monkeypatch):
         pytest.param("llava", (2, 1), marks=slow),
     ],
 )
-def test_a_groups_micro_batches_share_its_picture(model_type, counts):
+def test_a_groups_micro_batches_share_its_image(model_type, counts):
     case = Case("grpo", model_type, **SMALL, steps=1, options={"beta": 0.1})
     _, patched = same_run(with_images(case, counts))
     found = patched.report["grpo"].counts

@@ -10,8 +10,8 @@ from regraft.trials.data import make_rows, make_tokenizer
 
 _SIDE, _PATCH = 8, 4
 _GRIDS = [[8, 16], [16, 8]]
-_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-_SQUARE_TOWER = _TOWER | {"image_size": _SIDE, "patch_size": _PATCH}
+_ENCODER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+_SQUARE_ENCODER = _ENCODER | {"image_size": _SIDE, "patch_size": _PATCH}
 TEMPLATE = (
     "{% for message in messages %} {{ message.role }}"
     "{% if message.content is string %} {{ message.content }}{% else %}"
@@ -38,7 +38,7 @@ def _llava(case, template):
         _tokenizer(case, image_token="<image>"),
         {"size": {"shortest_edge": _SIDE}, "crop_size": _SIDE},
     )
-    traits = {"vision_config": _SQUARE_TOWER | {"model_type": "clip_vision_model"}}
+    traits = {"vision_config": _SQUARE_ENCODER | {"model_type": "clip_vision_model"}}
     traits["image_token_index"] = tokenizer.image_token_id
     if case.model_type == "llava_next":  # needs `image_sizes` as well as the pixels
         traits["image_grid_pinpoints"] = _GRIDS
@@ -57,7 +57,7 @@ def _gemma(case, template):
     traits = {
         f"{name}_token_index": getattr(tokenizer, f"{name}_token_id") for name in ("boi", "eoi", "image")
     }
-    traits |= {"vision_config": _SQUARE_TOWER | {"image_size": 4 * _PATCH}, "mm_tokens_per_image": 16}
+    traits |= {"vision_config": _SQUARE_ENCODER | {"image_size": 4 * _PATCH}, "mm_tokens_per_image": 16}
     traits["text_config"] = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
     images = _image_processor("Gemma3ImageProcessor", size={"height": 4 * _PATCH, "width": 4 * _PATCH})
     return traits, transformers.Gemma3Processor(
@@ -70,12 +70,12 @@ def _gemma_4(case, template):
     tokenizer = _tokenizer(case, **{f"{name}_token": sign for name, sign in signs.items()})
     traits = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in signs}
     sizes = {"patch_size": 2, "pooling_kernel_size": 2}
-    tower = _TOWER | sizes | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 64}
+    encoder = _ENCODER | sizes | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 64}
     text = GEMMA_4 | SHARED_KV | {"sliding_window": 40, "use_bidirectional_attention": "vision"}
     images = _image_processor("Gemma4ImageProcessor", max_soft_tokens=70, **sizes)
     processor = _images_only(transformers.Gemma4Processor)(None, images, tokenizer, None, template)
     processor.audio_token = processor.boa_token = processor.eoa_token = "<audio>"  # it asks for them, unused
-    return traits | {"vision_config": tower, "text_config": text}, processor
+    return traits | {"vision_config": encoder, "text_config": text}, processor
 
 
 def _images_only(kind):
@@ -92,17 +92,17 @@ def _qwen(case, template):
     signs = {name: f"<{name}>" for name in ("vision_start", "vision_end", "video", "image")}
     tokenizer = _tokenizer(case, **{f"{name}_token": sign for name, sign in signs.items()})
     traits = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in signs}
-    tower = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 2}
-    tower["out_hidden_size"] = case.hidden
+    encoder = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 2}
+    encoder["out_hidden_size"] = case.hidden
     text = {"rope_scaling": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}}
     if case.model_type == "qwen2_5_vl":
-        tower |= {"window_size": 8, "fullatt_block_indexes": [1]}
+        encoder |= {"window_size": 8, "fullatt_block_indexes": [1]}
         kind = transformers.Qwen2_5_VLProcessor
     else:
-        tower |= {"num_position_embeddings": 16}
+        encoder |= {"num_position_embeddings": 16}
         kind = transformers.Qwen3VLProcessor
     if case.model_type == "qwen3_vl":
-        tower["deepstack_visual_indexes"] = [0, 1]
+        encoder["deepstack_visual_indexes"] = [0, 1]
     if case.model_type == "qwen3_5":
         text["layer_types"] = ["linear_attention", "full_attention"]
         text["partial_rotary_factor"] = 1.0
@@ -110,7 +110,7 @@ def _qwen(case, template):
     images = _image_processor("Qwen2VLImageProcessor", patch_size=2, min_pixels=16, max_pixels=1024)
     template = template.replace("<image>", "<vision_start><image><vision_end>")
     processor = _images_only(kind)(images, tokenizer, chat_template=template)
-    return traits | {"vision_config": tower, "text_config": text}, processor
+    return traits | {"vision_config": encoder, "text_config": text}, processor
 
 
 def traits_and_processor(case, template=TEMPLATE):
@@ -120,7 +120,7 @@ def traits_and_processor(case, template=TEMPLATE):
 
 
 def with_images(case, counts=(1,)):
-    """Rows have these numbers of pictures in turn. Every other row asks what the one before it asks."""
+    """Rows have these numbers of images in turn. Every other row asks what the one before it asks."""
     traits, processor = traits_and_processor(case)
     words, draw = case.vocabulary - SPECIAL, random.Random(case.seed)
     rows = make_rows(

@@ -1,4 +1,4 @@
-"""Each step's time, and its tokens through the policy's layers.
+"""Each step's time, and its tokens through the policy's layers. The live check counts in the time alone.
 
 The model is not touched: a hook on any of its modules would keep regraft from capturing CUDA graphs.
 """
@@ -15,6 +15,7 @@ import transformers
 from torch import Tensor
 
 from regraft.core import notices
+from regraft.engine.probe import live
 from regraft.trainers import TRAINERS
 from regraft.trainers.online import hooks
 from regraft.trials import gpu
@@ -53,7 +54,15 @@ class Meter(transformers.TrainerCallback):
                 self._tokens += _decoded() - before or self._tally.generated
                 self._tally.generated = None
 
+        def checking(*args: Any, check: Any = live.check) -> Any:
+            before = self._tokens, self._tally.generated
+            try:
+                return check(*args)
+            finally:
+                self._tokens, self._tally.generated = before
+
         with (
+            mock.patch.object(live, "check", checking),
             mock.patch.object(torch.nn.functional, "embedding", embedding),
             mock.patch.object(hooks, "generate", generating),
         ):

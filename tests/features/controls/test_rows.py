@@ -5,7 +5,7 @@ import torch
 from packaging.version import Version
 
 from features.controls.oracle import RELEASE, error
-from features.guards.pictures import seeing
+from features.guards.images import seeing
 from regraft.features.controls import rows
 from regraft.trials import build, measure, train
 

@@ -3,7 +3,7 @@ import torch
 from packaging.version import Version
 
 from features.guards.conversations import CALL, RELEASE, THOUGHT, converse, needs_tools, returning
-from features.guards.pictures import seeing
+from features.guards.images import seeing
 from parity.vision import TEMPLATE
 from regraft.features.guards import rollouts
 from regraft.trials import Case, build, measure, train

@@ -9,7 +9,7 @@ from regraft.tools.plan.settings import Settings
 from regraft.trials import Case
 from regraft.trials.models import model_folder
 
-TOWER = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+ENCODER = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
 DELTA_NET = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
 DELTA_NET |= {"linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
 MODELS = {
@@ -17,7 +17,7 @@ MODELS = {
     "gpt2": {},
     "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 2},
     "qwen3_5_text": DELTA_NET,
-    "gemma3": {"vision_config": TOWER | {"image_size": 16, "patch_size": 4}, "mm_tokens_per_image": 4},
+    "gemma3": {"vision_config": ENCODER | {"image_size": 16, "patch_size": 4}, "mm_tokens_per_image": 4},
 }
 
 
