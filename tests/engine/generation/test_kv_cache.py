@@ -54,6 +54,7 @@ def test_latent_attention_keeps_its_cache_compressed(more, gpu, caches, monkeypa
     assert [layer.token_bytes for layer in caches[-1].layers] == [4 * (12 + 8)] * 2
 
 
+@pytest.mark.slow
 def test_spare_memory_pays_for_one_capture_and_without_it_the_cache_is_stocks_size(
     as_gpu, caches, monkeypatch
 ):

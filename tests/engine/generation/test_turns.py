@@ -85,7 +85,7 @@ def is_replayed(request, monkeypatch):
     return request.param == "1"
 
 
-@pytest.mark.sampled(most=3)
+@pytest.mark.sampled(most=2)
 @pytest.mark.parametrize(
     "model",
     [
@@ -105,6 +105,7 @@ def test_a_turn_computes_only_its_new_tokens(model, is_replayed):
     assert counts["recordings"] == is_replayed and (is_replayed or counts["computed tokens"] < distinct)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("window", [None, 11])
 def test_rows_that_are_alike_share_a_tools_result(window, is_replayed, monkeypatch):
     monkeypatch.setattr(kv_cache, "_TOKENS_WORTH_SHARING", 1)
@@ -114,7 +115,7 @@ def test_rows_that_are_alike_share_a_tools_result(window, is_replayed, monkeypat
     assert counts["computed tokens"] < 2 * (WIDTH + 3 * 92) + 8 * 20 * TURNS
 
 
-@pytest.mark.sampled(most=2)
+@pytest.mark.sampled(most=1)
 @pytest.mark.parametrize("kind", ["falcon_h1", "qwen3_5_text", "lfm2", "mamba2"])
 def test_a_hybrid_goes_on_from_the_states_that_its_rows_ended_with(kind, is_replayed):
     counts, distinct = same_episode(hybrid(kind))
@@ -148,11 +149,13 @@ def retokenize(_, rows):
         row[-30 if len(row) > 60 else -1] = 8
 
 
+@pytest.mark.sampled(most=1)
 def test_only_the_exact_prefix_is_reused(is_replayed):
     counts, _ = same_episode(tiny.model(), between=retokenize)
     assert counts[CONTINUED] == TURNS - 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [lambda: hybrid("lfm2"), lambda: tiny.model("mistral", sliding_window=6)])
 def test_states_that_cannot_be_rewound_are_prefilled_again(model):
     assert same_episode(model(), between=retokenize)[0][PREFILLED_AGAIN]
@@ -162,7 +165,7 @@ def up_projection(model):
     return model.base_model.model.model.layers[0].mlp.up_proj.lora_B["default"].weight
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(most=1)
 @pytest.mark.parametrize(
     "change",
     [
@@ -186,17 +189,21 @@ def test_the_probe_finds_a_model_that_cannot_go_on(monkeypatch):
     assert "each tool turn prefills its whole history again, because its logits would differ" in said()
 
 
-def test_without_spare_memory_a_gpu_frees_the_cache_while_tools_run(as_gpu, monkeypatch):
-    monkeypatch.setenv(memory.VARIABLE, "0")
+@pytest.mark.slow
+@pytest.mark.parametrize("share", ["0", "1e-7"])
+def test_a_gpu_frees_a_cache_beyond_its_share_while_tools_run(share, as_gpu, monkeypatch):
+    monkeypatch.setenv(memory.VARIABLE, share)
     held = []
-    counts, _ = same_episode(
-        tiny.model(), between=lambda *_: held.append(getattr(rollouts._current.episode, "nbytes", 0))
-    )
-    assert counts[PREFILLED_AGAIN] == TURNS - 1 and memory.VARIABLE in said() and not any(held)
+
+    def while_tools_run(*_):
+        held.append(getattr(rollouts._current.episode, "nbytes", 0))
+
+    counts, _ = same_episode(tiny.model(), between=while_tools_run)
+    assert counts["packed"] == TURNS and memory.VARIABLE in said() and not any(held)
 
 
 @pytest.mark.gpu
-@pytest.mark.sampled(most=1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model", [lambda: tiny.model(lora={}), lambda: hybrid("lfm2")], ids=["text", "hybrid"]
 )

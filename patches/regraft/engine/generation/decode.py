@@ -106,8 +106,7 @@ class DecodeLoop:
         with self.mode():
             if (logits := self._catch_up()) is None:
                 if self._must_rearrange():
-                    self._rearrange(int(self._cache.lengths.max()) + 1, self._has_turns)
-                    self._map_rows()
+                    self._make_room()
                 self._before_step(input_ids)
                 logits = self.graphs.run(self.step, self._capture_pays())
                 self._cache.after_step()
@@ -161,9 +160,22 @@ class DecodeLoop:
         cache, live = self._cache, int(self._cache.is_live.sum())
         if not live or cache.lengths.max() >= cache.capacity:
             return bool(live)
+        return self._fewer_rows_pay()
+
+    def _fewer_rows_pay(self) -> bool:
+        rows, live = self._cache.rows, int(self._cache.is_live.sum())
         if not self.graphs.is_enabled:
-            return live < cache.rows
-        return cache.rows > _FREE_ROWS and 4 * live <= cache.rows and self._capture_pays()
+            return live < rows
+        return rows > _FREE_ROWS and 4 * live <= rows and self._capture_pays()
+
+    def _make_room(self) -> None:
+        needed = int(self._cache.lengths.max()) + 1
+        if self._has_turns and not self._fewer_rows_pay():  # the graph is to serve ended rows' next turns too
+            self.graphs.drop_graph()
+            self._cache.grow(self._next_capacity(needed))
+        else:
+            self._rearrange(needed, self._has_turns)
+            self._map_rows()
 
     def _rearrange(self, needed: int, keeps_ended: bool) -> None:
         """Leave out the rows that are not live, and make room for `needed` tokens in each of the others."""

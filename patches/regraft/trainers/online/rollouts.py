@@ -81,7 +81,9 @@ def generate(
     if kernels_of(device).capture:
         plan = _with_graphs(patch, model, plan, device)
     turns = _current.episode
-    obstacle = turns and eligibility.obstacle_to_turns(model, plan, inputs)
+    obstacle = turns and (
+        eligibility.obstacle_to_turns(model, plan, inputs) if memory.can_hold(device, 1) else _NO_ROOM
+    )
     if turns and obstacle:
         turns.close()
     result, counts = generation.generate(model, plan, inputs, None if obstacle else turns)
