@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from regraft.emulation.graph import OperatorList
 from regraft.engine.kernels import decode_layers, decode_linear, selfcheck
 
 EXPERTS = {"kind": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+SLOW = pytest.mark.slow
 SHORT = {"max_new_tokens": 20, "eos_token_id": None}
 
 
@@ -48,7 +50,7 @@ def trained(**traits):
 @pytest.mark.parametrize(
     ("traits", "joined", "shrunk", "norms_apart"),
     [
-        ({"kind": "qwen3"}, 4, 0, 1),
+        pytest.param({"kind": "qwen3"}, 4, 0, 1, marks=SLOW),
         ({"kind": "qwen3", "lora": {}}, 8, 8, 1),
         (
             {"lora": {"target_modules": ["q_proj", "v_proj", "up_proj"], "rank_pattern": {"v_proj": 20}}},
@@ -56,13 +58,13 @@ def trained(**traits):
             4,
             1,
         ),
-        ({"lora": {"alpha_pattern": {"k_proj": 3}, "use_rslora": True}}, 8, 8, 1),
-        ({"lora": {"use_dora": True}}, 0, 0, 1),
+        pytest.param({"lora": {"alpha_pattern": {"k_proj": 3}, "use_rslora": True}}, 8, 8, 1, marks=SLOW),
+        pytest.param({"lora": {"use_dora": True}}, 0, 0, 1, marks=SLOW),
         ({"kind": "gemma3_text", "sliding_window": 6}, 4, 0, 5),
-        ({"kind": "olmo2"}, 4, 0, 8),
-        ({"kind": "phi3", "lora": {}}, 8, 8, 1),
-        ({"kind": "qwen3", "attention": "eager"}, 4, 0, 5),
-        (EXPERTS, 2, 0, 1),
+        pytest.param({"kind": "olmo2"}, 4, 0, 8, marks=SLOW),
+        pytest.param({"kind": "phi3", "lora": {}}, 8, 8, 1, marks=SLOW),
+        pytest.param({"kind": "qwen3", "attention": "eager"}, 4, 0, 5, marks=SLOW),
+        pytest.param(EXPERTS, 2, 0, 1, marks=SLOW),
     ],
     ids=str,
 )
@@ -151,7 +153,8 @@ def test_a_wrong_kernel_is_not_used(wrong, missing, message, replayed, use_kerne
 
 
 @pytest.mark.parametrize(
-    ("seconds", "joined", "own_matmuls"), [([1, 1, 1], 8, 1), ([2, 1, 3], 8, 15), ([2, 2, 1], 0, 37)]
+    ("seconds", "joined", "own_matmuls"),
+    [pytest.param([1, 1, 1], 8, 1, marks=SLOW), ([2, 1, 3], 8, 15), ([2, 2, 1], 0, 37)],
 )
 def test_the_fastest_way_is_kept(seconds, joined, own_matmuls, replayed, use_kernels, monkeypatch):
     """The ways are: all in the kernel, the base layers by themselves, and torch alone."""
@@ -171,6 +174,12 @@ def test_the_fastest_way_is_kept(seconds, joined, own_matmuls, replayed, use_ker
     assert replayed.get("joined_linear", 0) == joined
     assert sum(replayed.get(name, 0) for name in ("mm", "addmm", "addmm_")) == own_matmuls
     assert any("slower than torch" in note for note in notices.notes["gpu"]) == (not joined)
+
+
+def test_a_race_that_runs_out_of_memory_ends_no_run(as_gpu, use_kernels):
+    use_kernels(busy_seconds=mock.Mock(side_effect=torch.OutOfMemoryError))
+    assert selfcheck.fastest("the kernel", object(), tiny.CPU, lambda: [list, dict]) == 0
+    assert "the kernel is used without being timed, because memory was short" in notices.notes["gpu"]
 
 
 def test_a_model_that_the_joined_kernels_would_change_decodes_without_them(replayed, monkeypatch):
@@ -193,10 +202,10 @@ def on_the_gpu(tokens):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("lora", "in_a_layer", "most"),
-    [(None, 8, 300), ({}, 12, 450), ({"lora_dropout": 0.05}, 12, 600)],
+    [(None, 8, 300), pytest.param({}, 12, 450, marks=SLOW), ({"lora_dropout": 0.05}, 12, 600)],
     ids=["no adapter", "LoRA", "dropout"],
 )
-@pytest.mark.parametrize("layers", [2, pytest.param(28, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("layers", [2, pytest.param(28, marks=SLOW)])
 def test_kernels_in_a_token(lora, in_a_layer, most, layers, simulator, references):
     """With sampling, for a Qwen3 in bfloat16 whose adapter is float32, as PEFT makes it."""
     model = tiny.model("qwen3", num_hidden_layers=layers, lora=lora).cuda().train()

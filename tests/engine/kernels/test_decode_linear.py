@@ -78,6 +78,7 @@ def test_each_layer_row_entry_and_call_has_a_dropout_draw_of_its_own():
     [
         (8, (2048, 1024, 1024), None, torch.float16, torch.float16),
         pytest.param(64, (12288, 12288), SILU, torch.float32, torch.bfloat16, marks=pytest.mark.slow),
+        pytest.param(64, (6144, 6144), SILU, torch.bfloat16, torch.bfloat16, marks=pytest.mark.slow),
         pytest.param(32, (1024,), None, torch.float32, torch.float32, marks=pytest.mark.slow),
     ],
 )

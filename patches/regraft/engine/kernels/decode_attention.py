@@ -68,7 +68,7 @@ def decode_attention(
     which writes nothing and gets zeros.
     """
     kernel = kernels_of(lengths.device).decode_attention
-    if kernel is None or not _is_supported(qkv, cache.keys.dtype):
+    if not (kernel and all(map(Tensor.is_contiguous, cache)) and _is_supported(qkv, cache.keys.dtype)):
         return reference(list(map(computed, qkv)), cache, groups, lengths, scoring)
     query, key = map(recipe_of, qkv[:2])
     if isinstance(query, Heads) and isinstance(key, Heads) and query.rotation is key.rotation:

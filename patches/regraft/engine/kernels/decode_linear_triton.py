@@ -74,7 +74,7 @@ def _layer(
     if biases is not None:
         total += tl.load(biases + before + columns, mask=is_column, other=0.0).to(tl.float32)[None, :]
     if all_b is not None:
-        for first_rank in range(0, RANK, RANKS):
+        for first_rank in tl.range(0, RANK, RANKS, num_stages=1):  # stages would overflow shared memory
             ranks = first_rank + tl.arange(0, RANKS)[None, :]
             low_rank = tl.zeros((ROWS, RANKS), tl.float32)
             for part in tl.static_range(PARTS):

@@ -107,21 +107,26 @@ def fastest(
     """
     key = kernel, variant
     if key not in _winners:
-        _winners[key] = _race(kernel, device, ways())
+        restore_rng = save_rng(device)
+        try:
+            _winners[key] = _race(kernel, device, ways()) if kernels_of(device).busy_seconds else 0
+        except torch.OutOfMemoryError:  # stock needs no room for a race
+            _winners[key] = 0
+            notices.note(TOPIC, f"{kernel} is used without being timed, because memory was short")
+        finally:
+            restore_rng()
     return _winners[key]
 
 
 def _race(kernel: str, device: torch.device, ways: Sequence[Callable[[], object]]) -> int:
-    if (clock := kernels_of(device).busy_seconds) is None:
-        return 0
-    restore_rng = save_rng(device)
+    clock = kernels_of(device).busy_seconds
+    assert clock is not None
     for way in ways:  # the first call compiles
         way()
     rounds: list[list[float]] = []
     end = time.perf_counter() + _ENOUGH_SECONDS
     while not rounds or (len(rounds) < _TIMED_ROUNDS and time.perf_counter() < end):
         rounds.append([clock([way] * _TIMED_CALLS, device) for way in ways])
-    restore_rng()
     best = [min(times) for times in zip(*rounds, strict=True)]
     winner = next(number for number, own in enumerate(best) if _CLEAR_LEAD_ON_DEVICE * own <= min(best))
     if winner == len(ways) - 1:
