@@ -53,8 +53,14 @@ def release(session: nox.Session) -> None:
 
 @nox.session
 def mutants(session: nox.Session) -> None:
-    """Edit the newest TRL at random, and see that `regraft check` judges each edit rightly."""
+    """Edit the newest TRL at random, and see that `regraft check` and the release trial judge rightly."""
     run_tool(session, "environments", "tests", "python", "-m", "tools.mutation", *session.posargs)
+
+
+@nox.session
+def backtest(session: nox.Session) -> None:
+    """Try each TRL release with only the rules and digests of the releases before it. See `-- --help`."""
+    run_tool(session, "environments", "tests", "python", "-m", "tools.backtest", *session.posargs)
 
 
 @nox.session

@@ -13,6 +13,7 @@ from regraft.trainers import TRAINERS
 from regraft.upstream.sources import validated
 from regraft_compat.errors import Unavailable
 from tools import ROOT, results
+from tools.backtest import table as backtest_table
 from tools.sources import validated_digests
 
 Case = dict[str, Any]
@@ -103,6 +104,10 @@ def options() -> str:
     )
 
 
+def backtest() -> str:
+    return backtest_table.markdown(backtest_table.read())
+
+
 def _by_row(recorded: Iterable[results.Result], key: Callable[[Case], Any]) -> dict[Any, list[list[Case]]]:
     """For each row of a table, the cases of each result."""
     columns = [result["cases"] for result in recorded]
@@ -151,7 +156,9 @@ def _page(table: Callable[[], str]) -> tuple[Path, str]:
 def update(check: bool = False) -> bool:
     """Whether anything was out of date."""
     try:
-        texts = dict(map(_page, (releases, families, options))) | {validated.FILE: validated_digests()}
+        texts = dict(map(_page, (releases, families, options, backtest))) | {
+            validated.FILE: validated_digests()
+        }
     except Unavailable as error:
         raise click.ClickException(str(error)) from error
     outdated = [path for path, text in texts.items() if path.read_text("utf-8") != text]

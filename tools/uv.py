@@ -4,13 +4,19 @@ import os
 import subprocess
 from pathlib import Path
 
-from uv import find_uv_bin
-
 PYTHON = "3.11"  # the locks are resolved for it; uv fetches it where it is missing
 
 
 class UvFailed(Exception):
     pass
+
+
+def _program() -> str:
+    try:
+        from uv import find_uv_bin
+    except ImportError:  # in a release's environment, whose PATH has the nox session's programs too
+        return "uv"
+    return find_uv_bin()
 
 
 def uv(*arguments: str | Path, stdin: str = "") -> str:
@@ -19,7 +25,7 @@ def uv(*arguments: str | Path, stdin: str = "") -> str:
         "UV_DEFAULT_INDEX": os.environ.get("PIP_INDEX_URL", ""),
     }
     variables = {name: value for name, value in from_pip.items() if value} | os.environ
-    command = [find_uv_bin(), *map(str, arguments)]
+    command = [_program(), *map(str, arguments)]
     done = subprocess.run(command, input=stdin, env=variables, capture_output=True, text=True)
     if done.returncode:
         raise UvFailed(f"uv {' '.join(command[1:3])} failed:\n{done.stderr}")

@@ -41,6 +41,8 @@ jobs:
             arguments: smoke -- newest --with deepspeed==0.20.3 --tests tests/parity/test_distributed.py
           - name: 300 random combinations
             arguments: smoke -- anchors --suite random --seed "$GITHUB_RUN_NUMBER"
+          - name: the back-test
+            arguments: backtest
           - name: 200 mutants of TRL
             arguments: mutants -- --seed "$GITHUB_RUN_NUMBER"
     steps:

@@ -1,1 +1,1 @@
-"""A mutation test of the matrix: edit the installed TRL, ask `check`, and let real training judge it."""
+"""A mutation test of the matrix and the release trial: edit the installed TRL, and let training judge."""

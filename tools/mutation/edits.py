@@ -8,6 +8,25 @@ _OPPOSITE: dict[type, type] = {ast.Add: ast.Sub, ast.Mult: ast.Div, ast.And: ast
 _OPPOSITE |= {ast.Lt: ast.GtE, ast.Gt: ast.LtE, ast.Is: ast.IsNot, ast.In: ast.NotIn}
 _OPPOSITE |= {one: other for other, one in _OPPOSITE.items()}
 
+# Each makes a value depend on the other rows of its micro-batch, on their order or on the padding, which
+# are what the optimizations change.
+_COUPLINGS = (
+    "{0} - {0}.mean(0, keepdim=True)",
+    "{0} / ({0}.detach().std() + 1)",
+    "{0} + 0.1 * {0}.mean()",
+    "{0} + 0.1 * {0}.roll(1, 0)",
+    "{0} + 0.1 * {0}.roll(1, -1)",
+    "{0} + 0.1 * {0}.cumsum(-1)",
+    "{0} * 8 / {0}.shape[-1]",
+    "{0}.clamp(max={0}.detach().median())",
+    "{0} + 0.1 * {0}.detach().abs().max()",
+)
+
+
+def coupled(statement: ast.stmt, variable: str, draw: random.Random) -> str:
+    """The statement, and then on the same line an edit of the tensor that it has assigned."""
+    return f"{ast.unparse(statement)}; {variable} = {draw.choice(_COUPLINGS).format(variable)}"
+
 
 def edited(statement: ast.stmt, draw: random.Random) -> tuple[ast.AST, str]:
     """The node to replace, and its new text. Of an `if`, only the test is edited."""

@@ -3,18 +3,21 @@
 import ast
 import random
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from textwrap import indent
 from typing import Literal
 
+from regraft.rewriting.source import first_line
 from regraft.trainers import TRAINERS
 from regraft.upstream import views
-from tools.mutation.edits import edited
-from tools.mutation.training import Coverage
+from tools.mutation.edits import coupled, edited
+from tools.mutation.refactorings import refactored
+from tools.mutation.training import Coverage, Line
 
-Expected = Literal["green", "not green", "broken", "green only if the run is the same"]
+Expected = Literal["green", "not green", "broken", "anything"]  # of `regraft check`
 _EDITABLE = (ast.Assign, ast.AugAssign, ast.Return, ast.Expr, ast.If)
 
 
@@ -23,85 +26,115 @@ class Mutant:
     kind: str
     what: str
     texts: dict[str, str]  # of the files that change
-    trainers: list[str]  # that it can affect
-    expected: Expected = "green only if the run is the same"
+    trainer: str  # one that it can affect
+    expected: Expected = "anything"
+    is_harmless: bool = False  # by construction, stock trains as it did before
 
 
 class Mutator:
-    def __init__(self, root: Path, coverage: Coverage) -> None:
-        self._coverage = coverage
-        self._texts = {path: (root / path).read_text("utf-8") for path, _ in sorted(coverage.trainers)}
-        self._trainers = sorted(set().union(*coverage.trainers.values()))
-        self._statements = [
+    def __init__(self, root: Path, coverage: dict[str, Coverage]) -> None:
+        self._coverage, self._trainers = coverage, sorted(coverage)
+        paths = {path for each in coverage.values() for path, _ in each.lines}
+        self._texts = {path: (root / path).read_text("utf-8") for path in sorted(paths)}
+
+    def draw(self, seed: int, number: int) -> Mutant:
+        kinds = (
+            *(self._edit, self._rename_some, self._cosmetic, self._refactoring, self._coupling),
+            *(self._edit_in_step, self._refactoring, self._rename_all, self._coupling, self._refactoring),
+        )
+        draw = random.Random(f"{seed} {number}")
+        return kinds[number % len(kinds)](draw.choice(self._trainers), draw)
+
+    def _statements(self, lines: Collection[Line]) -> list[tuple[str, ast.stmt]]:
+        return [
             (path, node)
             for path, text in self._texts.items()
             for node in _nodes(text)
-            if isinstance(node, _EDITABLE) and (path, node.lineno) in coverage.trainers
+            if isinstance(node, _EDITABLE) and (path, node.lineno) in lines
         ]
 
-    def draw(self, seed: int, number: int) -> Mutant:
-        kinds = (self._edit, self._rename_some, self._harmless, self._edit, self._rename_all)
-        return kinds[number % len(kinds)](random.Random(f"{seed} {number}"))
-
-    def _edit(self, draw: random.Random) -> Mutant:
-        path, statement = draw.choice(self._statements)
+    def _edit(self, trainer: str, draw: random.Random, lines: set[Line] | None = None) -> Mutant:
+        path, statement = draw.choice(self._statements(lines or self._coverage[trainer].lines))
         node, text = edited(statement, draw)
-        line, texts = (path, statement.lineno), {path: _replaced(self._texts[path], [node], text)}
-        what, trainers = f"{path}:{line[1]}: {text}", sorted(self._coverage.trainers[line])
-        if line in self._coverage.in_loss:
-            return Mutant("edit in the loss", what, texts, trainers, "not green")
-        return Mutant("edit elsewhere", what, texts, trainers)
+        return self._changed("edit", trainer, (path, statement.lineno), node, text)
 
-    def _rename_all(self, draw: random.Random) -> Mutant:
-        trainer, path, name, is_read = self._attribute(draw)
+    def _edit_in_step(self, trainer: str, draw: random.Random) -> Mutant:
+        return self._edit(trainer, draw, self._coverage[trainer].in_step)
+
+    def _coupling(self, trainer: str, draw: random.Random) -> Mutant:
+        tensors = self._coverage[trainer].tensors
+        choices = [
+            (path, statement, name.id)
+            for path, statement in self._statements(tensors)
+            if isinstance(statement, ast.Assign)
+            for name in getattr(statement.targets[0], "elts", statement.targets)
+            if isinstance(name, ast.Name) and name.id in tensors[path, statement.lineno]
+        ]
+        path, statement, variable = draw.choice(choices)
+        text = coupled(statement, variable, draw)
+        return self._changed("coupling", trainer, (path, statement.lineno), statement, text)
+
+    def _changed(self, kind: str, trainer: str, line: Line, node: ast.AST, text: str) -> Mutant:
+        what, texts = f"{line[0]}:{line[1]}: {text}", {line[0]: _replaced(self._texts[line[0]], [node], text)}
+        if line in self._coverage[trainer].in_loss:
+            return Mutant(f"{kind} in the loss", what, texts, trainer, "not green")
+        return Mutant(f"{kind} elsewhere", what, texts, trainer)
+
+    def _refactoring(self, trainer: str, draw: random.Random) -> Mutant:
+        """In the loss, where nearly every edit changes source that an optimization relies on."""
+        path, statement = draw.choice(self._statements(self._coverage[trainer].in_loss))
+        function = _function_around(self._texts[path], statement.lineno)
+        name, text = refactored(function, statement, draw)
+        lines = self._texts[path].split("\n")
+        lines[first_line(function) - 1 : function.end_lineno] = [indent(text, " " * function.col_offset)]
+        what = f"{name} at {path}:{statement.lineno}, in {function.name}"
+        return Mutant("refactoring", what, {path: "\n".join(lines)}, trainer, is_harmless=True)
+
+    def _rename_all(self, trainer: str, draw: random.Random) -> Mutant:
+        path, name, is_read = self._attribute(trainer, draw)
         if not re.search(rf"\b{name} ?(=|:|\(self)", self._texts[path] + self._config(trainer)):
-            return self._rename_all(draw)  # it is transformers'
+            return self._rename_all(trainer, draw)  # it is transformers'
         renamed = {file: re.sub(rf"\b{name}\b", f"{name}_v2", text) for file, text in self._texts.items()}
         texts = {file: text for file, text in renamed.items() if text != self._texts[file]}
         if is_read:
-            return Mutant("rename of what regraft reads", name, texts, [trainer], "broken")
-        trainers = [each for each in self._trainers if _path(each) in texts]
-        return Mutant("other rename", name, texts, trainers)
+            return Mutant("rename of what regraft reads", name, texts, trainer, "broken")
+        return Mutant("other rename", name, texts, trainer)
 
-    def _rename_some(self, draw: random.Random) -> Mutant:
-        trainer, path, name, _ = self._attribute(draw)
+    def _rename_some(self, trainer: str, draw: random.Random) -> Mutant:
+        path, name, _ = self._attribute(trainer, draw)
         holder = draw.choice(sorted({ast.unparse(use.value) for use in _uses(self._texts[path])[name]}))
         uses = [use for use in _uses(self._texts[path])[name] if ast.unparse(use.value) == holder]
         chosen = draw.sample(uses, draw.randint(1, max(1, len(uses) - 1)))
         texts = {path: _replaced(self._texts[path], chosen, f"{holder}.{name}_v2")}
         what = f"{holder}.{name} at {path}:{','.join(str(use.lineno) for use in chosen)}"
         if _is_read(trainer, holder, name):
-            return Mutant("partial rename of what regraft reads", what, texts, [trainer], "broken")
-        return Mutant("other partial rename", what, texts, [trainer])
+            return Mutant("partial rename of what regraft reads", what, texts, trainer, "broken")
+        return Mutant("other partial rename", what, texts, trainer)
 
-    def _attribute(self, draw: random.Random) -> tuple[str, str, str, bool]:
-        """Half of the time, one that regraft reads."""
-        trainer, wanted = draw.choice(self._trainers), draw.random() < 0.5
-        names = [
-            name
+    def _attribute(self, trainer: str, draw: random.Random) -> tuple[str, str, bool]:
+        """Half of the time, one that regraft reads, if it reads any of this trainer's."""
+        is_read = {
+            name: any(_is_read(trainer, ast.unparse(use.value), name) for use in uses)
             for name, uses in sorted(_uses(self._texts[_path(trainer)]).items())
-            if any(_is_read(trainer, ast.unparse(use.value), name) for use in uses) == wanted
-        ]
-        return trainer, _path(trainer), draw.choice(names), wanted
+        }
+        wanted = draw.random() < 0.5 and any(is_read.values())
+        return _path(trainer), draw.choice([name for name in is_read if is_read[name] == wanted]), wanted
 
     def _config(self, trainer: str) -> str:
         return self._texts.get(f"trl/trainer/{trainer}_config.py", "")
 
-    def _harmless(self, draw: random.Random) -> Mutant:
-        path, number = draw.choice(sorted(self._coverage.in_loss))
+    def _cosmetic(self, trainer: str, draw: random.Random) -> Mutant:
+        path, number = draw.choice(sorted(self._coverage[trainer].in_loss))
         text = self._texts[path]
-        functions = (node for node in _nodes(text) if isinstance(node, ast.FunctionDef))
-        function = next(node for node in functions if node.lineno <= number <= (node.end_lineno or 0))
-        first, indent = function.body[0], " " * function.body[0].col_offset
-        start = min(node.lineno for node in (first, *getattr(first, "decorator_list", ())))
-        top = min(node.lineno for node in (function, *function.decorator_list))
-        outer = " " * function.col_offset
+        function = _function_around(text, number)
+        start, inner = first_line(function.body[0]), " " * function.body[0].col_offset
+        top, outer = first_line(function), " " * function.col_offset
         if path not in map(_path, self._trainers):  # another class counts whole: torch may call any method
             top, outer = text.count("\n") + 1, ""
         parameter = draw.choice(function.args.args)
         choices = {
-            "comment": lambda: _inserted(text, start, f"{indent}# A remark.\n"),
-            "docstring": lambda: _inserted(text, start, f'{indent}"""Other words."""\n'),
+            "comment": lambda: _inserted(text, start, f"{inner}# A remark.\n"),
+            "docstring": lambda: _inserted(text, start, f'{inner}"""Other words."""\n'),
             "annotation": lambda: _replaced(text, [parameter], f"{parameter.arg}: object"),
             "formatting": lambda: ast.unparse(ast.parse(text)) + "\n",
             "line endings": lambda: text.replace("\n", "\r\n"),
@@ -109,8 +142,14 @@ class Mutator:
                 text, top, f"{outer}def _unused(self):\n{outer}    return 1\n"
             ),
         }
-        what = draw.choice(sorted(choices))
-        return Mutant("harmless", f"{what}: {function.name} in {path}", {path: choices[what]()}, [], "green")
+        name = draw.choice(sorted(choices))
+        what, texts = f"{name}: {function.name} in {path}", {path: choices[name]()}
+        return Mutant("cosmetic", what, texts, trainer, "green", is_harmless=True)
+
+
+def _function_around(text: str, line: int) -> ast.FunctionDef:
+    functions = (node for node in _nodes(text) if isinstance(node, ast.FunctionDef))
+    return next(node for node in functions if node.lineno <= line <= (node.end_lineno or 0))
 
 
 def _path(trainer: str) -> str:
