@@ -1,5 +1,8 @@
 """Layers that pass the probe and are wrong when packed. The live check must keep the run stock's."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 from transformers import TrainerCallback
@@ -9,6 +12,7 @@ from parity.checks import each_trainer, every_trainer, tier
 from regraft.engine.kernels import rms_norm
 from regraft.engine.probe import live, samples
 from regraft.trials import Case, build, differences, measure, train
+from regraft.trials.data import make_rows
 
 
 def full(trainer, **changes):
@@ -74,6 +78,65 @@ def test_what_the_probe_cannot_see(trainer, layer, same_run):
     assert "rows" in tier(run) and run.said
 
 
+@pytest.mark.parametrize("draw", [random.random, np.random.rand], ids=["Python", "NumPy"])
+def test_other_generators_are_watched_and_put_back(draw, same_run):
+    def scaled(mlp, states, output):
+        return output * (1 + torch.tensor([draw() for _ in states])[:, None, None])
+
+    run = same_run(full("dpo", steps=1, accumulation=1), lambda built: with_mlps(built.model, scaled))
+    assert tier(run) != "packed"
+
+
+def test_the_prompts_check_does_not_stand_for_the_old_policys(same_run):
+    """The prompts are too short to show the layer, and it acts only without gradients."""
+
+    def layer(mlp, states, output):
+        return output if torch.is_grad_enabled() else on_long_rows(mlp, states, output)
+
+    case = full("grpo", prompt=(3, 5), completion=(1, 40), batch=4, accumulation=1, generations=2)
+    case = case.with_options(num_iterations=2, generation_kwargs={"min_new_tokens": 30})
+    assert same_run(case, lambda built: with_mlps(built.model, layer)).said
+
+
+def test_a_batch_that_is_much_wider_is_checked_whole_at_any_step(same_run):
+    short, long = (
+        make_rows(Case("dpo", prompt=span, completion=(1, 4)), 4, 0) for span in [(3, 6), (30, 40)]
+    )
+    case = full("dpo", rows=short + long, steps=3, accumulation=1).with_options(
+        train_sampling_strategy="sequential"
+    )
+    assert "at step 3" in same_run(case, lambda built: with_mlps(built.model, on_long_rows)).said[0]
+
+
+def test_a_setting_that_changes_is_checked_on_whole_rows(same_run):
+    def change(trainer):
+        with_mlps(trainer.model, lambda mlp, *given: on_long_rows(mlp, *given) if mlp.pools else given[1])
+        for layer in trainer.model.model.layers:
+            layer.mlp.pools = False
+
+        class Later(TrainerCallback):
+            def on_step_end(self, *_, **__):
+                layer.mlp.pools = True
+
+        trainer.add_callback(Later)
+
+    assert "at step 2" in same_run(full("dpo", accumulation=1, prompt=(31, 40)), change).said[0]
+
+
+def test_a_weight_that_a_layer_holds_elsewhere_gets_no_gradient_from_the_check(same_run):
+    def change(trainer):
+        norm = trainer.model.model.norm.weight
+        with_mlps(trainer.model, lambda _, __, output: output * norm)
+
+    assert tier(same_run(full("dpo", steps=1), change)) == "packed"
+
+
+def test_each_call_of_train_starts_the_count_again(tmp_path):
+    run = build(full("sft", steps=2, accumulation=1, prompt=(20, 24)), tmp_path, patched=True)
+    counts = [measure(run).report[live.TOPIC].counts["agreed"] for _ in range(2)]
+    assert counts == [2, 4]
+
+
 def test_the_reference_is_checked_too(same_run):
     run = same_run(full("dpo", steps=1), lambda built: with_mlps(built.ref_model, on_long_rows))
     assert tier(run) == "packed+rows" and len(run.said) == 1
@@ -128,7 +191,12 @@ def test_it_changes_nothing_of_a_run_with_dropout(trainer, monkeypatch):
 
 
 def test_it_runs_at_powers_of_two_and_the_users_hooks_do_not_see_it(tmp_path, monkeypatch):
-    run, steps, seen, take = build(full("sft", steps=9), tmp_path, patched=True), [], [], samples.take
+    run, steps, seen, take = (
+        build(full("sft", steps=9, prompt=(20, 24)), tmp_path, patched=True),
+        [],
+        [],
+        samples.take,
+    )
     monkeypatch.setattr(
         samples, "take", lambda *given: steps.append(run.trainer.state.global_step + 1) or take(*given)
     )

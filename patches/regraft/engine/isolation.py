@@ -1,10 +1,13 @@
 """Keep regraft's own work from using up the trainer's random numbers, or Dynamo's few graphs."""
 
+import pickle
+import random
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -63,7 +66,7 @@ def save_rng(device: torch.device) -> Callable[[], None]:
     """
     if thread.is_background:
         return lambda: None
-    on_host, *on_device = rng_state(device)
+    on_host, *on_device = _rng_state(device)
 
     def restore() -> None:
         torch.set_rng_state(on_host)
@@ -73,7 +76,34 @@ def save_rng(device: torch.device) -> Callable[[], None]:
     return restore
 
 
-def rng_state(device: torch.device) -> list[Tensor]:
+@contextmanager
+def watching_draws(model: nn.Module, device: torch.device) -> Iterator[Callable[[], bool]]:
+    """Gives a function that says if the block has drawn random numbers so far.
+
+    Python's generator, NumPy's and the layers' own are put back afterwards. torch's are left to `save_rng`.
+    """
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    own = [value for value in attributes if type(value) is torch.Generator]
+
+    def now() -> tuple[list[Tensor], bytes]:
+        others = pickle.dumps((random.getstate(), np.random.get_state()))
+        return [*(generator.get_state() for generator in own), *_rng_state(device)], others
+
+    def has_drawn() -> bool:
+        states, others = now()
+        return others != before[1] or not all(map(torch.equal, states, before[0]))
+
+    before, of_python, of_numpy = now(), random.getstate(), np.random.get_state()
+    try:
+        yield has_drawn
+    finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
+        for generator, state in zip(own, before[0], strict=False):
+            generator.set_state(state)
+
+
+def _rng_state(device: torch.device) -> list[Tensor]:
     """Of the host's generator, and of the device's if it has its own."""
     module = torch.get_device_module(device)
     return [

@@ -12,7 +12,7 @@ from regraft.trainers import TRAINERS
 from regraft.trainers.shared import hooks as readers
 from regraft.trainers.shared.calls import Call
 
-ALL_HOLD = SimpleNamespace(spec=TRAINERS["dpo"], hold=lambda _: True)
+ALL_HOLD = SimpleNamespace(spec=TRAINERS["dpo"], hold=lambda _: True, run=SimpleNamespace(global_step=0))
 
 
 @pytest.fixture

@@ -58,16 +58,16 @@ class _Findings:
     failures: dict[Hashable, str | None] = field(default_factory=dict)  # with graphs, turns or images
 
 
-def plan_for(model: nn.Module, inputs: Inputs, in_float32: bool, step: int = 0) -> Plan:
+def plan_for(model: nn.Module, inputs: Inputs, in_float32: bool, run: live.Progress | None = None) -> Plan:
     """The plan for this call of `generate`. Raises Unsupported where it needs the model's own cache."""
     device = inputs["input_ids"].device
     if reason := adapters.obstacle(model):  # before the probe, which would draw from the adapter's generator
         raise Unsupported(reason)
     with torch.no_grad():
         plan, has_media = planner.plan_for(model, device), bool(inputs.keys() & MEDIA_INPUTS)
-        if not (any_rank(has_media) if plan.is_sharded else has_media):
+        if run and not (any_rank(has_media) if plan.is_sharded else has_media):
             mask = inputs["attention_mask"]
-            plan = live.check(model, plan, Batch(inputs["input_ids"], mask, mask), step)
+            plan = live.check(model, plan, Batch(inputs["input_ids"], mask, mask), run, "prompts")
     if plan.tier != "packed" or plan.pads_attention:
         raise Unsupported(plan.reason)
     if plan.recurrent_layers and (reason := _obstacle_to_own_cache(model, plan)):

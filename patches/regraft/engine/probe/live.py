@@ -5,7 +5,7 @@ It sees what the probe cannot: the present weights and settings, training mode a
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, Protocol
 
 import torch
 from torch import nn
@@ -26,61 +26,100 @@ from regraft.engine.scoring.plan import Plan
 
 TOPIC = "live-check"
 
-# The first check takes whole rows. A later one's tokens grow with the steps that have paid for it.
+# A check takes whole rows if they may show something new. Otherwise its tokens grow with the steps.
 _TOKENS_A_STEP, _SHARE_A_STEP = 48, 1 / 32
+_WIDER = 2  # a batch that is this many times as wide as any before has its whole rows checked
 _LAST_WITH_GRADIENTS = 4  # by then the weights have moved, so a fault shows in the values
 _GRADIENT_ALLOWANCE = 3  # gradients gather more rounding than values
 _EXPERTS_TOLERANCE = 0.02  # rounding can send a token to another expert
 _NOISE_ALLOWANCE = 4
+_MOST_NOISE = 0.02, 0.5  # in float32, and in half precision or with experts. More is no rounding
+
+
+class Progress(Protocol):
+    """A trainer's state. Each call of `train` makes a new one."""
+
+    global_step: int
 
 
 @dataclass
-class _Clock:
+class _History:
+    """Of one role of a model, in one run."""
+
+    run: Progress
     step: int = -1  # the trainer's, when last seen
     steps: int = 0  # seen so far
+    # As they were when whole rows were last checked.
+    width: int = 0
+    settings: int = 0
 
 
-class _Clocks(dict[tuple[bool, bool, str], _Clock]):
-    """One for each role of a model: with gradients or not, training or not, and by its adapter."""
+class _Histories(dict[tuple[str, bool, bool, str], _History]):
+    """By role: the purpose, with gradients or not, training or not, and the adapter."""
 
 
-def check(model: nn.Module, plan: Plan, batch: Batch, step: int) -> Plan:
+def check(model: nn.Module, plan: Plan, batch: Batch, run: Progress, purpose: str = "scoring") -> Plan:
     """The plan to use. After a mismatch it is a slower one, from now on, or this raises Unsupported.
 
     If the model is sharded, all ranks call this.
     """
-    language_model, model = unwrap(model), without_ddp(model)
-    role = torch.is_grad_enabled(), language_model.training, adapter_state(model)
-    clock = state.part(language_model, _Clocks).setdefault(role, _Clock())
-    if clock.step == step or thread.is_background:  # there it would reset the generator that training uses
+    if thread.is_background:  # there it would reset the generator that training draws from
         return plan
-    clock.step, clock.steps = step, clock.steps + 1
-    if clock.steps.bit_count() != 1:
+    language_model, model = unwrap(model), without_ddp(model)
+    histories = state.part(language_model, _Histories)
+    role = purpose, torch.is_grad_enabled(), language_model.training, adapter_state(model)
+    if role not in histories or histories[role].run is not run:
+        histories[role] = _History(run)
+    past = histories[role]
+    is_due = past.step != run.global_step and (past.steps + 1).bit_count() == 1
+    past.step, past.steps = run.global_step, past.steps + (past.step != run.global_step)
+    is_wider = batch.width > _WIDER * past.width
+    if not (is_due or (is_wider and not plan.is_sharded)):  # other ranks' batches may be no wider
         return plan
     # A sharded model's backward pass would reduce gradients.
-    gradients = torch.is_grad_enabled() and not plan.is_sharded and clock.steps <= _LAST_WITH_GRADIENTS
-    budget = clock.steps * min(_TOKENS_A_STEP, _SHARE_A_STEP * batch.stock_size)
-    budget = batch.stock_size if clock.steps == 1 else min(budget, batch.stock_size)
-    for most_tokens in (budget, min(budget / 4, _TOKENS_A_STEP)):
-        trial = _Trial(model, plan, samples.take(model, batch, most_tokens), gradients)
+    gradients = torch.is_grad_enabled() and not plan.is_sharded and past.steps <= _LAST_WITH_GRADIENTS
+    gradients &= not (is_wider and past.width)
+    budget = min(past.steps * min(_TOKENS_A_STEP, _SHARE_A_STEP * batch.stock_size), batch.stock_size)
+    budgets, settings = [budget], _settings(language_model)
+    if is_wider or settings != past.settings:
+        past.width, past.settings = batch.width, settings
+        is_lone = len(batch.input_ids) == 1 and not (plan.is_sharded or batch.media)
+        budgets = [batch.stock_size, *budgets[:is_lone]]  # one row alone shows no mixing
+    for most_tokens in budgets:
         try:
-            found = trial.run()
-        except _Unknown as failure:
-            unknown = str(failure)
-            if isinstance(failure.__cause__, torch.OutOfMemoryError) and not (plan.is_sharded or batch.media):
-                continue
-            break
-        if found is None:
-            notices.count(TOPIC, "agreed")
-            notices.note(TOPIC, "the fast path has been compared with the model's own code on real rows")
+            found = _compare(model, plan, batch, most_tokens, gradients)
+        except _Unknown as reason:
+            notices.count(TOPIC, "unknown")
+            notices.warn(TOPIC, f"a comparison with the model's own code could not be made, because {reason}")
             return plan
-        found = replace(found, reason=f"at step {step + 1} {found.reason}")
-        notices.count(TOPIC, "differed")
-        notices.note(TOPIC, found.reason)
-        return planner.demote(model, plan, found)
-    notices.count(TOPIC, "unknown")
-    notices.warn(TOPIC, f"a comparison with the model's own code could not be made, because {unknown}")
+        if found:
+            found = replace(found, reason=f"at step {run.global_step + 1} {found.reason}")
+            notices.count(TOPIC, "differed")
+            notices.note(TOPIC, found.reason)
+            return planner.demote(model, plan, found)
+    notices.count(TOPIC, "agreed")
+    notices.note(TOPIC, "the fast path has been compared with the model's own code on real rows")
     return plan
+
+
+def _compare(
+    model: nn.Module, plan: Plan, batch: Batch, most_tokens: float, gradients: bool
+) -> Demotion | None:
+    try:
+        return _Trial(model, plan, samples.take(model, batch, most_tokens), gradients).run()
+    except _Unknown as failure:
+        if not isinstance(failure.__cause__, torch.OutOfMemoryError) or plan.is_sharded or batch.media:
+            raise
+    # Outside the handler, whose traceback holds the tensors.
+    return _Trial(
+        model, plan, samples.take(model, batch, min(most_tokens / 4, _TOKENS_A_STEP)), gradients
+    ).run()
+
+
+def _settings(model: nn.Module) -> int:
+    """A value that changes when a number or a flag on one of the layers does."""
+    attributes = (pair for module in model.modules() for pair in vars(module).items())
+    return hash(tuple(pair for pair in attributes if type(pair[1]) in (int, float, bool)))
 
 
 def is_doubted(model: nn.Module) -> bool:
@@ -88,8 +127,8 @@ def is_doubted(model: nn.Module) -> bool:
     language_model = find_language_model(model)
     if language_model is None or planner.is_demoted(language_model):
         return True
-    clocks = state.part(language_model, _Clocks)
-    is_seen = any(training == language_model.training for _, training, _ in clocks)
+    roles = state.part(language_model, _Histories)
+    is_seen = any(training == language_model.training for _, _, training, _ in roles)
     return not is_seen and bool(user_hooks.custom_forwards(language_model))
 
 
@@ -100,6 +139,7 @@ class _Unknown(Exception):
 class _Trial:
     def __init__(self, model: nn.Module, plan: Plan, rows: Batch, gradients: bool) -> None:
         self._model, self._plan, self._rows, self._gradients = model, plan, rows, gradients
+        self._limit = max(plan.tolerance, _EXPERTS_TOLERANCE * plan.info.has_experts)
         self._noise: dict[str, float] | None = None
 
     def run(self) -> Demotion | None:
@@ -144,7 +184,11 @@ class _Trial:
             return None
         if self._noise is None:  # some models magnify rounding, and that costs a pass to learn
             self._noise = self._errors(self._own_reading(nudged=True))
-        excess = {what: x / max(1, _NOISE_ALLOWANCE * self._noise.get(what, 0)) for what, x in errors.items()}
+        most = max(
+            1, _MOST_NOISE[self._limit >= readings.HALF_TOLERANCE or plan.info.has_experts] / self._limit
+        )
+        allowed = {what: min(max(1, _NOISE_ALLOWANCE * noise), most) for what, noise in self._noise.items()}
+        excess = {what: error / allowed.get(what, 1) for what, error in errors.items()}
         # Wrong values make every gradient wrong, so a gradient is named only if it alone is.
         first, worst = next(iter(excess)), max(excess, key=excess.__getitem__)
         if not self._on_any_rank(excess[worst] >= 1):
@@ -153,7 +197,7 @@ class _Trial:
 
     def _errors(self, found: Reading) -> dict[str, float]:
         """Each as a share of its limit, by what to say if it is over."""
-        own, limit = self._own, max(self._plan.tolerance, _EXPERTS_TOLERANCE * self._plan.info.has_experts)
+        own, limit = self._own, self._limit
         is_half = limit >= readings.HALF_TOLERANCE
         if isinstance(self._rows, PooledBatch):  # a few scores have no spread to speak of
             what, spread = "scores", max(1.0, float(own.values.abs().mean()))

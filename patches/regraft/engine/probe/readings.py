@@ -16,7 +16,7 @@ from regraft.core.changes import overriding, overriding_all
 from regraft.engine.attention import dispatch, flex
 from regraft.engine.device import autocasts, uses_tf32
 from regraft.engine.errors import Unsupported, summarize
-from regraft.engine.isolation import CPU, dynamo_paused, save_rng
+from regraft.engine.isolation import CPU, dynamo_paused, save_rng, watching_draws
 from regraft.engine.kernels.logprobs import LogitTransform, Request
 from regraft.engine.model import info, user_hooks
 from regraft.engine.model.distributed import is_sharded
@@ -55,10 +55,13 @@ class Reading:
 
 
 @contextmanager
-def undisturbed(model: nn.Module, device: torch.device, keeps_mode: bool = False) -> Iterator[None]:
+def undisturbed(
+    model: nn.Module, device: torch.device, keeps_mode: bool = False
+) -> Iterator[Callable[[], bool]]:
     """Dropout, compiling and the user's hooks are off inside; random state, modes and buffers come back.
 
-    The model is in evaluation mode, unless it `keeps_mode`.
+    The model is in evaluation mode, unless it `keeps_mode`. Gives a function that says if it has drawn
+    random numbers.
     """
     if flex.NAME in dispatch.implementations(model):
         flex.install()
@@ -69,8 +72,13 @@ def undisturbed(model: nn.Module, device: torch.device, keeps_mode: bool = False
     calm = info.without_dropout(modules) if keeps_mode else eval_overrides(model)
     restore_rng = save_rng(device)
     try:
-        with dynamo_paused(), user_hooks.hidden(model), overriding_all([*calm, *lengths]):
-            yield
+        with (
+            dynamo_paused(),
+            user_hooks.hidden(model),
+            overriding_all([*calm, *lengths]),
+            watching_draws(model, device) as has_drawn,
+        ):
+            yield has_drawn
     finally:
         restore_rng()
         for module, name, buffer, before in buffers:
@@ -92,14 +100,18 @@ def as_if_trained(model: nn.Module) -> Iterator[None]:
     """
     noise, tables = torch.Generator().manual_seed(0), [module._parameters for module in model.modules()]
     swapped = [(table, name, w) for table in tables for name, w in table.items() if _is_constant(w)]
+    trained = [weight for _, _, weight in swapped if weight.requires_grad]
     try:
         for table, name, weight in swapped:
             change = torch.rand(weight.shape, generator=noise, device=CPU) / 2 - 0.25
+            weight.requires_grad_(False)  # a layer may hold it in another place too
             table[name] = nn.Parameter(weight.detach() + change.to(weight), requires_grad=False)
         yield
     finally:
         for table, name, weight in swapped:
             table[name] = weight
+        for weight in trained:
+            weight.requires_grad_()
 
 
 def _is_constant(weight: Tensor | None) -> TypeGuard[nn.Parameter]:

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from regraft.engine.device import autocasts, upload_all
-from regraft.engine.isolation import rng_state
 from regraft.engine.kernels.logprobs import Request
 from regraft.engine.model.wrappers import unwrap
 from regraft.engine.probe import readings
@@ -46,7 +45,8 @@ def take(model: nn.Module, batch: Batch, most_tokens: float) -> Batch:
             return take(model, _like(batch, readings.tiny_batch(unwrap(model), device)), most_tokens)
         padding = batch.padding_token if isinstance(batch, PooledBatch) else None
         rows = _telling_rows(ids, attended)
-        if len(rows) > 1 and len(rows) * batch.width <= most_tokens:
+        rows = rows if len(rows) * batch.width <= most_tokens else list(dict.fromkeys([rows[0], rows[-1]]))
+        if len(rows) * batch.width <= most_tokens:
             ids, attended = ids[rows], attended[rows]
         else:
             width = int(max(_LEAST_WIDTH, min(most_tokens // 2, batch.width)))
@@ -95,16 +95,15 @@ def read(model: nn.Module, rows: Batch, plan: Plan | None, gradients: bool, nudg
     """By the plan, or else by the model's own code. `nudged` makes every layer round in another way."""
     device = rows.input_ids.device
     with ExitStack() as stack:
-        stack.enter_context(readings.undisturbed(model, device, keeps_mode=True))
+        has_drawn = stack.enter_context(readings.undisturbed(model, device, keeps_mode=True))
         stack.enter_context(torch.set_grad_enabled(gradients))
         sketches = stack.enter_context(_sketching(model)) if gradients else {}
         if nudged:
             stack.enter_context(unwrap(model).get_input_embeddings().register_forward_hook(_nudge))
-        before = rng_state(device)
         values = (_own(model, rows) if plan is None else _ours(model, plan, rows)).float().flatten()
         if values.requires_grad:
             (values * torch.linspace(1, 2, len(values), device=values.device)).sum().backward()
-        draws = not all(map(torch.equal, before, rng_state(device)))
+        draws = has_drawn()
     kinds = defaultdict(list)
     for name, sketch in sketches.items():
         kinds[re.sub(r"\.\d+\.", ".*.", name)].append(sketch.to(device))
@@ -171,10 +170,12 @@ def _sketching(model: nn.Module) -> Iterator[dict[str, Tensor]]:
     try:
         for table, name, weight in swapped:
             table[name] = leaves[weight]
+            weight.requires_grad_(False)  # a layer may hold it in another place too
         yield sketches
     finally:
         for table, name, weight in swapped:
             table[name] = weight
+            weight.requires_grad_()
         torch.clear_autocast_cache()
 
 

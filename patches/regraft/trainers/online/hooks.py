@@ -107,7 +107,7 @@ def rows_per_pass(
         if not calls.on_any_rank(model, bool(media)):  # before rows are joined that the check would part
             try:
                 one_pass = dataclasses.replace(batch, stock_tokens=rows * batch.width)
-                plan = live.check(model, plan, one_pass, trainer.state.global_step)
+                plan = live.check(model, plan, one_pass, trainer.state)
             except Unsupported:
                 return rows
     elif authors.is_users(trainer._get_image_inputs):  # it may count its calls, or draw random numbers

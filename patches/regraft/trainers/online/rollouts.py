@@ -70,7 +70,7 @@ def generate(
     rounds = autocasts(device) or uses_tf32(device)
     in_float32 = trainer.accelerator.mixed_precision == "no" and not rounds
     try:
-        plan = eligibility.plan_for(model, inputs, in_float32, trainer.state.global_step)
+        plan = eligibility.plan_for(model, inputs, in_float32, trainer.state)
     except eligibility.StockLosesContext:
         notices.count(patch, "stock")
         notices.warn(patch, _NO_CONTEXT)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import FunctionType
 
 from torch import nn
+from transformers import TrainerState
 from transformers.trainer_utils import has_length
 
 from regraft.core import authors, notices
@@ -31,9 +32,8 @@ class Assumptions:
         self._found: dict[UserCode | str, str | None] = {}  # by place, or by the name of a method
 
     @property
-    def step(self) -> int:
-        """How many optimizer steps the trainer has made."""
-        return self._trainer.state.global_step
+    def run(self) -> TrainerState:
+        return self._trainer.state
 
     def hold(self, optimization: Optimization) -> bool:
         """Ask only where the optimization would be taken: if it is off, the user is told."""

@@ -81,7 +81,7 @@ class Call:
             )
             batch = replace(batch, support_ids=inputs.get("support_ids"), stock_tokens=self.stock_tokens)
             plan, batch = image_probe.prepare(self.model, plan, batch)
-            return Job(self.model, live.check(self.model, plan, batch, self.assumptions.step), batch, request)
+            return Job(self.model, live.check(self.model, plan, batch, self.assumptions.run), batch, request)
         except Unsupported as reason:
             stock(self.patch, str(reason))
             return None

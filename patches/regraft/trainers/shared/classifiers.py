@@ -32,7 +32,7 @@ def packed(
     plan = planner.plan_for(model, ids.device, reader=ClassifierReader)
     batch = classifier.PooledBatch.of(unwrap(model), ids, inputs["attention_mask"])
     calls.refuse_together(model, scorer.obstacle(plan, batch))
-    plan = live.check(model, plan, batch, assumptions.step)
+    plan = live.check(model, plan, batch, assumptions.run)
     output, tokens = classifier.classify(model, plan, batch)
     calls.count(optimization.patch, model, plan, "packed", ids.numel(), tokens)
     calls.refuse_second_derivatives(optimization.patch, output.logits)
