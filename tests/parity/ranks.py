@@ -50,6 +50,17 @@ def mix_rows_on_second_rank(trainer):
         trainer.model.get_decoder().layers[0].mlp.register_forward_hook(mix)
 
 
+def pool_long_rows(trainer):
+    """The probe's rows are too short to show it."""
+    mlp = trainer.model.get_decoder().layers[0].mlp
+
+    class Pooling(type(mlp)):
+        def forward(self, states):
+            return super().forward(states) + states.mean(1, keepdim=True) * (states.shape[1] > 30)
+
+    mlp.__class__ = Pooling
+
+
 def score_on_first_rank_alone(trainer):
     """Its call is the model's first, so the probe runs while the other rank does not."""
 
@@ -105,6 +116,7 @@ SCENARIOS = {
         "packed",
     ),
     "other-tier": (Case("dpo"), mix_rows_on_second_rank, ("packed", "rows")),
+    "live-check": (Case("grpo", batch=2, accumulation=4, prompt=(31, 40)), pool_long_rows, "rows"),
     "alone": (Case("grpo"), score_on_first_rank_alone, "packed"),
     "gradient-hook": (Case("grpo", batch=2, accumulation=4), clamp_gradients_on_second_rank, "packed"),
 }

@@ -1,6 +1,9 @@
 """How the engine says that a call must run the model's own code."""
 
+import re
 from collections.abc import Sequence
+
+_NO_MEMORY = re.compile("OutOfMemoryError|out of memory|ALLOC_FAILED|can't allocate memory")
 
 
 class Unsupported(Exception):
@@ -11,6 +14,11 @@ def require_shape(found: Sequence[int], wanted: Sequence[int]) -> None:
     """Call it before indexing what a model has made: on CUDA, an index out of range ends the process."""
     if tuple(found) != tuple(wanted):
         raise Unsupported("one of its layers does not give one result for each token")
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Only torch's own GPU allocator has a class for it. cuBLAS, Triton and the CPU's raise RuntimeError."""
+    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(f"{type(error).__name__} {error}"))
 
 
 def summarize(error: Exception) -> str:

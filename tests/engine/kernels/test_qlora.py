@@ -8,6 +8,7 @@ import transformers
 import tiny
 from engine.generation.test_graphs import ours
 from engine.kernels.test_decode_layers import on_the_gpu
+from regraft.engine.probe import live
 from regraft.trials import Case, differences, train
 from regraft.trials.models import model_folder
 
@@ -30,6 +31,8 @@ def test_qlora_keeps_the_fused_layers_and_the_replay(monkeypatch):
     assert differences(stock, patched) == []
     assert patched.report["grpo-rollouts"].counts["replayed steps"]
     assert patched.report["layers"].notes == ("fused: norms, rotary embedding, gated MLPs, LoRA",)
+    assert set(patched.report[live.TOPIC].counts) == {"agreed"}
+    monkeypatch.setattr(live, "check", lambda model, plan, *_: plan)  # which runs PEFT's own layers
     with tiny.forwards_run() as classes:
         patched.trainer.train()
     homes = {cls.__module__ for cls in classes}

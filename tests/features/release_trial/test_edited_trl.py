@@ -85,7 +85,7 @@ def test_an_edit_costs_only_the_optimizations_that_it_breaks(edit):
 def test_the_trial_has_the_runs_own_options(edit):
     edit("dpo", BALANCED, BONUS + BALANCED)
     (plain, weighted), said = train(("dpo", {}), ("dpo", {"use_weighting": True}))
-    assert "packed: " in plain["dpo"] and "so DPO's optimizations are on" in said
+    assert "packed: " in plain["dpo"] and "so these are on in DPO" in said
     assert "refused" in weighted["dpo"] and "packed: " not in weighted["dpo"]
 
 

@@ -1,8 +1,11 @@
 """What becomes of a run on source that no validated release has, by what the trial finds."""
 
+import dataclasses
 import sys
 
+import numpy as np
 import pytest
+import trl
 
 import regraft
 from parity.checks import TRAINERS, each_trainer
@@ -122,6 +125,19 @@ def test_only_what_can_change_the_run_is_copied(tmp_path):
     args = regraft.GRPOConfig(tmp_path, use_cpu=True, bf16=False, **options, **others)
     copied = settings.of(TRAINERS["grpo"], args).options
     assert copied.items() >= options.items() and not copied.keys() & others.keys()
+
+
+def test_an_option_of_a_new_release_is_copied_or_named(tmp_path, monkeypatch):
+    @dataclasses.dataclass
+    class Newer(trl.GRPOConfig):
+        normalize_by_length: bool = False
+        schedule: dict | None = None
+
+    monkeypatch.setattr(trl, "GRPOConfig", Newer)
+    new = {"normalize_by_length": True, "schedule": {"a": 1}, "num_iterations": np.int64(2)}
+    chosen = settings.of(TRAINERS["grpo"], Newer(tmp_path, use_cpu=True, bf16=False, **new))
+    assert chosen.options["normalize_by_length"] and type(chosen.options["num_iterations"]) is int
+    assert chosen.untried == "schedule" and "schedule" not in chosen.options
 
 
 def test_a_run_with_images_is_not_tried(caplog):

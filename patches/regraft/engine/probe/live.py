@@ -12,7 +12,7 @@ from torch import nn
 
 from regraft.core import notices, state
 from regraft.core.threads import thread
-from regraft.engine.errors import Unsupported, summarize
+from regraft.engine.errors import Unsupported, is_out_of_memory, summarize
 from regraft.engine.model import user_hooks
 from regraft.engine.model.distributed import any_rank
 from regraft.engine.model.wrappers import adapter_state, find_language_model, unwrap, without_ddp
@@ -108,7 +108,7 @@ def _compare(
     try:
         return _Trial(model, plan, samples.take(model, batch, most_tokens), gradients).run()
     except _Unknown as failure:
-        if not isinstance(failure.__cause__, torch.OutOfMemoryError) or plan.is_sharded or batch.media:
+        if not is_out_of_memory(failure.__cause__) or batch.media:
             raise
     # Outside the handler, whose traceback holds the tensors.
     return _Trial(
@@ -164,6 +164,7 @@ class _Trial:
         try:
             reading = samples.read(self._model, self._rows, None, self._gradients, nudged)
         except Exception as failure:  # no check may end a run that stock completes
+            self._stop_without_memory(failure)
             self._on_any_rank(True)
             raise _Unknown(summarize(failure)) from failure
         if self._on_any_rank(not torch.cat([reading.values, *reading.gradients.values()]).isfinite().all()):
@@ -176,8 +177,7 @@ class _Trial:
         except notices.RegraftError:
             raise
         except Exception as failure:
-            if isinstance(failure, torch.OutOfMemoryError) and not plan.is_sharded:
-                raise _Unknown(summarize(failure)) from failure
+            self._stop_without_memory(failure)
             reason = str(failure) if isinstance(failure, Unsupported) else summarize(failure)
             errors = {f"its fast path fails ({reason})": math.inf}
         if not self._on_any_rank(max(errors.values()) >= 1):
@@ -214,6 +214,13 @@ class _Trial:
                 limit * _GRADIENT_ALLOWANCE
             )
         return errors
+
+    def _stop_without_memory(self, failure: Exception) -> None:
+        """Sharded, the other ranks wait in a layer, and stock's larger pass would have failed too."""
+        if is_out_of_memory(failure):
+            if self._plan.is_sharded:
+                raise failure
+            raise _Unknown(summarize(failure)) from failure
 
     def _on_any_rank(self, flag: bool) -> bool:
         return any_rank(flag) if self._plan.is_sharded else flag

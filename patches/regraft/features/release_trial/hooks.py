@@ -84,7 +84,7 @@ def _tell(spec: TrainerSpec, verdict: Verdict, is_new: bool, is_main: bool) -> N
         f"For full speed, install a published, unedited release within 'trl{caps.supported()['trl']}'"
     )
     if not losses and is_new and is_main:
-        _say(f"the trial gave the same run, so {spec.title}'s optimizations are on.")
+        _say(f"the trial gave the same run, so these are on in {spec.title}: {', '.join(verdict.kept)}.")
     elif losses and (notices.strict() or text not in notices.notes[TRIAL.name]):
         notices.note(TRIAL.name, text)
         if is_main or notices.strict():  # an error must end every rank

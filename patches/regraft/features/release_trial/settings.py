@@ -3,8 +3,10 @@
 import dataclasses
 import importlib
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import numpy as np
 import transformers
 from torch import nn
 
@@ -12,13 +14,22 @@ from regraft.engine.model import info
 from regraft.trainers import TrainerSpec
 from regraft.upstream import peft
 
-# The trial has its own batches, lengths, rewards, data and generator, and it reports nowhere.
-_LEFT_OUT = re.compile(
-    "batch_size|per_generation|num_generations|_length$|^reward_weights|^dataset_|assistant_only|_token$"
-    "|vllm|transformers_|^log_|_print$|offloading|^ds3_|trust_remote|_path$"
-)
+# The trial has its own batches, lengths, rewards, data and generator, and it reports nowhere. These are whole
+# names, so that an option of a new release is copied whatever it is called.
+_LEFT_OUT = {
+    *("generation_batch_size", "steps_per_generation", "num_generations", "num_generations_eval"),
+    *("precompute_ref_batch_size", "max_length", "max_prompt_length", "max_completion_length"),
+    *("reward_weights", "dataset_text_field", "dataset_kwargs", "dataset_num_proc", "assistant_only_loss"),
+    *("eos_token", "pad_token", "chat_template_path", "chat_template_kwargs", "generation_kwargs"),
+    *("model_init_kwargs", "ref_model_init_kwargs", "trust_remote_code", "activation_offloading"),
+    *("use_vllm", "use_transformers_paged", "use_transformers_continuous_batching"),
+    *("transformers_continuous_batching_config", "ds3_gather_for_generation", "num_completions_to_print"),
+    *("log_completions", "log_multimodal", "log_unique_prompts", "log_completions_hub_repo"),
+}
 _OF_TRANSFORMERS = {"average_tokens_across_devices", "label_smoothing_factor", "use_liger_kernel"}
-_WORD = re.compile(r"\w{1,40}")  # a choice such as a loss type, and no path or address that it could write to
+_WORD = re.compile(
+    r"[\w.-]{1,40}"
+)  # a choice such as a loss type, and no path or address that it could write to
 
 
 @dataclass(frozen=True)
@@ -28,7 +39,7 @@ class Settings:
     adapter: str | None = "LORA"  # PEFT's name for the method
     has_experts: bool = False
     has_images: bool = False
-    untried: str = ""  # what else the run has that the trial cannot, and that takes other lines of the loss
+    untried: str = ""  # what else the run has that the trial cannot, and that may change the loss
 
 
 def of(
@@ -41,9 +52,11 @@ def of(
     methods = [getattr(config.peft_type, "value", config.peft_type) for config in peft.configs(model)]
     known = info.of(model) if model else None
     untried = ["vLLM"] * bool(getattr(args, "use_vllm", False)) + ["tools"] * has_tools
+    options = dict(_changed(spec, args))
+    untried += [name for name, value in options.items() if not _is_plain(value)]
     return Settings(
         spec.name,
-        _options(spec, args),
+        {name: value for name, value in options.items() if name not in untried},
         methods[0] if methods else None,
         has_experts=bool(known and known.has_experts),
         has_images=has_images,
@@ -54,17 +67,18 @@ def of(
 def is_copied(name: str) -> bool:
     """Of a field of TRL's config. One that a new release adds is copied."""
     inherited = {each.name for each in dataclasses.fields(transformers.TrainingArguments)}
-    return name in _OF_TRANSFORMERS or not (name in inherited or _LEFT_OUT.search(name))
+    return name in _OF_TRANSFORMERS or not (name in inherited | _LEFT_OUT or name.startswith("vllm_"))
 
 
-def _options(spec: TrainerSpec, args: object) -> dict[str, object]:
-    fields = dataclasses.fields(getattr(importlib.import_module("trl"), spec.config_class))
-    values = ((each, getattr(args, each.name, each.default)) for each in fields if is_copied(each.name))
-    return {
-        each.name: list(value) if isinstance(value, tuple) else value
-        for each, value in values
-        if each.init and _is_plain(value) and value != each.default
-    }
+def _changed(spec: TrainerSpec, args: object) -> Iterator[tuple[str, object]]:
+    """The options to copy that do not have their defaults."""
+    for each in dataclasses.fields(getattr(importlib.import_module("trl"), spec.config_class)):
+        if each.init and is_copied(each.name) and hasattr(args, each.name):
+            value = getattr(args, each.name)
+            value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+            default = each.default_factory() if callable(each.default_factory) else each.default
+            if value != default:
+                yield each.name, list(value) if isinstance(value, tuple) else value
 
 
 def _is_plain(value: object) -> bool:

@@ -102,14 +102,18 @@ def rows_per_pass(
         return rows
     media = {name: arguments[name] for name in MEDIA_INPUTS if arguments.get(name) is not None}
     batch, best = Batch(ids, mask, scored, media), rows
-    if not any(arguments.get(images.RAW) or ()):
+    has_raw_images = any(arguments.get(images.RAW) or ())
+    if not calls.on_any_rank(model, bool(media) or has_raw_images):
+        try:  # now, since joined rows could not be parted again
+            plan = live.check(
+                model, plan, dataclasses.replace(batch, stock_tokens=rows * batch.width), trainer.state
+            )
+        except Unsupported:
+            return rows
+    elif live.is_doubted(model):  # the check takes a batch with images whole, so it waits for the first pass
+        return rows
+    if not has_raw_images:
         plan, batch = image_probe.prepare(model, plan, batch)
-        if not calls.on_any_rank(model, bool(media)):  # before rows are joined that the check would part
-            try:
-                one_pass = dataclasses.replace(batch, stock_tokens=rows * batch.width)
-                plan = live.check(model, plan, one_pass, trainer.state)
-            except Unsupported:
-                return rows
     elif authors.is_users(trainer._get_image_inputs):  # it may count its calls, or draw random numbers
         plan = dataclasses.replace(plan, tier="rows")
     else:
