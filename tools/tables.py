@@ -2,12 +2,13 @@
 
 import re
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import click
+from packaging.version import Version
 
 from regraft.trainers import TRAINERS
 from regraft.upstream.sources import validated
@@ -18,6 +19,7 @@ from tools.sources import validated_digests
 
 Case = dict[str, Any]
 
+_OUTCOMES = ("packed", "packed but for attention", "rows", "stock", "failed", "rejected", "absent")
 _GENERATED = re.compile(r"(<!-- written by `nox -s tables` -->\n).*(<!-- end -->\n)", re.DOTALL)
 
 
@@ -68,13 +70,48 @@ def _release_cell(result: results.Result, trainer: str) -> str:
 
 
 def families() -> str:
-    recorded = results.read(results.RESULTS / "families").values()
-    cases = _by_row(recorded, lambda case: (case["name"], case["trait"]))
-    header = [f"TRL {_release(r)}, transformers {r['versions']['transformers']}" for r in recorded]
-    rows = [[*key, *(_cell(column) for column in columns)] for key, columns in cases.items()]
-    reasons = [[name, reason] for (name, _), columns in cases.items() for reason in _reasons(columns)]
-    tiers = _sections({"Tiers": rows}, ["Family", "Tested for", *header])
-    return f"{tiers}\n{_sections({'Why not packed': reasons}, ['Family', 'What was said'])}"
+    """Each sweep's totals, and then the names in the one with the newest releases."""
+    totals, details = [], []
+    for suite, title, package in (
+        ("families", "Families", "transformers"),
+        ("adapters", "PEFT methods", "peft"),
+    ):
+        recorded = results.read(results.RESULTS / suite).values()
+        recorded = sorted(recorded, key=lambda result: Version(result["versions"][package]))
+        for result in recorded:
+            for trainer in dict.fromkeys(case["trainer"] for case in result["cases"]):
+                counts = Counter(_outcome(case) for case in result["cases"] if case["trainer"] == trainer)
+                versions = f"TRL {_release(result)}, {package} {result['versions'][package]}"
+                totals.append([title, versions, trainer.upper(), *(str(counts[each]) for each in _OUTCOMES)])
+        details += [_by_outcome(title, result["cases"]) for result in recorded[-1:]]
+    return "\n".join([_sections({"Totals": totals}, ["Sweep", "Releases", "Trainer", *_OUTCOMES]), *details])
+
+
+def _outcome(case: Case) -> str:
+    """Of several tiers, the slowest counts."""
+    if not case["passed"]:
+        return "failed"
+    if case["tier"] == "packed" and any(note.startswith("attention runs on") for note in case["notes"]):
+        return "packed but for attention"
+    return str(case["tier"]).rpartition("+")[2].replace("refused", "rejected")
+
+
+def _by_outcome(title: str, cases: list[Case]) -> str:
+    """A row for each outcome and reason. A name is followed by its trainers, unless it has them all."""
+    groups: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for case in cases:
+        said = (
+            [note for note in case.get("notes", ()) if note != "tier: packed"]
+            if case["passed"]
+            else [case["fault"]]
+        )
+        reason = "; ".join(dict.fromkeys(note.partition(", because ")[2] or note for note in said))
+        groups[_outcome(case), _escaped(reason)][case["name"]].append(case["trainer"].upper())
+    everyone, rows = len({case["trainer"] for case in cases}), []
+    for (outcome, reason), names in sorted(groups.items(), key=lambda item: _OUTCOMES.index(item[0][0])):
+        listed = (f"`{name}`" + f" ({', '.join(its)})" * (len(its) < everyone) for name, its in names.items())
+        rows.append([outcome, ", ".join(listed), reason])
+    return _sections({title: rows}, ["Outcome", title, "Why"])
 
 
 def options() -> str:
@@ -134,7 +171,11 @@ def _reasons(columns: list[list[Case]]) -> list[str]:
         for note in case.get("notes", ())
         if note != "tier: packed"
     )
-    return [re.sub(r"([\\*_<\[`])", r"\\\1", text) for text in dict.fromkeys(said)]
+    return list(map(_escaped, dict.fromkeys(said)))
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"([\\*_<\[`])", r"\\\1", text)
 
 
 def _sections(tables: dict[str, list[list[str]]], header: list[str]) -> str:

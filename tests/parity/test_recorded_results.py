@@ -12,6 +12,8 @@ from packaging.version import Version
 from parity.checks import is_named, tier_on
 from parity.options import LOSS_TIERS, VARIANTS
 from regraft.core import caps
+from regraft_compat.checks import training
+from regraft_compat.project.config import for_project
 
 ROOT = Path(__file__).parents[2]
 LOCKS = sorted((ROOT / "matrix" / "locks").glob("trl-*.txt"))
@@ -49,6 +51,13 @@ def test_the_stated_tiers_and_refusals_of_options_are_the_recorded_ones():
                 assert is_named(case["notes"][0], refusal), (release, case)
             else:
                 assert case["tier"] == tier_on(release, tier), (release, case)
+
+
+@pytest.mark.parametrize("package", ["transformers", "peft"])
+def test_each_cap_has_the_sweeps_that_raising_it_demands(package):
+    [cap] = (Version(spec.version) for spec in caps.supported()[package] if spec.operator == "<=")
+    swept = training.read(for_project(ROOT), package, pytest.fail).by_suite
+    assert swept and all(cap in versions for versions in swept.values())
 
 
 def test_every_lock_is_plain_and_was_trained_as_it_stands():

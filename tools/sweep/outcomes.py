@@ -7,11 +7,13 @@ from typing import Any
 
 from regraft.features.summary.figures import TIERS
 from regraft.trials import Case, Run, differences, train, update_error
+from regraft.trials.comparing import TOLERANCE
 from tools.sweep import adapters, families
 
 SUITES = {"families": families, "adapters": adapters}
 TRAINERS = ("sft", "dpo", "grpo")
 NOT_BUILT, REFUSED = "absent", "refused"
+_LEAST_RATE = 0.1  # only a learning rate above this is lowered
 
 Outcome = dict[str, Any]  # a case of the recorded results
 
@@ -43,8 +45,17 @@ def compare(make: Callable[[], Case]) -> Outcome:
         return failure(f"only the patched run fails: {_one_line(error)}")
     entry = patched.report[patched.case.trainer]
     outcome = {"tier": "+".join(tier for tier in TIERS if entry.counts.get(tier)), "notes": list(entry.notes)}
+    for logged in stock.logs:  # a new adapter leaves the policy at the reference, and rounding decides a tie
+        if abs(logged.get("rewards/margins", 1)) < TOLERANCE:
+            logged.pop("rewards/accuracies", None)
     if faults := differences(stock, patched):
-        return outcome | ({"passed": True, "draws": True} if _says_it_draws(patched) else failure(faults[0]))
+        if _says_it_draws(patched):
+            return outcome | {"draws": True, "passed": True}
+        if (rate := stock.trainer.args.learning_rate) > _LEAST_RATE and _magnifies_rounding(stock, make()):
+            return {"learning_rate": rate / 10} | compare(
+                lambda: make().with_options(learning_rate=rate / 10)
+            )
+        return outcome | failure(faults[0])
     if not outcome["tier"] or not entry.notes:
         return outcome | failure("the report does not say how the batches were scored")
     return outcome | {"error": float(f"{update_error(stock, patched):.0e}"), "passed": True}
@@ -56,6 +67,12 @@ def failure(fault: str) -> Outcome:
 
 def _left_out(tier: str, reason: str) -> Outcome:
     return {"tier": tier, "notes": [reason], "passed": True}
+
+
+def _magnifies_rounding(stock: Run, again: Case) -> bool:
+    """Whether stock itself ends elsewhere if its embeddings' last bits differ, as after too large a step."""
+    again.arguments["model"].get_input_embeddings().weight.data *= 1 + 2**-22
+    return update_error(stock, train(again, patched=False)) > TOLERANCE / 10
 
 
 def _says_it_draws(run: Run) -> bool:

@@ -59,7 +59,7 @@ _EXPERTS = {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok":
 _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": HEAD, "indexer_budget": WINDOW}
 _MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
 _INDEXED = ["sliding_attention", "indexed_attention", "indexed_attention"]
-_CONVOLUTION = {"layer_types": ["conv", "full_attention"]}
+_CONVOLUTION = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}
 _HYBRID = ["linear_attention", "hybrid", "hybrid"]
 _SPECIAL: dict[str, Fields] = {
     "bamba": {"attn_layer_indices": [1]},
@@ -70,6 +70,7 @@ _SPECIAL: dict[str, Fields] = {
     "deepseek_v2": _EXPERTS,
     "deepseek_v4": {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 16}},
     "dots1": _EXPERTS,
+    "emu3": {"vocabulary_map": {"<image>": 100, "<|extra_200|>": 101}},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "kolibri1_1": {
         "head_dim": 16,
@@ -83,7 +84,10 @@ _SPECIAL: dict[str, Fields] = {
     "lfm2_moe": _CONVOLUTION,
     "mamba2": {"num_heads": 2 * HIDDEN // HEAD},
     "paddleocr_vl_text": {"rope_parameters": _MROPE},
+    "qwen2_5_omni_thinker": {"vision_start_token_id": 100},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 100},
     "qwen4_exp_text": _INDEXER | {"indexer_compress_ratio": 4},
+    "recurrent_gemma": {"num_hidden_layers": 3},
     "reformer": {"axial_pos_embds": False},
     "step3p5": {"sliding_window": WINDOW},
     "xmod": {"default_language": "en_XX"},

@@ -1,5 +1,8 @@
 import pytest
 import torch
+import transformers
+from tools.sweep import families
+from tools.sweep.shrinking import VOCABULARY
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
@@ -118,6 +121,15 @@ def test_a_lone_padded_row_is_not_packed_where_the_layer_ignores_its_mask():
     batch = tiny.two_groups()
     held_to_its_own(model, batch)
     assert "a batch of one row" in held_to_its_own(model, batch.corner(1, 32, None, 32), "rows")[1].reason
+
+
+def test_a_layer_that_also_projects_a_first_state_is_packed_without_left_padding():
+    if "zaya" not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers has no zaya")
+    prompt = [token % VOCABULARY for token in tiny.words(9, 0)]
+    batch = tiny.padded([prompt, prompt], [[5, 6, 7, 8], [9, 10]])
+    plan, scores = held_to_its_own(families.small_model("zaya", short_limits=False), batch)
+    assert plan.recurrent_layers and not scores.reason
 
 
 def test_idle_rows_reuse_no_keys_from_a_hybrid():

@@ -115,6 +115,14 @@ def test_a_model_that_adds_its_own_terms_to_the_mask_is_not_packed():
     assert "computes with its attention mask" in planner.plan_for(tiny.model("doge"), CPU).reason
 
 
+@pytest.mark.parametrize(("family", "tier"), [("phimoe", "rows"), ("mixtral", "packed")])
+def test_a_router_that_samples_in_training_keeps_stocks_shapes(family, tier):
+    model = tiny.model(family, num_local_experts=4, router_jitter_noise=0.0)
+    random_state = torch.get_rng_state()
+    assert planner.plan_for(model, CPU).tier == tier
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
 def test_half_precision_allows_for_the_models_own_noise_up_to_a_limit():
     def tolerance(spread, dtype):
         trial = search.Search(Reader(tiny.model(initializer_range=spread).to(dtype), CPU, False, 1.0), None)

@@ -83,7 +83,8 @@ class _OnPaddedRows:
             return value
 
         def project_in(project: Forward, hidden: Tensor, *a: object, **k: object) -> Tensor:
-            if rows.mask is not None:  # what it makes of the padding may count
+            # What it makes of the padding may count, and Zaya also projects a first state of zeros.
+            if rows.mask is not None or hidden.shape[:2] != rows.shape:
                 return project(hidden, *a, **k)
             hidden = packed if hidden is padded else rows.pack(hidden)
             with overriding_all(self._first):  # fused adapters work together only while none is wrapped

@@ -3,6 +3,7 @@
 import inspect
 import math
 import random
+import re
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -11,6 +12,7 @@ from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from regraft.core.changes import overriding, overriding_all
 from regraft.engine.attention import dispatch, flex
@@ -30,8 +32,10 @@ from regraft.engine.scoring.plan import Plan
 # Digits are tokens by their place in a sample of the vocabulary, dots are padding, and letters are scored.
 # Two rows share a prompt, and a third begins like them further left.
 _ROWS = ("..012345abc.", "..012345de..", "01234678fgh.", ".....987ijk.")
+RIGHT_PADDED_ROWS = ("012345abcd.", "012345efg..", "987hijk....")
 _SCORED_COLUMNS = 5  # the last ones, which predict all the letters
 _ALPHABET = ".0123456789abcdefghijkxyz"
+_DRAWING = re.compile(r"rand|uniform|normal_?$|exponential|multinomial|bernoulli|gumbel")
 SMALL_WINDOW = 4
 HALF_TOLERANCE, FLOAT32_TOLERANCE = 0.1, 5e-4
 
@@ -185,6 +189,18 @@ def relative_error(found: Tensor, wanted: Tensor, least_spread: float = 1e-12) -
     return math.inf if math.isnan(error) else error
 
 
+class _SeeingDraws(TorchFunctionMode):
+    """The generator's state would not tell, since another thread may draw meanwhile."""
+
+    has_drawn = False
+
+    def __torch_function__(
+        self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
+        self.has_drawn |= bool(_DRAWING.match(getattr(func, "__name__", "")))
+        return func(*args, **kwargs or {})
+
+
 class Reader:
     """Reads one model on tiny batches, by its own code or by a plan."""
 
@@ -226,6 +242,18 @@ class Reader:
             self.checkpoints = False  # these layers drop out whenever they checkpoint
             return self.own()
         return reading
+
+    @torch.no_grad()
+    def routes_at_random(self) -> bool:
+        """Whether it draws random numbers in training, as PhiMoE's router does even without jitter."""
+        training = [
+            (module, "training", True) for module in info.decoder_layers(self.language_model).modules()
+        ]
+        with overriding_all(training), _SeeingDraws() as seen:
+            self.model(
+                input_ids=self.batch.input_ids, attention_mask=self.batch.attention_mask, **self.options
+            )
+        return seen.has_drawn
 
     def own_rounded_otherwise(self, draw: int = 0) -> Reading:
         """Embeddings that differ in their last bit make every later layer round in another way."""

@@ -102,6 +102,9 @@ class Search(Experiments):
             return replace(plan, tier="stock", reason=f"with the tiled head, {self.failure}")
         elif not self._is_exact and self._holds(trimmed, own):
             plan = trimmed
+        may_draw = plan.info.has_experts and not (plan.info.has_dropout or plan.info.has_layerdrop)
+        if may_draw and self.error(reader.routes_at_random) == 1:  # only stock's shapes give stock's draws
+            return replace(plan, trims_columns=False, reason="its router draws random numbers in training")
         with nullcontext() if reader.is_sharded else readings.as_if_trained(reader.model):
             return self._pack(plan) or replace(plan, reason=self.failure)
 
@@ -146,12 +149,15 @@ class Search(Experiments):
         reader, plan = self.reader, replace(plan, pads_attention=True, reason=self.failure)
         if isinstance(reader, ClassifierReader):  # it has no padded pass but the model's own
             return None
-        for modules in self.finding(lambda: tokenwise.candidates(reader, self.tolerance / 4)) or ():
+        candidates = self.finding(lambda: tokenwise.candidates(reader, self.tolerance / 4)) or []
+        for modules in candidates:
             tried = replace(plan, tokenwise=modules)
             leak = functools.partial(leaks.between_rows, reader, tried)
             if self._holds(tried, own) and self.error(leak) < self._least_leak(plan):
                 return tried
-        self.failure = plan.reason
+        self.failure = plan.reason + ", and packing only its matmuls would change its results" * bool(
+            candidates
+        )
         return None
 
     def _with_recurrent_layers(self, plan: Plan, own: _Own) -> Plan | None:
@@ -168,7 +174,21 @@ class Search(Experiments):
         plan = replace(plan, recurrent_layers=layers, lone_rows_see_padding=lone)
         with overriding_all(training):
             packed = self._with_window(plan, _Own(reader))
-        return packed if packed and self._holds(packed, own) else None
+        if not (packed and self._holds(packed, own)):
+            return None
+        return packed if packed.positions != "padded" or self._holds_without_left_padding(packed) else None
+
+    def _holds_without_left_padding(self, plan: Plan) -> bool:
+        """Only then are a recurrent layer's input projections packed, and the tiny batch has such padding."""
+        reader = self.reader
+        batch = readings.tiny_batch(reader.language_model, reader.device, readings.RIGHT_PADDED_ROWS)
+
+        def difference() -> float:
+            self.failure = f"without left padding, {LOG_PROBS} would differ from the model's own"
+            packed, padded = (reader.ours(one, batch) for one in (plan, replace(plan, tier="rows")))
+            return readings.relative_error(packed.log_probs, padded.log_probs, agreement.LEAST_SPREAD)
+
+        return self.error(difference) < self.tolerance
 
     def _with_window(self, plan: Plan, own: _Own) -> Plan | None:
         reader, packed, cause = self.reader, None, None
