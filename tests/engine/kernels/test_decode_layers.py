@@ -232,3 +232,21 @@ def test_the_real_kernels_sample_as_stock(simulator):
     ours = {name.rpartition(".")[2] for name in counts.kernels_by_name if name.startswith("regraft")}
     assert ours >= {"attend_kernel", "merge_kernel", "linear_kernel", "shrink_kernel", "add_norm_kernel"}
     assert not any("failed" in note or "slower" in note for note in notices.notes["gpu"])
+
+
+@SLOW
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        pytest.param(torch.bfloat16, marks=pytest.mark.gpu, id="H100"),
+        pytest.param(torch.float16, marks=pytest.mark.gpu(capability="7.5"), id="T4"),
+    ],
+)
+def test_the_real_kernels_pass_their_checks_under_autocast_with_dropout(dtype, simulator, monkeypatch):
+    monkeypatch.setenv("REGRAFT_STRICT", "1")
+    model = trained(kind="qwen3", num_hidden_layers=1, lora={"lora_dropout": 0.05}).cuda().train()
+    with torch.autocast("cuda", dtype), simulator.counting() as counts:
+        ours(model, on_the_gpu(3))
+    assert any(name.endswith("shrink_kernel") for name in counts.kernels_by_name)
+    assert not any("slower" in note for note in notices.notes["gpu"])
+    assert sum("passed its self-check" in note for note in notices.notes["gpu"]) >= 3
