@@ -29,7 +29,7 @@ _BINDINGS: dict[str, Callable] = {
 
 
 def capture(
-    step: Callable[[], Tensor], device: torch.device, closed: object
+    step: Callable[[], Tensor], device: torch.device, closed: object = None
 ) -> tuple["OperatorList", Tensor]:
     graph = OperatorList(step)
     return graph, graph.output
