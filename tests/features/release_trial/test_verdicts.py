@@ -54,7 +54,7 @@ def test_the_cases_exercise_every_optimization(trainer):
     [
         Settings("dpo", {"loss_type": "ipo", "precompute_ref_log_probs": True}, adapter="IA3"),
         Settings("dpo", {"sync_ref_model": True}, adapter=None, has_experts=True),
-        Settings("grpo", {"beta": 0.1, "num_iterations": 2}, adapter="LOHA", has_experts=True),
+        Settings("grpo", {"beta": 0.1, "num_iterations": 2}, adapter="IA3", has_experts=True),
         Settings("sft", {"packing": True, "pad_to_multiple_of": 512}, adapter=None),
         Settings("reward", {"center_rewards_coefficient": 0.1}, adapter="IA3"),
     ],
