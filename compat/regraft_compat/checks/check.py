@@ -77,7 +77,9 @@ def check(
     """
     catalog = evaluator.catalog
     source = own_usage.kept_if_own(config, catalog.cache, scan_project)
-    pinned, named = pinned_packages(config, source), [*packages, *(name for name, _ in against)]
+    modules = {pin.forms[0].module for pin in config.pins} | {use.claim.module for use in source.uses}
+    pinned = [name for name, package in config.packages.items() if package.module in modules]
+    named = [*packages, *(name for name, _ in against)]
     if unpinned := [name for name in named if name not in pinned]:
         raise BadUsage(f"nothing of {unpinned[0]} is pinned, so there is nothing to check")
     if not pinned and not source.unread:
@@ -93,7 +95,7 @@ def check(
     releases, failures = _look_up(config, lookups)
     report = CheckReport(failures, strict or bool(against))
     source = with_recipes(evaluator, source)
-    results, undecided = _judge_releases(config, evaluator, releases, source, report.strict)
+    results, undecided = judge_releases(config, evaluator, releases, source, report.strict)
     if not named and not failures:
         _refuse_idle_known_breaks(config, results)
     report.results += results
@@ -139,27 +141,11 @@ def _look_up(
 
 
 def scan_project(config: Config) -> Usage:
-    return scan_source(
-        config.scan,
-        [p.module for p in config.packages.values()],
-        config.root,
-        config.exclude,
-        config.requires,
-    )
+    modules = [package.module for package in config.packages.values()]
+    return scan_source(config.scan, modules, config.root, config.exclude, config.requires)
 
 
-def pinned_packages(config: Config, source: Usage) -> list[str]:
-    modules = {pin.forms[0].module for pin in config.pins} | {use.claim.module for use in source.uses}
-    return [name for name, package in config.packages.items() if package.module in modules]
-
-
-def check_releases(
-    config: Config, evaluator: Evaluator, releases: Sequence[Release], source: Usage
-) -> list[Result]:
-    return _judge_releases(config, evaluator, releases, with_recipes(evaluator, source), strict=False)[0]
-
-
-def _judge_releases(
+def judge_releases(
     config: Config, evaluator: Evaluator, releases: Sequence[Release], source: Usage, strict: bool
 ) -> tuple[list[Result], int]:
     """The results, and how many uses have none in some release because they cannot be decided."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from regraft_compat.checks.check import Result, check_releases
+from regraft_compat.checks.check import Result, judge_releases
 from regraft_compat.checks.findings import Finding
 from regraft_compat.checks.scan import ScanReport, scan
 from regraft_compat.checks.suppressions.baseline import BASELINE_FILE, read_baseline
@@ -59,7 +59,7 @@ def gather(config: Config, evaluator: Evaluator, before: Release, releases: Sequ
         )
     pinned = any(pin.forms[0].module == config.packages[name].module for pin in config.pins)
     evidence = Evidence(scanned, not (pinned or scanned.judged or scanned.faults))
-    for result in check_releases(config, evaluator, releases, Usage()):
+    for result in judge_releases(config, evaluator, releases, Usage(), strict=False)[0]:
         if result.status in ("broken", "unknown") and not result.kind.is_guess:
             evidence.add(result)
     for fault in scanned.faults:

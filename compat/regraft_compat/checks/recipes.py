@@ -16,8 +16,7 @@ _LIKELY, _CERTAIN = 0.5, 0.8  # of a recipe's keys
 
 def with_recipes(evaluator: Evaluator, source: Usage) -> Usage:
     """The whole of a project's usage, each use restricted to the releases that it is declared to need."""
-    if source.recipes:
-        _add_recipes(evaluator, source)
+    _add_recipes(evaluator, source)
     source.uses = [*map(source.restricted, source.uses)]
     return source
 

@@ -98,7 +98,6 @@ def collect_findings(report: ScanReport, config: Config, evaluator: Evaluator) -
             place, symbol, kind, last.package, [release.version for release in releases], message, pins
         )
         (report.undecided if kind == Kind.UNKNOWN else report.findings).append(finding)
-    report.faults = list(dict.fromkeys(report.faults))
 
 
 def _kind_of_finding(each: Judged, verdict: Verdict) -> Kind | None:

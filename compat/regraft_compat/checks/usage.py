@@ -36,10 +36,7 @@ def without_own_methods(evaluator: Evaluator, uses: Sequence[Use], releases: Ite
     learn(wanted, releases)
     open_bases = [base for base in known if wanted[base] - known[base]]
     packages = sorted(set(map(evaluator.package_of, open_bases)))
-    learn(
-        open_bases,
-        [release for name in packages for release in other_releases.one_per_series(evaluator, name)],
-    )
+    learn(open_bases, [r for name in packages for r in other_releases.one_per_series(evaluator, name)])
     kept = []
     for use in uses:
         if isinstance(claim := use.claim, Override):

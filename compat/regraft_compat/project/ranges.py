@@ -88,11 +88,8 @@ def _ranges(lines: list[Line], selection: Selection, python: str) -> Iterator[Ra
     for holding, machines in _outcomes(frozenset(line.marker for line in lines), python).items():
         active = [line for line in lines if line.marker in holding]
         if any(line.role == "requires" or not needed for line in active):
-            yield from (
-                Range(specifier, selection, lines, each)
-                for specifier in _admitted(active)
-                for each in machines
-            )
+            for specifier, machine in product(_admitted(active), machines):
+                yield Range(specifier, selection, lines, machine)
 
 
 @cache

@@ -16,15 +16,8 @@ from regraft_compat.claims.pins import KINDS, Pin, label
 from regraft_compat.errors import BadUsage, nearest_hint
 from regraft_compat.project.pin_forms import COMBINING_KEYS, read_forms
 
-_PIN_KEYS: dict[str, type] = {
-    "name": str,
-    "kind": str,
-    "why": str,
-    "window": str,
-    "only": str,
-    "any_of": list,
-}
-_PIN_KEYS |= {"all_of": list, "if": object, "then": object}
+_PIN_KEYS: dict[str, type] = dict.fromkeys(("name", "kind", "why", "window", "only"), str)
+_PIN_KEYS |= {"any_of": list, "all_of": list, "if": object, "then": object}
 _TYPE_NAMES = {str: "a string", int: "a whole number", bool: "true or false", list: "a list", dict: "a table"}
 
 
@@ -74,15 +67,8 @@ def read_pin(table: object, place: Place) -> Pin:
     place.check({key: value for key, value in table.items() if key not in shared}, _PIN_KEYS)
     combined = {key: table[key] for key in COMBINING_KEYS if key in table}
     forms = read_forms(shared | combined, lambda keys: _read_claim(keys, place), place.fail)
-    name = table.get("name", label(forms[0]))
-    return Pin(
-        name,
-        forms,
-        "pins",
-        table.get("why", ""),
-        place.version_range(table, "window"),
-        place.version_range(table, "only"),
-    )
+    holds, needed = (place.version_range(table, key) for key in ("window", "only"))
+    return Pin(table.get("name", label(forms[0])), forms, "pins", table.get("why", ""), holds, needed)
 
 
 def _read_claim(table: dict[str, Any], place: Place) -> Claim:

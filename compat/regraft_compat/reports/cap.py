@@ -17,20 +17,14 @@ def of_cap(report: CapReport) -> Document:
     blockers, later = entries(report.blockers), entries(report.later)
     old = entries([r for r in report.broken_now if r.status == "broken" and r.pin != "run"])
     items = [*_outcome(report), *blockers]
-    items += entries([r for r in report.broken_now if r.status != "broken" or r.pin == "run"], " at the cap")
-    items += by_cause(as_results(report.changes), {report.package: report.listed}, lambda _: "warning")
-    aside = [
-        *entries(report.floor_blockers, " (below the floor)"),
-        *(replace(i, label="later") for i in later),
-    ]
-    items += [replace(item, rule="") for item in aside]
     if old:
         title = f"errors, which --verbose lists, are there already in {report.package} "
         detail = "\n".join(item.detail for item in old)
-        items.insert(
-            len(blockers) + len([*_outcome(report)]),
-            Item("warning", title + report.broken_now[0].version, label="old", detail=detail),
-        )
+        items.append(Item("warning", title + report.broken_now[0].version, label="old", detail=detail))
+    items += entries([r for r in report.broken_now if r.status != "broken" or r.pin == "run"], " at the cap")
+    items += by_cause(as_results(report.changes), {report.package: report.listed}, lambda _: "warning")
+    items += [replace(item, rule="") for item in entries(report.floor_blockers, " (below the floor)")]
+    items += [replace(item, rule="", label="later") for item in later]
     verdict, step = _verdict(report, len(blockers), len(old)), _next_step(report)
     diffs = [*report.diffs.values()]
     return Document(

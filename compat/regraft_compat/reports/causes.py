@@ -68,16 +68,8 @@ def _item(same: list[Result], listed: Mapping[str, Sequence[str]], state: State,
     reasons = (
         f"needed because: {result.why}" for result in same if result.why and not (result.fault or places)
     )
-    detail = "\n".join(
-        dict.fromkeys(
-            [
-                *blocks,
-                *reasons,
-                *(f"pin: {r.pin}" for r in same if r.pin and r.places),
-                *(f"at {place}" for place in places),
-            ]
-        )
-    )
+    derived = (f"pin: {result.pin}" for result in same if result.pin and result.places)
+    detail = "\n".join(dict.fromkeys([*blocks, *reasons, *derived, *(f"at {place}" for place in places)]))
     text = first.message if first.pin == "run" else first.message.partition("\n")[0]
     if others := [r.subject for r in same if r.subject != first.subject and r.subject and not pins]:
         text += f"\nalso {some(others, 2)}"

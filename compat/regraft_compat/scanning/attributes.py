@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 
 from regraft_compat.scanning import anchors, upstream_calls
-from regraft_compat.scanning.guards import Guard, both
+from regraft_compat.scanning.guards import Guard, Unreadable, both, is_open
 from regraft_compat.scanning.state import State, has_attribute, present, upstream_bases
 from regraft_compat.scanning.values import (
     Flag,
@@ -22,16 +22,29 @@ from regraft_compat.scanning.values import (
     VersionOf,
     just,
     only,
+    things,
     union,
 )
 from regraft_compat.symbols import syntax
 
 _NUMBERS = {"major": 0, "minor": 1, "micro": 2}
+_ONLY_TENSORS_HAVE = {"shape", "size", "tolist", "cuda", "cpu", "numel", "squeeze", "unsqueeze", "dim"}
+_ONLY_DICTS_HAVE = {"input_ids", "attention_mask", "keys", "items", "values"}
 
 
 def read(state: State, owner: Value, name: str, node: ast.AST, role: Role | None = "read") -> Value:
     """Without a role, it is not recorded as a use."""
-    return union((guard, _of_one(state, thing, name, guard, node, role)) for guard, thing in owner)
+    options = _doubted(owner, state.optional)
+    return union((guard, _of_one(state, thing, name, guard, node, role)) for guard, thing in options)
+
+
+def _doubted(owner: Value, is_conditional: bool) -> Value:
+    """The test that chose an object's class may also decide whether this line runs."""
+    classes = {thing.symbol for thing in things(owner, Upstream) if thing.instance}
+    if len(classes) < 2 and not (classes and is_conditional and len(owner) == 1):
+        return owner
+    doubt = both(*(Unreadable(symbol.partition(".")[0]) for symbol in sorted(classes)))
+    return tuple((both(guard, doubt) if is_open(guard) else guard, thing) for guard, thing in owner)
 
 
 def _of_one(state: State, thing: Thing, name: str, guard: Guard, node: ast.AST, role: Role | None) -> Value:
@@ -53,8 +66,8 @@ def _of_one(state: State, thing: Thing, name: str, guard: Guard, node: ast.AST, 
         return just(thing.numbers(_NUMBERS[name], _NUMBERS[name] + 1) if name in _NUMBERS else thing)
     if isinstance(thing, NamesOf):
         return just(thing)
-    if isinstance(thing, Switched):
-        upstream_calls.use_attribute(state, thing, name, state.locate(node))
+    if isinstance(thing, Switched) and name in _ONLY_TENSORS_HAVE | _ONLY_DICTS_HAVE:
+        upstream_calls.use_as(state, just(thing), name in _ONLY_DICTS_HAVE, state.locate(node))
     if isinstance(thing, Flag):  # a match that is taken for granted
         anchors.require(state, thing.guard, node)
     if isinstance(thing, Upstream) and name == "__code__":
@@ -68,7 +81,9 @@ def _of_one(state: State, thing: Thing, name: str, guard: Guard, node: ast.AST, 
     if name.startswith("__") and name != "__init__" and name != "__post_init__":
         return ()
     found = Upstream(f"{thing.symbol}.{name}", via_instance=thing.instance, parses=thing.parses)
-    if role and name != "__init__":
+    if role == "monkeypatch" and name == "__init__":
+        state.program.wrapped.add(thing.symbol)
+    elif role and name != "__init__":
         claim = has_attribute(found)
         if role == "monkeypatch" and found.symbol in state.probed:
             guard = both(guard, claim)

@@ -21,11 +21,13 @@ from regraft_compat.scanning.values import (
     just,
     only,
     things,
+    union,
 )
 from regraft_compat.symbols import syntax
 
 _MODEL_FOLDER = re.compile(r"(transformers|vllm\.model_executor)\.models\.(?!auto\b)[a-z0-9_]+(?=\.)")
 _MODEL_CLASS = re.compile(r"transformers\.(?!Auto)[A-Z]\w*(For[A-Z]\w+|Model|Processor)")
+_ANY_MODEL = re.compile(r"^transformers\..*(For[A-Z]\w+|Model)$")
 
 
 class Bindings:
@@ -103,16 +105,13 @@ class Bindings:
             self._expressions.value(target)
 
     def _unpack(self, targets: list[ast.expr], value: Value) -> None:
-        items = self._same_in_all_branches(value)
+        options = [containers.items_of(just(thing)) or [] for _, thing in value]  # one for each branch
+        items = options[0] if options and all(option == options[0] for option in options) else []
         if isinstance(version := only(value), VersionOf):
             items = [just(version.numbers(place, place + 1)) for place in range(len(targets))]
         for place, target in enumerate(targets):
             items = [] if isinstance(target, ast.Starred) else items
             self.bind(target, items[place] if place < len(items) else ())
-
-    def _same_in_all_branches(self, value: Value) -> list[Value]:
-        options = [containers.items_of(just(thing)) or [] for _, thing in value]
-        return options[0] if options and all(option == options[0] for option in options) else []
 
     def _set_entry(self, target: ast.Subscript, value: Value) -> None:
         state, name = self._state, syntax.dotted(target.value)
@@ -131,24 +130,28 @@ class Bindings:
             module = syntax.string(loaded.slice) or ""
             if module.partition(".")[0] in self._state.modules:  # the usual way to put a lost name back
                 self._state.record(Exists(f"{module}.{name}"), "polyfill", target)
-        stub = only(value)
-        if stub == Constant(None) or (isinstance(stub, LocalFunction) and _does_nothing(stub.node)):
+        given = only(value)
+        if given == Constant(None) or (isinstance(given, LocalFunction) and _does_nothing(given.node)):
             # It turns something off, and a release without that needs no turning off.
             self._state.probed.update(f"{thing.symbol}.{name}" for thing in things(owner, Upstream))
         if isinstance(instance := only(owner), LocalInstance) and is_worth_keeping(value):
-            instance.cls.known[name] = tuple((g, t) for g, t in value if not isinstance(t, LocalFunction))
+            held = tuple((g, t) for g, t in value if not isinstance(t, LocalFunction))
+            classes = {thing.symbol for thing in things(held, Upstream)}
+            # Methods run in any order, so it may still hold an object of another class.
+            earlier = things(instance.cls.known.get(name, ()), Upstream)
+            others = tuple((True, thing) for thing in earlier if thing.symbol not in classes)
+            instance.cls.known[name] = union([(None, held + others)]) if classes and others else held
         elif not owner:
             self._state.stored.add(name)
-        given = only(value)
         for guard, thing in owner:
             if isinstance(thing, Upstream):
                 # As in `trl.trainer.ORPOTrainer = ORPOTrainer`, which puts a name back in its old home.
                 home, _, last = given.symbol.rpartition(".") if isinstance(given, Upstream) else ("", "", "")
-                role: Role = (
-                    "polyfill"
-                    if last == name and home != thing.symbol and thing.symbol.islower()
-                    else "monkeypatch"
-                )
+                is_put_back = last == name and home != thing.symbol and thing.symbol.islower()
+                # As in `model.warnings_issued = {}`: other packages read a model's attributes too.
+                is_data = thing.instance and isinstance(given, Constant | Table)
+                is_for_others = is_data and _ANY_MODEL.search(thing.symbol)
+                role: Role = "polyfill" if is_put_back or is_for_others else "monkeypatch"
                 attributes.read(self._state, ((guard, thing),), name, target, role)
 
 

@@ -46,6 +46,7 @@ from regraft_compat.scanning.values import (
 from regraft_compat.symbols import syntax
 
 _CONTAINER_METHODS = ("append", "extend", "insert", "add", "keys", "items", "values", "setdefault")
+_TYPE_TESTS = ("isinstance", "hasattr", "getattr", "is_tensor", "type")
 
 
 def evaluate(expressions: Reader, node: ast.Call, unpacked: int | None, decorates: bool = False) -> Value:
@@ -55,6 +56,7 @@ def evaluate(expressions: Reader, node: ast.Call, unpacked: int | None, decorate
         callee = attributes.read(state, owner, name, func)
     else:
         owner, callee = (), expressions.peek(func, runs=True)
+    _forget_if_tested(state, name, node)
     site = _read_site(expressions, node)
     site.unpacked, site.decorates = unpacked, decorates
     if isinstance(func, ast.Attribute):
@@ -78,6 +80,14 @@ def evaluate(expressions: Reader, node: ast.Call, unpacked: int | None, decorate
         )
         upstream_calls.use_as(state, given or (), False, state.locate(node))
     return _result(expressions, name, owner, callee, site) or computed_from([owner, *site.arguments])
+
+
+def _forget_if_tested(state: State, name: str, node: ast.Call) -> None:
+    """Code that asks for the type of an object allows for another."""
+    variable = syntax.dotted(node.args[0]) if node.args else ""
+    for _, thing in state.scope.get(variable, ()) if name in _TYPE_TESTS else ():
+        if isinstance(thing, Switched) or (name == "isinstance" and is_object(thing)):
+            state.scope[variable] = ()
 
 
 def _result(expressions: Reader, name: str, owner: Value, callee: Value, site: CallSite) -> Value:

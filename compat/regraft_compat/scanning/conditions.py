@@ -22,7 +22,9 @@ from regraft_compat.scanning.values import (
     text_of,
 )
 
-_GUARD_WORD = re.compile(r"versions?|v\d+|[gl][te]|greater|newer|older|legacy|hasattr|importerror")
+_GUARD_WORD = re.compile(
+    r"versions?|v\d+|[gl][te]|greater|(new|old)(er)?|legacy|supports|hasattr|importerror"
+)
 _VENDORS = {"npu", "mlu", "musa", "hpu"}  # their plug-ins add names to torch
 _OPERATORS = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "==", ast.NotEq: "!="}
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}

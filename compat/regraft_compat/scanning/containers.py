@@ -64,14 +64,12 @@ def changed(value: Value, added: Iterable[tuple[Value, Value]] = (), removed: Va
     added = [*added]
     gone = {only(removed), *(only(key) for key, _ in added)}
 
-    def change(thing: Thing) -> Thing:
-        if not isinstance(thing, Table):
-            return thing
+    def change(table: Table) -> Table:
         return replace(
-            thing, entries=[*(entry for entry in thing.entries if only(entry[0]) not in gone), *added]
+            table, entries=[entry for entry in table.entries if only(entry[0]) not in gone] + added
         )
 
-    return tuple((guard, change(thing)) for guard, thing in value)
+    return tuple((guard, change(thing) if isinstance(thing, Table) else thing) for guard, thing in value)
 
 
 def after_method(table: Value, name: str, arguments: list[Value], keywords: dict[str, Value]) -> Value:

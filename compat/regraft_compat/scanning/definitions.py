@@ -1,12 +1,13 @@
 """A project's functions and classes: when their bodies are read, and with what."""
 
 import ast
+import re
 from collections import deque
 from collections.abc import Callable
 from functools import partial
 
 from regraft_compat.claims.containers import Container
-from regraft_compat.scanning import calls, following, rewriters, subclasses, upstream_calls
+from regraft_compat.scanning import calls, conditions, following, rewriters, subclasses, upstream_calls
 from regraft_compat.scanning.expressions import Expressions
 from regraft_compat.scanning.guards import Guard, Required, assuming, conjuncts, negate
 from regraft_compat.scanning.sites import CallSite
@@ -30,6 +31,8 @@ from regraft_compat.scanning.values import (
 from regraft_compat.symbols import syntax
 from regraft_compat.symbols.syntax import Function
 
+_SKIPS = ("skipif", "skipunless")
+
 
 class Definitions:
     def __init__(self, expressions: Expressions, run: Callable[[list[ast.stmt]], bool]) -> None:
@@ -40,6 +43,7 @@ class Definitions:
         self._class_unit: Unit | None = None
 
     def run_bodies(self) -> None:
+        """They come last, because a function sees its module's names as they finally are."""
         while self._bodies:
             self._bodies.popleft()()
 
@@ -80,12 +84,27 @@ class Definitions:
             name = syntax.last_name(decorator).lower()
             if not isinstance(decorator, ast.Call):
                 found.append((decorator, self._expressions.value(decorator)))
-            elif name in ("skipif", "skipunless") and decorator.args:
+            elif name in _SKIPS and decorator.args:
                 test = self._expressions.test(decorator.args[0])
                 guard = assuming(guard, negate(test) if name == "skipif" else test)
             else:
                 found.append((decorator, calls.evaluate(self._expressions, decorator, None, decorates=True)))
+            guard = assuming(guard, self._check_in(decorator))
         return guard, found
+
+    def _check_in(self, decorator: ast.expr) -> Guard:
+        """A decorator that speaks of a package's version may keep the body from running."""
+        state, callee = self._state, decorator.func if isinstance(decorator, ast.Call) else decorator
+        if syntax.last_name(callee).lower() in _SKIPS:
+            return None
+        with state.silently():
+            nodes = [decorator, *(f.node for f in things(self._expressions.value(callee), LocalFunction))]
+        words = {word for node in nodes for word in (*conditions.words_in(node), *syntax.strings_in(node))}
+        words = {
+            word for word in words if " " not in word.strip() or re.search(r"[<>=] *\d", word)
+        }  # no prose
+        bounds = {"version" for word in words if re.search(r"[<>]|==|^\d+\.\d", word)}
+        return conditions.unreadable(words | bounds, state.modules)
 
     def _follow(self, node: Function, context: dict[str, object], scope: Scope, depth: int) -> Followed:
         """One call of a function. Its caller may be in another file."""

@@ -23,6 +23,7 @@ from regraft_compat.scanning.values import (
     Upstream,
     Use,
     Value,
+    VersionOf,
     is_object,
     just,
     only,
@@ -34,6 +35,7 @@ from regraft_compat.symbols import syntax
 # These change neither who calls a function nor what it is called with.
 TRANSPARENT = {"staticmethod", "classmethod", "cache", "lru_cache", "wraps", "contextmanager", "no_grad"}
 _MAKE_OBJECTS = {"from_pretrained", "HfArgumentParser", "TrlParser", "get_peft_model", "getsource"}
+_INSPECT = {"signature", "getfullargspec", "fields", "__dataclass_fields__", "co_varnames", "hasattr"}
 _DEEPEST, _LONGEST_CHECK = 4, 40
 
 Fact = TypeVar("Fact")
@@ -47,14 +49,9 @@ def call(state: State, function: LocalFunction, guard: Guard, site: CallSite) ->
     )
     matters = _arguments_matter(function, site)
     is_check = site.unpacked == 0 and _may_check_versions(state, function)
-    if not (
-        matters
-        or is_predicate
-        or is_check
-        or _MAKE_OBJECTS & words_of(function)
-        or _registers(function, site)
-    ):
-        return ()
+    makes_objects, probes = _MAKE_OBJECTS & words_of(function), _probe_of(function, site)
+    if not (matters or is_predicate or is_check or makes_objects or _registers(function, site)):
+        return probes
     uses, returned, ends = run(state, function, _bind(function, site))
     if is_check:
         exits = [*(when for when, _ in returned), ends]
@@ -64,7 +61,14 @@ def call(state: State, function: LocalFunction, guard: Guard, site: CallSite) ->
     for use in _due_to(site, uses) if matters else ():
         state.record(use.claim, use.role, use.where, both(guard, use.guard), use.raises, use.optional)
     outcome = predicates.outcome(function.node, returned, state.modules) if is_predicate else ()
-    return outcome or _object_in(returned)
+    return outcome or _object_in(returned) or probes
+
+
+def _probe_of(function: LocalFunction, site: CallSite) -> Value:
+    """A helper that inspects an upstream class returns something that depends on the release."""
+    classes = [each for value in site.arguments for each in things(value, Upstream) if not each.instance]
+    is_probe = classes and not classes[0].via_instance and _INSPECT & words_of(function)
+    return just(VersionOf(classes[0].symbol.partition(".")[0], form="opaque")) if is_probe else ()
 
 
 def table_from(state: State, node: ast.expr) -> Value:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from regraft_compat.claims.loose_anchors import LooseAnchor
 from regraft_compat.claims.names import Anchor
+from regraft_compat.scanning.guards import Unreadable, both
 from regraft_compat.scanning.reach import Mentions
 from regraft_compat.scanning.values import Use
 
@@ -16,6 +17,7 @@ class Program:
     mentions: Mentions = field(default_factory=Mentions)
     reads_source: bool = False  # it calls `inspect.getsource` somewhere
     called_by_mixins: set[str] = field(default_factory=set)  # on `self`, so perhaps on any class
+    wrapped: set[str] = field(default_factory=set)  # classes whose constructor it replaces
     _steps: int = 0
 
     def may_go_on(self, is_outermost: bool) -> bool:
@@ -24,10 +26,12 @@ class Program:
 
     def finished(self, uses: Sequence[Use]) -> list[Use]:
         """Once every file has been read."""
-        narrowed = map(self.mentions.narrowed, self._with_packages([*map(self._with_role, uses)]))
+        narrowed = map(self.mentions.narrowed, self._with_packages([*map(self._in_context, uses)]))
         return [use for use in narrowed if use.guard is not False]
 
-    def _with_role(self, use: Use) -> Use:
+    def _in_context(self, use: Use) -> Use:
+        if use.role == "call" and use.claim.symbol in self.wrapped:
+            return replace(use, guard=both(use.guard, Unreadable(use.claim.module)))
         is_called = use.role == "override" and use.claim.symbol.rpartition(".")[2] in self.called_by_mixins
         return replace(use, role="extension") if is_called else use
 

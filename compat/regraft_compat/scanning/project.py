@@ -128,7 +128,7 @@ class _Project:
             for state.cell, tree in parse_document(path, fail, skip):
                 statements.run(tree.body)
             if whole:
-                statements.run_function_bodies()
+                statements.definitions.run_bodies()
         except RecursionError:
             fail(f"{path} is nested too deeply to be scanned")
         return state

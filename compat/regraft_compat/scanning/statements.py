@@ -7,12 +7,21 @@ from regraft_compat.scanning import anchors, conditions, containers, following, 
 from regraft_compat.scanning.bindings import Bindings
 from regraft_compat.scanning.definitions import Definitions
 from regraft_compat.scanning.expressions import Expressions
-from regraft_compat.scanning.guards import Guard, VersionTest, assuming, atoms, both, either, is_open, negate
+from regraft_compat.scanning.guards import (
+    Guard,
+    Unreadable,
+    VersionTest,
+    assuming,
+    atoms,
+    both,
+    either,
+    is_open,
+    negate,
+)
 from regraft_compat.scanning.reach import IMPORT_ERRORS, module_unit
 from regraft_compat.scanning.state import Attempt, State
 from regraft_compat.scanning.values import Flag, Items, Value, only, things, union
 from regraft_compat.symbols import syntax
-from regraft_compat.symbols.syntax import Function
 
 _EXITS = ("sys.exit", "exit", "pytest.skip", "self.skipTest")
 
@@ -27,7 +36,9 @@ class Statements:
             state.inside = module_unit(f"{package}.{stem}".lstrip("."))
         self._bindings = Bindings(self._expressions, package)
         self._bind = self._bindings.bind
-        self._definitions = Definitions(self._expressions, self.run)
+        self.definitions = Definitions(self._expressions, self.run)
+        self._on_import, self._on_classdef = self._bindings.import_modules, self.definitions.define_class
+        self._on_functiondef = self._on_asyncfunctiondef = self.definitions.define_function
 
     def run(self, body: list[ast.stmt]) -> bool:
         """Whether control can reach the end."""
@@ -36,10 +47,6 @@ class Statements:
             if isinstance(node, ast.Return | ast.Continue | ast.Break) or _gives_up(node):
                 return False
         return True
-
-    def run_function_bodies(self) -> None:
-        """They come last, because a function sees its module's names as they finally are."""
-        self._definitions.run_bodies()
 
     def _other(self, node: ast.AST) -> None:
         for child in ast.iter_child_nodes(node):
@@ -108,15 +115,18 @@ class Statements:
         with self._state.changed(scope=self._state.scope.new_child(bound)):
             taken = both(finishes, worked if carry_on else True)
             finishes, later = self._branch(taken, node.orelse) if finishes is not False else (False, {})
-        handled = [self._branch(negate(worked), handler.body, worked is None) for handler in node.handlers]
-        handled = [
-            outcome for handler, outcome in zip(node.handlers, handled, strict=True) if handler in carry_on
-        ]
-        self._join([(finishes, bound | later), *handled])
+        handled = {handler: self._handle(handler, worked) for handler in node.handlers}
+        self._join([(finishes, bound | later), *(handled[handler] for handler in carry_on)])
         self.run(node.finalbody)
         self._state.optional |= finishes is False and worked is None  # only a handler gets here
 
     _on_trystar = _on_try
+
+    def _handle(self, handler: ast.ExceptHandler, worked: Guard) -> Outcome:
+        taken = negate(worked)
+        if worked is None and syntax.caught(handler) == {"TypeError"}:  # a fallback for another signature
+            taken = both(*map(Unreadable, sorted(self._state.modules)))
+        return self._branch(taken, handler.body, worked is None)
 
     def _on_with(self, node: ast.With) -> None:
         catches = set()
@@ -158,11 +168,8 @@ class Statements:
         self._expressions.value(node.subject)
         self._join([(None, {}), *(self._branch(None, case.body, True) for case in node.cases)])
 
-    def _on_import(self, node: ast.Import) -> None:
-        self._bindings.import_modules(node)
-
     def _on_importfrom(self, node: ast.ImportFrom) -> None:
-        self._definitions.lazy_annotations |= node.module == "__future__"
+        self.definitions.lazy_annotations |= node.module == "__future__"
         self._bindings.import_names(node)
 
     def _on_assign(self, node: ast.Assign) -> None:
@@ -171,13 +178,13 @@ class Statements:
             return
         value = self._expressions.value(node.value, syntax.tuple_length(node.targets[0]))
         for target in node.targets:
-            self._definitions.assign_container(target, node.value)
+            self.definitions.assign_container(target, node.value)
             self._bind(target, value)
 
     def _on_annassign(self, node: ast.AnnAssign) -> None:
         if node.value:
-            self._definitions.assign_container(node.target, node.value)
-        value = self._expressions.value(node.value) or self._definitions.annotated(node.annotation)
+            self.definitions.assign_container(node.target, node.value)
+        value = self._expressions.value(node.value) or self.definitions.annotated(node.annotation)
         if node.value or (value and isinstance(node.target, ast.Name)):
             self._bind(node.target, value)
 
@@ -188,14 +195,6 @@ class Statements:
             containers.method(items, "extend", [added])
         elif isinstance(node.target, ast.Name):
             self._bind(node.target, anchors.edited(held))
-
-    def _on_functiondef(self, node: Function) -> None:
-        self._definitions.define_function(node)
-
-    _on_asyncfunctiondef = _on_functiondef
-
-    def _on_classdef(self, node: ast.ClassDef) -> None:
-        self._definitions.define_class(node)
 
 
 def _can_carry_on(handler: ast.ExceptHandler) -> bool:

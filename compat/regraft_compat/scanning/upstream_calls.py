@@ -5,7 +5,7 @@ import re
 from regraft_compat.claims.names import Call, Default, Keyword, Returns
 from regraft_compat.claims.strings import Accepts
 from regraft_compat.scanning import containers
-from regraft_compat.scanning.guards import Guard, Unreadable, both
+from regraft_compat.scanning.guards import Guard, Unreadable, VersionTest, atoms, both
 from regraft_compat.scanning.sites import CallSite
 from regraft_compat.scanning.state import State, present
 from regraft_compat.scanning.values import (
@@ -31,8 +31,6 @@ _UNSLOTH_TAKES = re.compile(r"trl\.[\w.]+(Trainer\.\w+|Config\.max_seq_length)")
 _PARSERS = ("HfArgumentParser", "TrlParser")
 _PARSE = {"parse_args_into_dataclasses", "parse_args_and_config"}
 _PARSE |= {"parse_dict", "parse_json_file", "parse_yaml_file"}
-_ONLY_TENSORS_HAVE = {"shape", "size", "tolist", "cuda", "cpu", "numel", "squeeze", "unsqueeze", "dim"}
-_ONLY_DICTS_HAVE = {"input_ids", "attention_mask", "keys", "items", "values"}
 
 
 def record_call(state: State, callee: Upstream, guard: Guard, site: CallSite) -> None:
@@ -42,6 +40,10 @@ def record_call(state: State, callee: Upstream, guard: Guard, site: CallSite) ->
     # Only a method can tell the two apart, and one form for the rest keeps the pins few.
     on_instance = bound or not symbol.rpartition(".")[0].rpartition(".")[2].lstrip("_")[:1].isupper()
     guard = both(guard, present(symbol))
+    # TRL's classes inherit from those of transformers, so a test of that may choose their keywords.
+    tests = (a for a in atoms(state.reached) if isinstance(a, VersionTest) or getattr(a, "named", False))
+    if symbol.startswith("trl.") and any(test.module == "transformers" for test in tests):
+        guard = both(guard, Unreadable("trl"))
     for name, at in site.keywords.items():
         keyword = Keyword(symbol, on_instance=on_instance, keyword=name)
         is_wrapped = state.has_unsloth and _UNSLOTH_TAKES.fullmatch(f"{symbol}.{name}")
@@ -110,8 +112,3 @@ def use_as(state: State, value: Value, is_dict: bool, at: Location) -> None:
         if isinstance(result, Switched):
             claim = Default(result.symbol, keyword=result.keyword, value=repr(is_dict))
             state.record(claim, "result", at, both(guard, present(result.symbol)))
-
-
-def use_attribute(state: State, result: Switched, name: str, at: Location) -> None:
-    if name in _ONLY_TENSORS_HAVE | _ONLY_DICTS_HAVE:
-        use_as(state, just(result), name in _ONLY_DICTS_HAVE, at)

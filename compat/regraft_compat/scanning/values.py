@@ -80,6 +80,10 @@ class NamesOf:
     symbol: str
     parameters: bool
 
+    @property
+    def module(self) -> str:
+        return self.symbol.partition(".")[0]
+
 
 @dataclass(frozen=True, eq=False)
 class Items:
@@ -185,8 +189,8 @@ def is_worth_keeping(value: Value) -> bool:
 
 def computed_from(values: Iterable[Value]) -> Value:
     """The result of an operation that is not followed: a test of it still tests a version."""
-    versions = (thing for value in values for _, thing in value if isinstance(thing, VersionOf))
-    return next((just(VersionOf(version.module, form="opaque")) for version in versions), ())
+    tested = (thing for value in values for _, thing in value if isinstance(thing, VersionOf | NamesOf))
+    return next((just(VersionOf(thing.module, form="opaque")) for thing in tested), ())
 
 
 def text_of(value: Value) -> str | None:

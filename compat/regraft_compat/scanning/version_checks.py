@@ -58,19 +58,11 @@ def declared(
     comments = [*comments_in(path, _COMMENT)]
     is_code = (named or comments) and kind_of(path, named=True) in ("python", "notebook")
     trees = parse_document(path, lambda problem: None) if is_code else ()
-    definitions = [
-        (cell, node)
+    spans = [
+        (cell, node.name, range([*node.decorator_list, node][0].lineno, (node.end_lineno or 0) + 1))
         for cell, tree in trees
         for node in ast.walk(tree)
         if isinstance(node, syntax.Function | ast.ClassDef)
-    ]
-    spans = [
-        (
-            cell,
-            node.name,
-            range(min(n.lineno for n in (node, *node.decorator_list)), (node.end_lineno or 0) + 1),
-        )
-        for cell, node in definitions
     ]
     for name, guard in named:
         found = [(cell, lines) for cell, own, lines in spans if own == name.rpartition(".")[2]]

@@ -72,7 +72,8 @@ def any_of(parsers: list[Parser]) -> Parser:
 
 def parser_in(script: str, tree: ast.Module, value: Callable[[ast.expr], Value]) -> Parser | None:
     calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
-    made = [(call, list(_ancestry(value(call.func)))) for call in calls if _may_make_a_parser(call)]
+    named = (call for call in calls if syntax.dotted(call.func) and (call.args or call.keywords))
+    made = [(call, list(_ancestry(value(call.func)))) for call in named]
     made = [(call, ancestry) for call, ancestry in made if any(map(_is_parser, ancestry))]
     if not made:
         return None
@@ -92,10 +93,6 @@ def parser_in(script: str, tree: ast.Module, value: Callable[[ast.expr], Value])
     return Parser(
         (script,), tuple(classes), frozenset(own), exact, is_subclass or bool(methods & _READ_RECIPES)
     )
-
-
-def _may_make_a_parser(call: ast.Call) -> bool:
-    return bool(syntax.dotted(call.func) and (call.args or call.keywords))
 
 
 def _is_parser(thing: Thing | None) -> bool:
