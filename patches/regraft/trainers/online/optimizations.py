@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from regraft.trainers.shared.optimizations import scoring
+from regraft.trainers.shared.optimizations import TRLS_HEAD, scoring
 from regraft.trainers.spec import Optimization, UserCode
 from regraft.upstream.releases import FUSED_HEAD, SCORES_PADDING
 from regraft.upstream.sources import HOOKS
@@ -74,7 +74,7 @@ def of(patch: str) -> tuple[Optimization, Optimization, OnlineOptimizations]:
         regrouping=Optimization(
             name="regrouping",
             patch=f"{patch}-regroup",
-            methods=(*_STEP, *_ORDER, *_LOOP),
+            methods=(*_STEP, *_ORDER, *_LOOP, TRLS_HEAD),  # which must score each row by itself
             alone=(*_BATCH, HOOKS),
             overrides=_STEP,
             voided_by=(*packing.voided_by, *_GRADIENTS),

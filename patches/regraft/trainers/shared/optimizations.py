@@ -5,6 +5,7 @@ from functools import partial
 from regraft.trainers.spec import Optimization, UserCode
 from regraft.upstream.sources import HOOKS
 
+TRLS_HEAD = "add_fused_lm_head()"  # the head that ours replaces, and its settings
 _SEES_HEAD = UserCode.AT_HEAD, UserCode.TWICE_DIFFERENTIATING
 SEES_PACKING = *_SEES_HEAD, UserCode.IN_LAYERS
 
@@ -13,7 +14,7 @@ def scoring(
     patch: str, methods: tuple[str, ...], alone: tuple[str, ...] = ()
 ) -> tuple[Optimization, Optimization]:
     """Both rely on the methods that call the model or read what it returns. Packing needs the head too."""
-    methods = (*methods, "add_fused_lm_head()")  # the head that ours replaces, and its settings
+    methods = (*methods, TRLS_HEAD)
     alone = (*alone, HOOKS)
     both = partial(Optimization, patch=patch, methods=methods, alone=alone)
     return (
