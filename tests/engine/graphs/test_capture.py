@@ -1,5 +1,6 @@
 """Capture and replay, on the simulated CUDA device."""
 
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -43,10 +44,25 @@ def test_closing_gives_the_memory_back(buffer):
 @pytest.mark.gpu
 def test_a_graph_takes_over_the_pool_of_a_closed_one(buffer):
     first = replay.capture(buffer.neg, buffer.device)[0]
+    pool = first._graph.pool()
     first.close()
-    second, pool = replay.capture(lambda: buffer @ buffer, buffer.device, first)[0], first._graph.pool()
+    second = replay.capture(lambda: buffer @ buffer, buffer.device, first)[0]
     del first
     assert second._graph.pool() == pool and second.replay().eq(4).all()
+
+
+@pytest.mark.gpu
+def test_no_graph_is_destroyed_while_a_later_one_may_be_replayed(buffer):
+    """Torch would free the cuBLAS workspace that both use."""
+    graph, destroyed = None, []
+    for number in range(4):
+        before = destroyed.copy()
+        graph = replay.capture(lambda: buffer @ buffer, buffer.device, graph)[0]
+        weakref.finalize(graph._graph, destroyed.append, number)
+        assert graph.replay().eq(4).all() and destroyed == before
+        graph.close()
+    del graph
+    assert destroyed == [1, 2, 3, 0]
 
 
 @pytest.mark.gpu

@@ -27,14 +27,17 @@ _pools = itertools.count(1)
 class CudaGraph:
     def __init__(self, step: Callable[[], Tensor], device: torch.device, closed: Graph | None) -> None:
         torch.cuda.synchronize(device)
-        # A pool can be joined only while one of its graphs exists.
-        shared = closed._graph.pool() if isinstance(closed, CudaGraph) else None
+        first = closed._first if isinstance(closed, CudaGraph) else None
+        shared = None if first is None else first.pool()
         # A capture needs new blocks and cannot free cached ones, those of earlier pools among them.
         # But after the cache is emptied, training has to allocate all its memory again.
         is_due = shared is None and next(_pools) % _POOLS_PER_SWEEP == 0
         if is_due or torch.cuda.mem_get_info(device)[0] < _LEAST_FREE_BYTES:
             torch.cuda.empty_cache()
         self._graph: torch.cuda.CUDAGraph = torch.cuda.CUDAGraph()
+        # A pool can be joined only while one of its graphs exists. That one must outlive the later ones:
+        # destroying a graph frees its stream's cuBLAS workspace, which they use too (pytorch#193402).
+        self._first: torch.cuda.CUDAGraph = self._graph if first is None else first
         self._device, pool = device, shared or torch.cuda.graph_pool_handle()
         self._graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
@@ -71,7 +74,7 @@ class CudaGraph:
         )
 
     def close(self) -> None:
-        del self._output
+        del self._output, self._graph
 
 
 def capture(
