@@ -132,8 +132,11 @@ def test_a_trial_of_a_layer_in_the_background_leaves_the_trainers_generator_alon
 @pytest.mark.gpu
 @pytest.mark.parametrize("has_own_stream", [True, False])
 def test_sampling_in_the_background_has_a_stream_of_its_own(has_own_stream):
-    task = BackgroundTask(torch.cuda.current_stream, 5, torch.device("cuda:0"), None, has_own_stream)
-    assert (task.wait() != torch.cuda.current_stream()) == has_own_stream
+    first, second = (
+        BackgroundTask(torch.cuda.current_stream, 5, torch.device("cuda:0"), None, has_own_stream).wait()
+        for _ in range(2)
+    )
+    assert first == second and (first != torch.cuda.current_stream()) == has_own_stream
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
 
 

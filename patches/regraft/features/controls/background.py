@@ -1,5 +1,6 @@
 """A thread that samples beside training, with its own random stream and its own line to other ranks."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
@@ -65,7 +66,7 @@ class BackgroundTask(Generic[Item]):
         self._error: BaseException | None = None
         self._draws = _Cancellable(seed)
         # On training's stream, each host sync in sampling would wait for all that training has queued.
-        self._stream = torch.Stream(device) if has_own_stream and is_accelerator(device) else None
+        self._stream = _sampling_stream(device) if has_own_stream and is_accelerator(device) else None
         if self._stream is not None:
             self._stream.wait_stream(torch.accelerator.current_stream(device))
         self._thread = threading.Thread(
@@ -103,6 +104,12 @@ class BackgroundTask(Generic[Item]):
             pass
         except BaseException as error:
             self._error = error
+
+
+@functools.cache
+def _sampling_stream(device: torch.device) -> torch.Stream:
+    """Always the same, because torch keeps cached memory and a cuBLAS workspace for each stream."""
+    return torch.Stream(device)
 
 
 class _Cancellable(PrivateRng):
