@@ -176,6 +176,15 @@ def test_the_fastest_way_is_kept(seconds, joined, own_matmuls, replayed, use_ker
     assert any("slower than torch" in note for note in notices.notes["gpu"]) == (not joined)
 
 
+def test_a_rollout_with_dropout_samples_the_same_whether_or_not_it_times_kernels(replayed, use_kernels):
+    """A resumed run times them in a later rollout than the run that it continues."""
+    use_kernels(busy_seconds=(clock := mock.Mock(return_value=1.0)))
+    model = trained(lora={"lora_dropout": 0.3, "lora_alpha": 64}).train()
+    first, timings = ours(model, inputs(**SHORT)), clock.call_count
+    assert torch.equal(ours(model, inputs(**SHORT)), first)
+    assert replayed["lora_shrink"] and 0 < timings == clock.call_count
+
+
 def test_a_race_that_runs_out_of_memory_ends_no_run(as_gpu, use_kernels):
     use_kernels(busy_seconds=mock.Mock(side_effect=torch.OutOfMemoryError))
     assert selfcheck.fastest("the kernel", object(), tiny.CPU, lambda: [list, dict]) == 0

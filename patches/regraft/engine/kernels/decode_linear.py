@@ -24,6 +24,7 @@ _RANK_MULTIPLE = 16  # the smallest side of a matmul in Triton
 _CHECKED_DROPOUT = 0.25
 
 Way = Callable[[Tensor], list[Tensor]]
+Draw = Callable[[torch.device], tuple[Tensor, int]]
 
 
 class Layer(NamedTuple):
@@ -90,7 +91,7 @@ class Joined:
         layers: Sequence[Layer],
         activation: Activation | None,
         hidden: Tensor,
-        draw: Callable[[torch.device], tuple[Tensor, int]],
+        draw: Draw,
     ) -> None:
         """With an activation there are two layers and one output. `draw` gives a seed and a salt."""
         self._layers, self._activation, self._draw = layers, activation, draw
@@ -107,21 +108,24 @@ class Joined:
         if not fits or any(adapter.a.device != hidden.device for adapter in adapters):
             return in_torch
         packed, variant = self._pack(hidden, max(dropouts, default=0.0)), self._variant(hidden)
-        ways: list[Way] = []
+        ways: list[Callable[[Draw, Tensor], list[Tensor]]] = []
         for multiplies in [True] * self._can_multiply(hidden) + [False] * bool(adapters):
             check = functools.partial(self._self_check, hidden, packed, multiplies)
             if selfcheck.passes(_NAME, "linear layers decode one by one", (variant, multiplies), check):
                 ways.append(functools.partial(self._run, packed, multiplies))
         if not ways:
             return in_torch
-        ways.append(in_torch)
-        calls = [functools.partial(way, hidden) for way in ways]
-        return ways[selfcheck.fastest(_NAME, (variant, len(ways)), hidden.device, lambda: calls)]
+        # Only a process's first rollout is timed, so the timing must not use up the step's seed and salts.
+        fixed = hidden.new_zeros(1, dtype=torch.int64), 0
+        calls = [functools.partial(way, lambda _: fixed, hidden) for way in ways]
+        calls.append(functools.partial(in_torch, hidden))
+        winner = selfcheck.fastest(_NAME, (variant, len(calls)), hidden.device, lambda: calls)
+        return functools.partial(ways[winner], self._draw) if winner < len(ways) else in_torch
 
-    def _run(self, packed: Packed, multiplies: bool, hidden: Tensor) -> list[Tensor]:
+    def _run(self, packed: Packed, multiplies: bool, draw: Draw, hidden: Tensor) -> list[Tensor]:
         flat, low_ranks = hidden.flatten(0, 1).contiguous(), None
         if packed.all_a is not None:
-            seed, salt = self._draw(flat.device) if packed.dropout else (None, 0)
+            seed, salt = draw(flat.device) if packed.dropout else (None, 0)
             low_ranks = self._shrink(flat, packed.all_a, packed.dropout, seed, salt)
         joined = self._linear(*self._operands(hidden, packed, multiplies, low_ranks), self._most_rows)
         widths = self._widths[:1] if self._activation else self._widths
