@@ -79,3 +79,9 @@ def test_a_sweep_that_trained_nothing_fails(monkeypatch, tmp_path):
     spoil(monkeypatch, lambda model: None)
     status, output = sweep(tmp_path / "log", "blip")
     assert status == 1 and output.endswith("1 absent\n")
+
+
+def test_a_sweep_in_which_most_cases_fall_back_does_not_pass():
+    packed, stock = [{"tier": "packed"}] * 40, [{"tier": "stock"}] * 41
+    assert outcomes.are_mostly_slow(packed + stock)
+    assert not outcomes.are_mostly_slow(packed * 2 + stock) and not outcomes.are_mostly_slow(stock[:3])

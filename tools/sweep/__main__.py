@@ -100,7 +100,7 @@ def main(
     log: Path | None,
     verbose: bool,
 ) -> None:
-    """Train NAMES, or all of the suite, stock and patched. It fails on a crash or a silent difference."""
+    """Train NAMES, or all, stock and patched. A crash, a silent difference or mostly slow tiers fail."""
     known, trainers = outcomes.SUITES[suite].names(), trainers or outcomes.TRAINERS
     if unknown := sorted(set(names) - set(known)):
         raise click.UsageError(f"the installed {suite} do not include {', '.join(unknown)}")
@@ -118,6 +118,8 @@ def main(
         logged = read_log(log)
     totals = Counter(_word(logged[name, trainer]) for name in names for trainer in trainers)
     click.echo(", ".join(f"{count} {word}" for word, count in totals.most_common()))
+    if outcomes.are_mostly_slow([logged[name, trainer] for name in names for trainer in trainers]):
+        raise click.ClickException("fewer than half of the cases were packed")
     sys.exit("FAILED" in totals or totals.keys() <= {outcomes.NOT_BUILT, outcomes.REFUSED})
 
 

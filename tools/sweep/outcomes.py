@@ -13,6 +13,7 @@ from tools.sweep import adapters, families
 SUITES = {"families": families, "adapters": adapters}
 TRAINERS = ("sft", "dpo", "grpo")
 NOT_BUILT, REFUSED = "absent", "refused"
+_FEWEST_TO_JUDGE = 60  # cases. A few that are chosen by name may all be slow
 _LEAST_RATE = 0.1  # only a learning rate above this is lowered
 
 Outcome = dict[str, Any]  # a case of the recorded results
@@ -49,8 +50,6 @@ def compare(make: Callable[[], Case]) -> Outcome:
         if abs(logged.get("rewards/margins", 1)) < TOLERANCE:
             logged.pop("rewards/accuracies", None)
     if faults := differences(stock, patched):
-        if _says_it_draws(patched):
-            return outcome | {"draws": True, "passed": True}
         if (rate := stock.trainer.args.learning_rate) > _LEAST_RATE and _magnifies_rounding(stock, make()):
             return {"learning_rate": rate / 10} | compare(
                 lambda: make().with_options(learning_rate=rate / 10)
@@ -59,6 +58,13 @@ def compare(make: Callable[[], Case]) -> Outcome:
     if not outcome["tier"] or not entry.notes:
         return outcome | failure("the report does not say how the batches were scored")
     return outcome | {"error": float(f"{update_error(stock, patched):.0e}"), "passed": True}
+
+
+def are_mostly_slow(found: Sequence[Outcome]) -> bool:
+    """Stock agrees with stock, so a release that sent most cases there, or to `absent`, would pass unseen."""
+    return len(found) >= _FEWEST_TO_JUDGE and 2 * sum(each.get("tier") == "packed" for each in found) < len(
+        found
+    )
 
 
 def failure(fault: str) -> Outcome:
@@ -73,10 +79,6 @@ def _magnifies_rounding(stock: Run, again: Case) -> bool:
     """Whether stock itself ends elsewhere if its embeddings' last bits differ, as after too large a step."""
     again.arguments["model"].get_input_embeddings().weight.data *= 1 + 2**-22
     return update_error(stock, train(again, patched=False)) > TOLERANCE / 10
-
-
-def _says_it_draws(run: Run) -> bool:
-    return any("random draws" in note for entry in run.report.values() for note in entry.notes)
 
 
 def _one_line(error: Exception) -> str:
