@@ -35,6 +35,19 @@ def test_training_gets_neither_of_them_either():
     assert found == {"1.6.0": ["new", "new: packed", "refused: stock"]}
 
 
+def test_a_run_that_differs_or_is_no_longer_packed_fails_it(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from tools.backtest.table import losses
+
+    def row(run, tier):
+        return {"1.2.0": {"trained": {"dpo": {"run": run, "tier": tier}}}}
+
+    packed, stock = row("same", "packed"), row("same", "stock")
+    assert losses(stock, packed) == losses(row("void", ""), packed) == ["dpo on 1.2.0"]
+    assert losses(row("differs", "packed"), {}) == ["dpo on 1.2.0"]
+    assert losses(packed, stock) == losses(stock, stock) == losses(stock, {}) == []
+
+
 def test_in_the_recorded_back_test_most_minor_releases_stay_packed_and_none_differs():
     recorded = json.loads((ROOT / "matrix" / "backtest.json").read_text())["releases"]
     assert all(run["run"] != "differs" for row in recorded.values() for run in row["trained"].values())

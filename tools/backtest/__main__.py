@@ -1,6 +1,5 @@
 import gc
 import os
-import sys
 from dataclasses import asdict
 from importlib import metadata
 from itertools import pairwise
@@ -52,10 +51,11 @@ def main(
 ) -> None:
     """Try each of VERSIONS, or every release, with what regraft knows of the releases before it.
 
-    Fails if a patched run is not stock's.
+    Fails if a patched run is not stock's, or if one that was recorded as packed no longer is.
     """
     gc.set_threshold(200_000, 20, 100)  # as the commands do
     evaluator, rows = Evaluator(Catalog(for_checking(start=ROOT).packages, Access())), table.Rows()
+    recorded = table.read()
     made_by = results.maker() | {package: metadata.version(package) for package in results.STACK[1:]}
     try:
         supported = [
@@ -73,7 +73,8 @@ def main(
         raise click.ClickException(str(error)) from error
     evaluator.fact_store.save()
     click.echo(table.markdown(rows))
-    sys.exit(any(outcome["run"] == "differs" for row in rows.values() for outcome in row["trained"].values()))
+    if lost := table.losses(rows, recorded):
+        raise click.ClickException(f"another run than stock's, or no longer packed: {', '.join(lost)}")
 
 
 if __name__ == "__main__":

@@ -30,6 +30,17 @@ def record(rows: Rows) -> None:
     FILE.write_text(f'{{"schema": {SCHEMA}, "releases": {{\n{lines}\n}}}}\n', "utf-8")
 
 
+def losses(rows: Rows, recorded: Rows) -> list[str]:
+    """The runs that differ from stock's, or that were recorded as packed and no longer are."""
+    return [
+        f"{trainer} on {release}"
+        for release, row in rows.items()
+        for trainer, outcome in row["trained"].items()
+        for before in [recorded.get(release, {}).get("trained", {}).get(trainer, {})]
+        if outcome["run"] == "differs" or before.get("tier") == "packed" != outcome["tier"]
+    ]
+
+
 def markdown(rows: Rows) -> str:
     titles = [spec.title for spec in TRAINERS.values()]
     minors = [row for name, row in rows.items() if Version(name) >= _FIRST_MINOR and not Version(name).micro]
