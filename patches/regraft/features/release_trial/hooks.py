@@ -75,8 +75,9 @@ def _tell(spec: TrainerSpec, verdict: Verdict, is_new: bool, is_main: bool) -> N
     if verdict.kept:
         notices.note(TRIAL.name, f"{spec.title} gave stock's run with: {', '.join(verdict.kept)}")
     by_reason = defaultdict(list)
-    for name, reason in verdict.off.items():
-        by_reason[reason].append(name)
+    for each in spec.optimizations:  # a patch that is disabled or does not fit has had its own message
+        if each.name in verdict.off and (outcomes.is_applied(each.patch) or each.patch in outcomes.waiting):
+            by_reason[verdict.off[each.name]].append(each.name)
     losses = "; ".join(f"{', '.join(names)} ({reason})" for reason, names in by_reason.items())
     text = (
         f"on this trl {releases.installed()}, the release trial turned off in {spec.title}: {losses}. "
