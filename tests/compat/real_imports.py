@@ -55,7 +55,7 @@ def installed(module):
     if module not in PACKAGES:
         return None
     folder = Path(importlib.util.find_spec(module).origin).parent
-    return local.load(str(folder), module, module, offline=True)[0]
+    return local.load(str(folder), module, module, offline=True, anonymous=True)[0]
 
 
 def really(dotted):

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from tools.locks import locked_releases
 
 from regraft.trainers import TRAINERS
 from regraft_compat.checks import own_usage
@@ -24,8 +25,8 @@ def catalog(on_real_index):
 
 @pytest.fixture
 def edited(on_real_index, catalog):
-    def check(*edits, version="1.20.0"):
-        files = catalog.find("trl", "1.20.0").open()
+    def check(*edits, version="1.20.0", of="1.20.0"):
+        files = catalog.find("trl", of).open()
         texts = {path: content.decode() for path, content in files.read_many(files.paths)}
         for path, old, new in edits:
             assert old in texts[path]
@@ -38,11 +39,12 @@ def edited(on_real_index, catalog):
 
 def test_a_changed_method_is_unknown_with_its_diff_and_its_optimizations(edited):
     line = "generate_every = self.args.steps_per_generation * self.num_iterations"
-    outcome = edited((GRPO, line, f"{line} * 2"), version="1.21.0")
+    newest = locked_releases()[-1]
+    outcome = edited((GRPO, line, f"{line} * 2"), version=f"{newest}.1", of=newest)
     [result] = outcome.with_status("unknown")
     assert (outcome.status, result["pin"], result["above_cap"]) == (3, "savings:grpo", True)
     cause, doubted, *diff = result["message"].split("\n")
-    assert cause.endswith("the nearest, trl 1.20.0, differs in GRPOTrainer._prepare_inputs")
+    assert cause.endswith(f"the nearest, trl {newest}, differs in GRPOTrainer._prepare_inputs")
     assert "regrouping" in doubted and "the tiled head" not in doubted
     assert [text.strip("+- ") for text in diff[2:] if text[0] in "+-"] == [line, f"{line} * 2"]
     fields = {key: result[key] for key in ("package", "version", "pin", "status", "message", "above_cap")}
