@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import regraft
+from regraft.engine.probe import live
 from regraft.trials import Case, build, measure
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU takes other branches")
@@ -35,6 +36,7 @@ def test_the_models_own_rotation_does_not_run_once_it_is_fused(tmp_path, monkeyp
     run = measure(build(Case("dpo", steps=1, accumulation=1), tmp_path, patched=True))
     home, calls = sys.modules[type(run.trainer.model.get_base_model()).__module__], []
     monkeypatch.setattr(home, "rotate_half", lambda x, own=home.rotate_half: calls.append(1) or own(x))
+    monkeypatch.setattr(live, "check", lambda model, plan, *_: plan)  # which runs the model's own code
     run.trainer.train()
     assert not calls
     run.trainer.model(input_ids=torch.tensor([[9, 10]]))
