@@ -5,6 +5,7 @@ import importlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 import transformers
@@ -13,6 +14,7 @@ from torch import nn
 from regraft.engine.model import info
 from regraft.trainers import TrainerSpec
 from regraft.upstream import peft
+from regraft.upstream.configs import OnlineArgs
 
 # The trial has its own batches, lengths, rewards, data and generator, and it reports nowhere. These are whole
 # names, so that an option of a new release is copied whatever it is called.
@@ -51,7 +53,7 @@ def of(
 ) -> Settings:
     methods = [getattr(config.peft_type, "value", config.peft_type) for config in peft.configs(model)]
     known = info.of(model) if model else None
-    untried = ["vLLM"] * bool(getattr(args, "use_vllm", False)) + ["tools"] * has_tools
+    untried = ["vLLM"] * bool(spec.samples and cast(OnlineArgs, args).use_vllm) + ["tools"] * has_tools
     options = dict(_changed(spec, args))
     untried += [name for name, value in options.items() if not _is_plain(value)]
     return Settings(
