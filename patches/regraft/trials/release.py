@@ -57,7 +57,8 @@ def judge(settings: Settings) -> Verdict:
 def cases(settings: Settings) -> list[Case]:
     """Between them they take every optimization, with ragged rows and several micro-batches a step."""
     spec = TRAINERS[settings.trainer]
-    fields = {each.name: each for each in dataclasses.fields(getattr(_trl(), spec.config_class))}
+    config_class = getattr(importlib.import_module("trl"), spec.config_class)
+    fields = {each.name: each for each in dataclasses.fields(config_class)}
     options = ({"beta": fields["beta"].default} if "beta" in fields else {}) | settings.options
     for name, most in {"ref_model_sync_steps": 1, "pad_to_multiple_of": 8}.items():
         if isinstance(value := options.get(name, getattr(fields.get(name), "default", None)), int):
@@ -142,10 +143,6 @@ class _Trial:
         config = kind(**{name: value for name, value in wanted.items() if name in known})
         has_reference_model = self._spec.has_reference and not self._spec.samples
         return {"peft_config": config} | ({"ref_model": None} if has_reference_model else {})
-
-
-def _trl() -> object:
-    return importlib.import_module("trl")
 
 
 def main() -> None:

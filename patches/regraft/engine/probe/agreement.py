@@ -16,6 +16,7 @@ from regraft.engine.probe.readings import Reading, relative_error
 
 LOG_PROBS, GRADIENTS, BALANCE = "its log-probs", "its gradients", "its balancing loss"
 LEAST_SPREAD = 0.1  # of log-probs: a model that rates all tokens alike still rounds
+GRADIENT_ALLOWANCE = 3  # gradients gather more rounding than values
 MOST_BATCHES = 8
 
 _LEAST_BATCHES_TO_REFUSE = 3  # in one or two, a token can have gone to another expert

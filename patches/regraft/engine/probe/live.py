@@ -17,7 +17,7 @@ from regraft.engine.model import user_hooks
 from regraft.engine.model.distributed import any_rank
 from regraft.engine.model.wrappers import adapter_state, find_language_model, unwrap, without_ddp
 from regraft.engine.probe import planner, readings, samples
-from regraft.engine.probe.agreement import LEAST_SPREAD
+from regraft.engine.probe.agreement import GRADIENT_ALLOWANCE, LEAST_SPREAD
 from regraft.engine.probe.planner import Demotion
 from regraft.engine.probe.samples import Reading
 from regraft.engine.scoring.batch import Batch
@@ -28,9 +28,8 @@ TOPIC = "live-check"
 
 # A check takes whole rows if they may show something new. Otherwise its tokens grow with the steps.
 _TOKENS_A_STEP, _SHARE_A_STEP = 48, 1 / 32
-_WIDER = 2  # a batch that is this many times as wide as any before has its whole rows checked
+_WIDER = 2  # a batch that is this many times as wide as the last one checked whole is checked whole too
 _LAST_WITH_GRADIENTS = 4  # by then the weights have moved, so a fault shows in the values
-_GRADIENT_ALLOWANCE = 3  # gradients gather more rounding than values
 _EXPERTS_TOLERANCE = 0.02  # rounding can send a token to another expert
 _NOISE_ALLOWANCE = 4
 _MOST_NOISE = 0.02, 0.5  # in float32, and in half precision or with experts. More is no rounding
@@ -211,7 +210,7 @@ class _Trial:
             distance = float((found.gradients[name] - wanted).norm().nan_to_num(math.inf, math.inf))
             error = distance / max(float(wanted.norm()), least, torch.finfo().tiny)
             errors[f"the gradient of {name} differs from the model's own"] = error / (
-                limit * _GRADIENT_ALLOWANCE
+                limit * GRADIENT_ALLOWANCE
             )
         return errors
 

@@ -38,6 +38,7 @@ _ALPHABET = ".0123456789abcdefghijkxyz"
 _DRAWING = re.compile(r"rand|uniform|normal_?$|exponential|multinomial|bernoulli|gumbel")
 SMALL_WINDOW = 4
 HALF_TOLERANCE, FLOAT32_TOLERANCE = 0.1, 5e-4
+HALF_LAST_BIT = 2**-7  # of bfloat16
 
 Result = tuple[Tensor, Tensor | None]  # log-probs, and the balancing loss
 
@@ -163,6 +164,12 @@ def seeing_autocast(module: nn.Module, device: torch.device) -> Iterator[list[bo
         yield seen
 
 
+def nudged(embedded: Tensor, last_bit: float) -> Tensor:
+    """Embeddings that differ in their last bit make every later layer round in another way."""
+    places = torch.arange(embedded.shape[-1], device=embedded.device)
+    return embedded * (1 + (places % 3 - 1) * last_bit).to(embedded.dtype)
+
+
 def describe(failure: Exception) -> str:
     """The reason, or else the error with the last of the model's own functions that it passed through."""
     if isinstance(failure, Unsupported):
@@ -256,13 +263,8 @@ class Reader:
         return seen.has_drawn
 
     def own_rounded_otherwise(self, draw: int = 0) -> Reading:
-        """Embeddings that differ in their last bit make every later layer round in another way."""
-
-        def flip(_: nn.Module, __: object, embedded: Tensor) -> Tensor:
-            places = torch.arange(embedded.shape[-1], device=embedded.device)
-            return embedded * (1 + (places % 3 - 1) * 2**-7).to(embedded.dtype)
-
-        with self.language_model.get_input_embeddings().register_forward_hook(flip):
+        embeddings = self.language_model.get_input_embeddings()
+        with embeddings.register_forward_hook(lambda _, __, embedded: nudged(embedded, HALF_LAST_BIT)):
             return self.own(draw)
 
     def ours(self, plan: Plan, batch: Batch | None = None) -> Reading:

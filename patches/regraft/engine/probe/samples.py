@@ -137,9 +137,8 @@ def _own(model: nn.Module, rows: Batch) -> Tensor:
 
 
 def _nudge(_: nn.Module, __: object, embedded: Tensor) -> Tensor:
-    last_bit = 2**-7 if autocasts(embedded.device) else 2 * torch.finfo(embedded.dtype).eps
-    places = torch.arange(embedded.shape[-1], device=embedded.device)
-    return embedded * (1 + (places % 3 - 1) * min(last_bit, 2**-7)).to(embedded.dtype)
+    last_bit = math.inf if autocasts(embedded.device) else 2 * torch.finfo(embedded.dtype).eps
+    return readings.nudged(embedded, min(last_bit, readings.HALF_LAST_BIT))
 
 
 @contextmanager

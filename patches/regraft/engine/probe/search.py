@@ -15,7 +15,7 @@ from regraft.engine.model import info
 from regraft.engine.model.distributed import gathers_weights, max_of_ranks
 from regraft.engine.model.wrappers import has_checkpoint_wrapper, wrapper_names
 from regraft.engine.probe import agreement, leaks, readings, tokenwise
-from regraft.engine.probe.agreement import BALANCE, GRADIENTS, LOG_PROBS
+from regraft.engine.probe.agreement import BALANCE, GRADIENT_ALLOWANCE, GRADIENTS, LOG_PROBS
 from regraft.engine.probe.readings import ClassifierReader, Reader, Reading, TrainersHead
 from regraft.engine.scoring import cost_model
 from regraft.engine.scoring.plan import Plan
@@ -24,7 +24,6 @@ from regraft.upstream import peft
 Finding = TypeVar("Finding")
 
 _MOST_TOLERANCE = 0.2
-_GRADIENT_ALLOWANCE = 3  # gradients gather more rounding than values
 
 
 class _Own:
@@ -122,7 +121,7 @@ class Search(Experiments):
             if has_experts:  # rounding sends tokens to other experts in some batches and not in others
                 self.limits[GRADIENTS] *= 2
         else:
-            self.limits[GRADIENTS] *= _GRADIENT_ALLOWANCE
+            self.limits[GRADIENTS] *= GRADIENT_ALLOWANCE
 
     def _pack(self, plan: Plan) -> Plan | None:
         adapters = peft.configs(self.reader.model)
@@ -291,7 +290,7 @@ class Search(Experiments):
 
 def _largest_error(found: Reading, own: Reading) -> tuple[float, str]:
     errors = agreement.errors(found, own)
-    return max((error / (_GRADIENT_ALLOWANCE if of == GRADIENTS else 1), of) for of, error in errors.items())
+    return max((error / (GRADIENT_ALLOWANCE if of == GRADIENTS else 1), of) for of, error in errors.items())
 
 
 def _ruled_out(reader: Reader) -> str | None:

@@ -29,9 +29,8 @@ _LEFT_OUT = {
     *("log_completions", "log_multimodal", "log_unique_prompts", "log_completions_hub_repo"),
 }
 _OF_TRANSFORMERS = {"average_tokens_across_devices", "label_smoothing_factor", "use_liger_kernel"}
-_WORD = re.compile(
-    r"[\w.-]{1,40}"
-)  # a choice such as a loss type, and no path or address that it could write to
+# A choice such as a loss type, and no path or address that the trial could write to.
+_WORD = re.compile(r"[\w.-]{1,40}")
 
 
 @dataclass(frozen=True)
