@@ -81,10 +81,12 @@ def test_what_the_probe_cannot_see(trainer, layer, same_run):
 @pytest.mark.parametrize("draw", [random.random, np.random.rand], ids=["Python", "NumPy"])
 def test_other_generators_are_watched_and_put_back(draw, same_run):
     def scaled(mlp, states, output):
+        if not mlp.training:  # so that the probe does not see it
+            return output
         return output * (1 + torch.tensor([draw() for _ in states])[:, None, None])
 
     run = same_run(full("dpo", steps=1, accumulation=1), lambda built: with_mlps(built.model, scaled))
-    assert tier(run) != "packed"
+    assert tier(run) != "packed" and "draws random numbers" in run.said[0]
 
 
 def test_the_prompts_check_does_not_stand_for_the_old_policys(same_run):
@@ -128,7 +130,8 @@ def test_a_weight_that_a_layer_holds_elsewhere_gets_no_gradient_from_the_check(s
         norm = trainer.model.model.norm.weight
         with_mlps(trainer.model, lambda _, __, output: output * norm)
 
-    assert tier(same_run(full("dpo", steps=1), change)) == "packed"
+    run = same_run(full("dpo", steps=1), change)
+    assert tier(run) == "packed" and run.report[live.TOPIC].counts["agreed"]
 
 
 def test_each_call_of_train_starts_the_count_again(tmp_path):
@@ -144,7 +147,7 @@ def test_the_reference_is_checked_too(same_run):
 
 def test_a_layer_that_only_reads_its_mode_stays_packed(same_run):
     run = same_run(full("dpo"), lambda built: with_mlps(built.model, lambda m, _, x: x * (1 + m.training)))
-    assert tier(run) == "packed" and not run.said
+    assert tier(run) == "packed" and not run.said and run.report[live.TOPIC].counts["agreed"]
 
 
 def test_a_weight_that_is_set_in_the_middle_of_a_run(same_run):
