@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 from importlib import metadata
 
 import pytest
@@ -45,6 +46,8 @@ def stock_process(monkeypatch, pytestconfig):
     monkeypatch.setenv("REGRAFT_AS_GPU", str(int(pytestconfig.getoption("as_gpu"))))
     yield
     regraft.unpatch()
+    if memory := sys.modules.get("regraft.engine.memory"):
+        memory._accounts.clear()  # a share that has run out stays lowered
 
 
 @pytest.fixture

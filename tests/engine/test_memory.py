@@ -14,7 +14,6 @@ small_gpu = pytest.mark.gpu(gpus=2, memory="64MiB")
 @pytest.fixture(autouse=True)
 def fresh_share(monkeypatch):
     monkeypatch.delenv(memory.VARIABLE, raising=False)
-    monkeypatch.setattr(memory, "_lowered", {})
 
 
 def allocate(mebibytes):

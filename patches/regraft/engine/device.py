@@ -124,6 +124,13 @@ def memory_usage(device: torch.device) -> MemoryUsage | None:
     return MemoryUsage(cuda.memory_allocated(device), cuda.max_memory_allocated(device), int(limit))
 
 
+def allocated_bytes(device: torch.device) -> int:
+    """`memory_usage(device).allocated`, quickly enough to be read in each layer. 0 where that is None."""
+    if device.type != "cuda" or has_pluggable_allocator(device):
+        return 0
+    return torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["current"]
+
+
 def uses_tf32(device: torch.device) -> bool:
     """Whether float32 matmuls keep only 10 bits of each factor."""
     if not is_accelerator(device):

@@ -3,15 +3,19 @@
 import gc
 import math
 import os
+import weakref
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TypeVar
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
 
 import torch
 
-from regraft.core import notices
+from regraft.core import changes, notices
 from regraft.core.threads import thread
-from regraft.engine.device import is_accelerator, memory_usage
+from regraft.engine.device import MemoryUsage, is_accelerator, memory_usage
+from regraft.engine.errors import is_out_of_memory
 from regraft.engine.isolation import save_rng
 
 Result = TypeVar("Result")
@@ -19,8 +23,45 @@ Result = TypeVar("Result")
 VARIABLE, TOPIC = "REGRAFT_SPARE_MEMORY", "gpu"
 _DEFAULT_SHARE = 0.5
 
-# Like a kernel's verdict, it is about the device and outlasts `unpatch()`.
-_lowered: dict[torch.device, float] = {}
+
+class Holder(Protocol):
+    """It keeps spare memory from one step to the next, as a CUDA graph's pool does."""
+
+    nbytes: int
+
+    def release(self) -> None: ...
+
+
+@dataclass
+class _Account:
+    """Of one device. Like a kernel's verdict, it outlasts `unpatch()`."""
+
+    most_share: float = 1.0  # lowered each time that memory runs out
+    stock_peak: int = 0  # the highest peak of this run, less what spare memory held
+    most_spent: int = 0
+    between_steps: int | None = None  # allocated when this step first asked
+    holders: weakref.WeakSet[Holder] = field(default_factory=weakref.WeakSet)
+
+    @property
+    def held(self) -> int:
+        return sum(holder.nbytes for holder in self.holders)
+
+    def free_at_peak(self, usage: MemoryUsage) -> int:
+        self.stock_peak = max(self.stock_peak, usage.peak - self.most_spent)
+        return max(0, usage.limit - self.stock_peak)
+
+
+@dataclass
+class _Training:
+    step: int | None = None
+    is_measured: bool = False  # a whole optimizer step of this run has run at stock's size
+    is_spending: bool = False
+    is_paused: bool = False
+    may_hold: bool = True
+
+
+_accounts: defaultdict[torch.device, _Account] = defaultdict(_Account)
+_training = _Training()
 
 
 @dataclass(frozen=True)
@@ -31,9 +72,9 @@ class Budget:
     share: float = 0.0
 
     def spare_bytes(self) -> int:
-        """The share of what was free at this process's peak so far."""
-        usage = memory_usage(self.device) if self.share else None
-        return int(self.share * max(0, usage.limit - usage.peak)) if usage else 0
+        """The share of what is free at stock's peak, less what is held between steps."""
+        usage, account = memory_usage(self.device) if self.share else None, _accounts[self.device]
+        return max(0, int(self.share * account.free_at_peak(usage)) - account.held) if usage else 0
 
 
 def share(device: torch.device) -> float:
@@ -46,7 +87,7 @@ def share(device: torch.device) -> float:
     if not 0 <= chosen <= 1:
         raise ValueError(f"{VARIABLE} is {text!r}, but it must be a number from 0 to 1, such as 0.5")
     # Beside training nothing is spare: its peak may come at any moment.
-    return 0.0 if thread.is_background else min(chosen, _lowered.get(device, chosen))
+    return 0.0 if thread.is_background or _training.is_paused else min(chosen, _accounts[device].most_share)
 
 
 def can_hold(device: torch.device, size: int) -> bool:
@@ -66,11 +107,91 @@ def spending(device: torch.device, name: str, work: Callable[[Budget], Result]) 
     restore_rng = save_rng(device)
     try:
         return work(Budget(device, own))
-    except torch.OutOfMemoryError:
-        _lowered[device] = own / 2
-    gc.collect()  # only now has the traceback let go of the tensors
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+    ran_out(device, name)
     restore_rng()
-    result = work(Budget(device))
-    text = f"{name} ran out of memory and was repeated at stock's size. {VARIABLE} now counts as {own / 2:g}"
+    return work(Budget(device))
+
+
+def ran_out(device: torch.device, name: str) -> None:
+    """Halve the share, and free what is held. Call it outside the handler, whose traceback holds tensors."""
+    lowered = _accounts[device].most_share = share(device) / 2
+    give_back()
+    gc.collect()
+    text = f"{name} ran out of memory and was repeated at stock's size. {VARIABLE} now counts as {lowered:g}"
     notices.warn(TOPIC, text)
-    return result
+
+
+def give_back() -> None:
+    """Free all that is held between steps."""
+    for account in list(_accounts.values()):
+        for holder in list(account.holders):
+            holder.release()
+
+
+def start_step(step: int, may_hold: bool = True) -> None:
+    """Call it as an optimizer step begins. A run's first step spends nothing, so that its peak is stock's.
+
+    Without `may_hold`, nothing outlasts a backward pass: a colocated vLLM needs the memory when it wakes.
+    """
+    if step - 1 == _training.step:
+        _training.is_measured = True
+    elif step != _training.step or not step:
+        end_run()
+        changes.record(VARIABLE, "", end_run)
+    for account in _accounts.values():
+        account.between_steps = None
+    _training.step, _training.is_spending, _training.may_hold = step, False, may_hold
+
+
+def end_run() -> None:
+    """Free what is held, and forget the run's peak."""
+    give_back()
+    _training.step, _training.is_measured = None, False
+    for account in _accounts.values():
+        account.stock_peak = account.most_spent = 0
+
+
+def at_stock_size() -> AbstractContextManager[None]:
+    """In this block the share is 0."""
+    return changes.overriding(_training, "is_paused", True)
+
+
+def is_spending() -> bool:
+    """Whether this optimizer step has used spare memory, or some is held."""
+    return _training.is_spending or any(account.held for account in _accounts.values())
+
+
+def is_measured() -> bool:
+    """Whether stock's peak in this run is known, so that training may spend."""
+    return _training.is_measured
+
+
+def may_hold() -> bool:
+    return _training.may_hold
+
+
+def for_training(device: torch.device) -> int:
+    """The bytes that the next pass may take beyond stock's. Passes that await their backward pass count."""
+    if not (own := share(device)) or (usage := memory_usage(device)) is None:
+        return 0
+    account = _accounts[device]
+    spare = int(own * account.free_at_peak(usage)) - account.held
+    if account.between_steps is None:
+        account.between_steps = usage.allocated
+    return max(0, spare - max(0, usage.allocated - account.between_steps)) if _training.is_measured else 0
+
+
+def spend(device: torch.device, size: int) -> None:
+    """Record that a pass has taken so many bytes of those."""
+    account = _accounts[device]
+    account.most_spent = max(account.most_spent, size + account.held)
+    _training.is_spending = True
+
+
+def hold(device: torch.device, holder: Holder) -> None:
+    """Count the holder's bytes as spent for as long as it lives, and release it when memory runs out."""
+    _accounts[device].holders.add(holder)
+    spend(device, 0)

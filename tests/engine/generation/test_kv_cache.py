@@ -122,7 +122,6 @@ def test_a_replayed_token_makes_one_host_sync(simulator, references):
 @pytest.mark.slow
 @pytest.mark.gpu(gpus=2, memory="64MiB")
 def test_a_cache_that_outgrows_the_gpu_is_made_again_at_stocks_size(references, monkeypatch):
-    monkeypatch.setattr(memory, "_lowered", {})
     monkeypatch.setattr(memory.Budget, "spare_bytes", lambda budget: 2**30 * bool(budget.share))
     monkeypatch.setattr(decode, "_GROWTH_IF_UNREAD", 2**16)
     model = tiny.model().cuda()

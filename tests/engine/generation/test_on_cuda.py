@@ -7,7 +7,6 @@ import torch
 
 from parity.checks import same_run
 from regraft import trials
-from regraft.engine import memory
 from regraft.tools.bench import agents, workloads
 from regraft.trials import Case
 
@@ -30,7 +29,6 @@ def test_experts_are_replayed_where_their_grouped_matmul_makes_a_host_sync(gpu, 
 @pytest.mark.gpu
 def test_a_gpu_that_is_just_large_enough_for_stock_trains_an_agent(references, monkeypatch):
     pytest.importorskip("transformers", "5")
-    monkeypatch.setattr(memory, "_lowered", {})
     case = workloads.with_settings(workloads.rollouts()["agent-tiny"], {"max_steps": 2})
     case = agents.with_tool(
         case.with_options(max_tool_calling_iterations=3, generation_kwargs={"max_new_tokens": 8})

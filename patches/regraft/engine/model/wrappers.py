@@ -116,4 +116,7 @@ def checkpoint_with(checkpoint: Checkpoint, overrides: list[Override]) -> Checkp
         with overriding_all(overrides):
             return part(*inputs, **options)
 
-    return lambda part, *inputs, **options: checkpoint(functools.partial(run, part), *inputs, **options)
+    def wrapped(part: Checkpoint, *inputs: object, **options: object) -> object:
+        return checkpoint(functools.partial(run, part), *inputs, **options)
+
+    return functools.update_wrapper(wrapped, checkpoint, assigned=(), updated=())

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from regraft.core.changes import overriding
+from regraft.core.changes import overriding, overriding_all
 from regraft.engine.device import upload_all
 from regraft.engine.errors import require_shape
 from regraft.engine.model.protocols import LanguageModel, Output
 from regraft.engine.model.wrappers import forward_name, unwrap
 from regraft.engine.packing.prefix_tree import Row, pack
-from regraft.engine.scoring import forward
+from regraft.engine.scoring import forward, headroom
 from regraft.engine.scoring.batch import Batch, HostBatch
 from regraft.engine.scoring.plan import Plan
 
@@ -57,6 +57,7 @@ def classify(model: nn.Module, plan: Plan, batch: PooledBatch) -> tuple[Output, 
     with (
         forward.packed_inputs(language_model, plan, layout, device) as inputs,
         overriding(backbone, forward_name(backbone), packed),
+        overriding_all(headroom.for_pass(language_model, plan, len(layout.tokens))),
     ):
         output = model(input_ids=pooled, attention_mask=torch.ones_like(pooled), use_cache=False)
     return output, len(layout.tokens)

@@ -1,6 +1,6 @@
 """Whether an optimization repays its launches on this device, and how much memory it may use.
 
-Speed costs no memory: whatever a pass keeps beyond stock's must fit in what packing has freed.
+Without spare memory, whatever a pass keeps beyond stock's must fit in what packing has freed.
 """
 
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ from regraft.engine.scoring.lm_head import SLICE
 
 # Assumed for an H100 in half precision. On a slower GPU arithmetic weighs more, so this errs towards stock.
 _SECONDS_PER_LAUNCH = 12e-6
+_SECONDS_PER_FUSED_LAUNCH = 30e-6  # more Python runs for each
 _FLOPS = 650e12
 
 # In each layer.
@@ -78,6 +79,29 @@ class Sizes:
         if not kernels_of(device).is_launch_bound:
             return more < 0
         return _MARGIN * self._seconds(more) <= _PASS_LAUNCHES * _SECONDS_PER_LAUNCH
+
+    @property
+    def layer_bytes(self) -> int:
+        """What a fused layer keeps of a token for its backward pass, unless it is checkpointed."""
+        return (4 * self.hidden + 3 * self.queries + 3 * self.keys + 3 * self.inner) * self.stored
+
+    def pass_bytes(self, layer_bytes: int, with_gradients: bool, keeps_all: bool = False) -> int:
+        """A token's share of a pass's peak."""
+        if not with_gradients:
+            return layer_bytes
+        kept = self.hidden * self.stored if self.checkpoints and not keeps_all else layer_bytes
+        return self.layers * kept + 2 * layer_bytes  # one layer's activations, and their gradients
+
+    def most_tokens(self, spare: int, stock_tokens: int, layer_bytes: int, with_gradients: bool) -> int:
+        """Of a pass. Once it keeps the GPU busy, more tokens gain less than keeping the activations does."""
+        kept = spare // self.pass_bytes(layer_bytes, with_gradients, keeps_all=True)
+        recomputed = stock_tokens + spare // self.pass_bytes(layer_bytes, with_gradients)
+        return max(stock_tokens, kept, min(recomputed, self.host_bound_tokens))
+
+    @property
+    def host_bound_tokens(self) -> int:
+        """With fewer tokens than this, a GPU may finish a layer before the host has launched the next."""
+        return int(_PASS_LAUNCHES * _SECONDS_PER_FUSED_LAUNCH / self._seconds(1))
 
     def kv_bytes(self, tokens: int) -> int:
         return tokens * self.layers * 2 * self.keys * self.stored

@@ -24,6 +24,7 @@ from regraft.engine.packing.images import PrefixKeys
 from regraft.engine.packing.prefix_tree import Layout
 from regraft.engine.packing.recurrent import on_padded_rows
 from regraft.engine.packing.vision_encoder import encoding_once, mrope_positions
+from regraft.engine.scoring import headroom
 from regraft.engine.scoring.plan import Plan
 
 _TOKENWISE = ("mlp", "feed_forward", "self_attn.q_proj", "self_attn.o_proj")
@@ -115,6 +116,7 @@ def run(model: nn.Module, plan: Plan, inputs: Inputs, places: Tensor, head: Head
     call = _HeadCall(language_model, head, inputs["input_ids"].shape, places, plan.vocabulary)
     overrides: list[Override] = [(call.layer, forward_name(call.layer), call.output_layer)]
     overrides.append((language_model, "forward", call.model))
+    overrides += headroom.for_pass(language_model, plan, inputs["input_ids"].numel())
     with overriding_all(overrides), call.layer.register_forward_hook(call.divert):
         output = model(**inputs)
     result = call.result.differentiable.detach().to(places.device)
