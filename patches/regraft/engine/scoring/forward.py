@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,15 +24,11 @@ from regraft.engine.packing.prefix_tree import Layout
 from regraft.engine.packing.recurrent import on_padded_rows
 from regraft.engine.packing.vision_encoder import encoding_once, mrope_positions
 from regraft.engine.scoring import headroom
+from regraft.engine.scoring.lm_head import HeadOutput
 from regraft.engine.scoring.plan import Plan
 
 _TOKENWISE = ("mlp", "feed_forward", "self_attn.q_proj", "self_attn.o_proj")
 _WORTH_TRIMMING = 0.9  # when more of the tokens are wanted, copying costs more than it saves
-
-
-class HeadOutput(NamedTuple):
-    differentiable: Tensor  # [tokens, any number]
-    values: dict[str, Tensor]  # each [tokens], without gradients
 
 
 # From [tokens, hidden], the model's output layer, and that layer's own `forward`. It is called inside that

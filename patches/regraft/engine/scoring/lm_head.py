@@ -6,6 +6,7 @@ it was drawn from and -1 for padding. Its log-prob is then normalised over those
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +16,16 @@ from regraft.engine.device import compute_dtype, kernels_of, without_autocast
 from regraft.engine.kernels import Context, logprobs, selfcheck
 from regraft.engine.kernels.logprobs import Grads, LogitTransform, Request, Values
 from regraft.engine.model.structure import is_plain_linear
-from regraft.engine.scoring.forward import HeadOutput
 
 SLICE = 32768  # tokens of the vocabulary that TRL's own head casts at a time
 ROUNDED_ROWS = 8192  # of a matmul that must exist in half precision before it is added
 # float16 cannot hold the probabilities of a large vocabulary, so they are scaled up for the matmul.
 _FLOAT16_GAIN = 1024.0
+
+
+class HeadOutput(NamedTuple):
+    differentiable: Tensor  # [tokens, any number]
+    values: dict[str, Tensor]  # each [tokens], without gradients
 
 
 @dataclass(frozen=True)
