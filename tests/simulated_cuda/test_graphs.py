@@ -114,6 +114,19 @@ def test_a_replay_that_reads_freed_memory_is_fatal(free, simulator):
         torch.cuda.synchronize()
 
 
+@pytest.mark.parametrize("cause", ["all are cleared", "another graph of the stream ends"])
+def test_a_replayed_matmul_whose_workspace_was_freed_is_fatal(cause, state, simulator):
+    graphs, square = [torch.cuda.CUDAGraph() for _ in range(3)], state.view(2, 2)
+    for graph, step in zip(graphs, [lambda: square @ square, state.neg, state.neg], strict=True):
+        with torch.cuda.graph(graph):
+            step()
+    graphs[0].replay()
+    (torch._C._cuda_clearCublasWorkspaces if cause == "all are cleared" else graphs[2].reset)()
+    graphs[1].replay()
+    with pytest.raises(RuntimeError, match="freed cuBLAS workspace"):
+        graphs[0].replay()
+
+
 def test_an_index_out_of_range_is_fatal_in_a_replay(state, simulator):
     index = torch.zeros(1, dtype=torch.int64, device="cuda")
     graph, _ = captured(lambda: state[index])
@@ -123,10 +136,12 @@ def test_an_index_out_of_range_is_fatal_in_a_replay(state, simulator):
 
 
 def test_a_pool_stays_reserved_at_its_peak_and_can_be_shared():
+    torch._C._cuda_clearCublasWorkspaces()
     large, reserved = torch.ones(2**18, device="cuda"), torch.cuda.memory_reserved()
     allocated = torch.cuda.memory_allocated()
     first = captured(lambda: large.neg().neg().neg() is None)[0]
     second = captured(lambda: large.neg() is None, pool=first.pool())[0]
+    torch._C._cuda_clearCublasWorkspaces()
     assert torch.cuda.memory_allocated() == allocated
     first.reset()
     assert torch.cuda.memory_reserved() == reserved + 2**21

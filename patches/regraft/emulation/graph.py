@@ -60,6 +60,9 @@ class OperatorList:
         output = self.replay()
         return lambda: output
 
+    def is_intact(self) -> bool:
+        return True
+
     def same_branches(self) -> AbstractContextManager[None]:
         return nullcontext()
 

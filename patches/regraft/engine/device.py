@@ -37,6 +37,9 @@ class Graph(Protocol):
     def replay_ahead(self) -> Callable[[], Tensor]:
         """Start a replay that a host sync does not wait for. Later kernels wait for it after the call."""
 
+    def is_intact(self) -> bool:
+        """Whether it may still be replayed. Ask after the user's code has run, or another graph has ended."""
+
     def same_branches(self) -> AbstractContextManager[None]:
         """In this block, the step run from Python chooses the kernels that were captured."""
 

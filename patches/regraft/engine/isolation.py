@@ -76,6 +76,12 @@ def save_rng(device: torch.device) -> Callable[[], None]:
     return restore
 
 
+def draw_detector(device: torch.device) -> Callable[[], bool]:
+    """Return a function that says if the host's or the device's generator has moved since now."""
+    before = _rng_state(device)
+    return lambda: not all(map(torch.equal, _rng_state(device), before))
+
+
 @contextmanager
 def watching_draws(model: nn.Module, device: torch.device) -> Iterator[Callable[[], bool]]:
     """Gives a function that says if the block has drawn random numbers so far.

@@ -18,7 +18,7 @@ from regraft.core import notices
 from regraft.emulation import attention as emulated
 from regraft.emulation.graph import OperatorList
 from regraft.engine.attention.dispatch import Backend
-from regraft.engine.generation import attention, decode, kv_cache
+from regraft.engine.generation import attention, decode, eligibility, kv_cache
 from regraft.engine.graphs import replay
 from regraft.engine.kernels import decode_attention
 from regraft.engine.model import structure
@@ -159,11 +159,27 @@ def test_in_any_precision_and_under_dropout_a_replay_is_the_eager_step(dtype, lo
             weight.data = weight.data if "lora" in name else weight.data.to(dtype)
     with torch.autocast("cpu", torch.bfloat16, enabled=dtype == "autocast"):
         replayed = ours(model, inputs())
-        assert notices.counts["grpo-rollouts"]["replayed steps"] == FIRST
+        assert notices.counts["grpo-rollouts"]["replayed steps"] == (LATER if lora else FIRST)
         assert torch.equal(ours(model, inputs()), replayed)
         monkeypatch.setattr(decode, "PAYBACK_STEPS", 100)
         assert torch.equal(ours(model, inputs()), replayed)
     assert not notices.counts["grpo-rollouts"]["recordings"]
+
+
+@pytest.mark.parametrize(
+    ("free_rows", "settings"),
+    [(64, {"min_new_tokens": 6, "sequence_bias": [[[1], 99.0]]}), (2, {"eos_token_id": list(range(1, 25))})],
+    ids=["an unused replay", "rows that leave"],
+)
+def test_under_dropout_a_generation_does_not_depend_on_earlier_ones(free_rows, settings, monkeypatch):
+    """A resumed run has not seen them."""
+    monkeypatch.setattr(decode, "_FREE_ROWS", free_rows)
+    model, found = tiny.model(lora={"lora_dropout": 0.3, "lora_alpha": 64}).train(), []
+    for _ in range(2):
+        found.append((ours(model, inputs(max_new_tokens=60, **settings)).tolist(), torch.rand(1).item()))
+        replays = notices.counts["grpo-rollouts"]["replayed steps"]
+        ours(model, inputs(max_new_tokens=60, eos_token_id=None))
+    assert found[0] == found[1] and replays
 
 
 @pytest.mark.parametrize("lora", [None, {}], ids=str)
@@ -333,10 +349,27 @@ def test_a_broken_graph_is_given_up_and_the_completions_are_still_stocks(spoil, 
         ours(model, inputs())
 
 
-def test_running_out_of_memory_gives_up_only_this_generations_graph(monkeypatch):
+NO_MEMORY = pytest.mark.parametrize(
+    "error",
+    [torch.OutOfMemoryError(), RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")],
+    ids=["torch", "cuBLAS"],
+)
+
+
+@NO_MEMORY
+def test_a_probe_that_runs_out_of_memory_is_tried_again(error, monkeypatch):
     model = tiny.model()
     with monkeypatch.context() as patch:
-        patch.setattr(replay, "capture", mock.Mock(side_effect=torch.OutOfMemoryError))
+        patch.setattr(eligibility, "_forced_logits", mock.Mock(side_effect=error))
+        assert same_as_stock(model)["stock"] and "ran out of memory" in said()
+    assert same_as_stock(model)["replayed steps"] == FIRST
+
+
+@NO_MEMORY
+def test_running_out_of_memory_gives_up_only_this_generations_graph(error, monkeypatch):
+    model = tiny.model()
+    with monkeypatch.context() as patch:
+        patch.setattr(replay, "capture", mock.Mock(side_effect=error))
         counts = same_as_stock(model)
     assert "ran out of memory" in said() and "replayed steps" not in counts
     assert 12 + 5 + 11 + 8 * 9 < counts["computed tokens"] < 12 + 5 + 11 + 8 * 29  # ended rows then leave

@@ -14,6 +14,7 @@ from regraft.emulation.graph import OperatorList
 from regraft.engine import memory
 from regraft.engine.generation import decode, kv_cache
 from regraft.engine.generation.generate import _Decoder
+from regraft.engine.kernels.decode_attention import LayerCache
 
 LATENT = {"kind": "deepseek_v3", "first_k_dense_replace": 2, "num_key_value_heads": 4, "q_lora_rank": None}
 LATENT |= {"kv_lora_rank": 12, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
@@ -39,6 +40,25 @@ def test_a_groups_prompt_is_stored_once(gpu, caches, monkeypatch):
     same_as_stock(tiny.model(), inputs(max_new_tokens=16))
     for layer in caches[-1].layers:
         assert layer.prompts[0].shape == (2, 2, WIDTH, 8) and layer.size == 16
+
+
+@pytest.mark.parametrize("faster_at", [8, 64])
+def test_the_kernel_is_timed_for_each_size_of_batch(faster_at, as_gpu, caches, use_kernels):
+    timed = []
+
+    def clock(calls, device):
+        arguments = getattr(calls[0], "args", ())
+        if len(arguments) < 2 or not isinstance(cache := arguments[1], LayerCache):
+            return 2.0
+        timed.append((len(cache.keys), len(cache.prompt_keys)))
+        return 1.0 if len(cache.keys) == faster_at else 3.0
+
+    use_kernels(busy_seconds=clock)
+    model = tiny.model(num_hidden_layers=1)
+    for rows in (8, 64, 8):
+        same_as_stock(model, with_rows(rows // 8, max_new_tokens=18))
+        assert [layer.has_kernel for layer in caches[-1].layers] == [rows == faster_at]
+    assert timed == [(8, 2)] * 3 + [(64, 2)] * 3
 
 
 @pytest.mark.sampled

@@ -13,7 +13,7 @@ from engine.generation.test_graphs import SOFT_CAPS, TRAINER, WIDTH, said
 from engine.generation.test_kv_cache import LATENT
 from engine.generation.test_prefill import hybrid, shown
 from engine.packing.test_vision_encoder import seeing
-from regraft.core import notices
+from regraft.core import notices, threads
 from regraft.engine import memory
 from regraft.engine.generation import kv_cache, turns
 from regraft.engine.generation.generate import CONTINUED, PREFILLED_AGAIN
@@ -214,3 +214,52 @@ def test_on_cuda_a_graph_reads_nothing_that_was_freed_between_turns(model, refer
     before = torch.cuda.memory_allocated()
     same_episode(on_gpu, device="cuda")
     assert torch.cuda.memory_allocated() == before
+
+
+@pytest.mark.gpu
+def test_a_graph_is_captured_again_after_a_tool_has_freed_its_workspace(references, simulator):
+    """`torch.compile` does that whenever it records a graph."""
+
+    def in_one_turn(_, rows):
+        tool_calls.append(len(tool_calls) % TURNS)
+        if tool_calls[-1] == 1:
+            torch._C._cuda_clearCublasWorkspaces()
+
+    tool_calls = []
+    counts, _ = same_episode(tiny.model(num_hidden_layers=1).cuda(), between=in_one_turn, device="cuda")
+    assert (counts[CONTINUED], counts["recordings"], said()) == (TURNS - 1, 2, "")
+
+
+@pytest.mark.slow
+def test_a_hybrid_is_prefilled_again_only_in_the_turn_that_brings_an_image(is_replayed):
+    model, processor = seeing("qwen3_5")
+    arguments = shown(processor)
+    keys = prefix_keys(model, arguments["input_ids"], mask := arguments["attention_mask"], arguments)
+    screenshot = keys.table[2][mask[2].bool().numpy()]
+
+    def tool(turn, row):
+        return screenshot if (turn, row) == (1, 3) else screenshot[-2:]
+
+    special = [n for name, n in vars(model.config).items() if "token_i" in name and isinstance(n, int)]
+    counts, _ = same_episode(model, (keys, mask), tool=tool, suppress_tokens=special)
+    assert (counts[CONTINUED], counts[PREFILLED_AGAIN], said()) == (TURNS - 2, 1, "")
+
+
+def test_beside_training_the_warning_names_the_prefetch(as_gpu, monkeypatch):
+    monkeypatch.setattr(threads.thread, "is_background", True)
+    counts, _ = same_episode(tiny.model(num_hidden_layers=1))
+    (warning,) = (line for line in said().splitlines() if "prefills its whole history" in line)
+    assert not counts[CONTINUED] and "async_grpo_prefetch" in warning and memory.VARIABLE not in warning
+
+
+@pytest.mark.slow
+def test_under_dropout_an_episode_does_not_depend_on_earlier_ones(as_gpu):
+    model = tiny.model(lora={"lora_dropout": 0.3, "lora_alpha": 64}).train()
+    sooner = {"sequence_bias": [[[1], 2.0]]}  # some rows end before a first generation's capture
+
+    def ours(**arguments):
+        return rollouts.generate(grpo.SPEC, TRAINER, model, **arguments)
+
+    with mock.patch.object(rollouts.Assumptions, "hold", return_value=True):
+        found = [rollouts.episode(AGENT, lambda: play(ours, *text_keys(), **sooner)) for _ in range(2)]
+    assert found[0] == found[1] and notices.counts["grpo-rollouts"]["replayed steps"]

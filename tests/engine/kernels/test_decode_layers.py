@@ -9,7 +9,7 @@ import torch
 from transformers import GenerationConfig
 
 import tiny
-from engine.generation.test_graphs import inputs, ours, same_as_stock
+from engine.generation.test_graphs import NO_MEMORY, inputs, ours, same_as_stock
 from regraft import RegraftError
 from regraft.core import notices
 from regraft.emulation import kernels as emulated
@@ -185,8 +185,18 @@ def test_a_rollout_with_dropout_samples_the_same_whether_or_not_it_times_kernels
     assert replayed["lora_shrink"] and 0 < timings == clock.call_count
 
 
-def test_a_race_that_runs_out_of_memory_ends_no_run(as_gpu, use_kernels):
-    use_kernels(busy_seconds=mock.Mock(side_effect=torch.OutOfMemoryError))
+@NO_MEMORY
+def test_a_check_that_runs_out_of_memory_gives_one_answer_in_a_step_and_is_then_repeated(error):
+    check, answers = mock.Mock(side_effect=[error, None]), []
+    for step in (1, 1, 2, 3):
+        selfcheck.at_step(step)
+        answers.append(selfcheck.passes("the kernel", "torch runs", None, check))
+    assert answers == [False, False, True, True]
+
+
+@NO_MEMORY
+def test_a_race_that_runs_out_of_memory_ends_no_run(error, as_gpu, use_kernels):
+    use_kernels(busy_seconds=mock.Mock(side_effect=error))
     assert selfcheck.fastest("the kernel", object(), tiny.CPU, lambda: [list, dict]) == 0
     assert "the kernel is used without being timed, because memory was short" in notices.notes["gpu"]
 

@@ -4,11 +4,11 @@ from types import ModuleType
 
 import torch
 
-from . import devices, graphs, memory, streams, transfers
+from . import cublas, devices, graphs, memory, streams, transfers
 
 
 def install(cuda: ModuleType) -> None:
     """Call it before `cuda`, which is `torch.cuda`, is executed."""
-    for part in (devices, graphs, memory, streams, transfers):
+    for part in (cublas, devices, graphs, memory, streams, transfers):
         vars(torch._C).update(part.BINDINGS)
     vars(cuda)["_get_device_properties"] = devices.properties

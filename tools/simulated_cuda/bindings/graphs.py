@@ -5,6 +5,7 @@ import itertools
 import weakref
 
 from ..library import native
+from .cublas import Workspace
 
 _MODES = ["global", "thread_local", "relaxed"]  # as in native/syncs.h
 _pool_ids = itertools.count(1)
@@ -12,6 +13,11 @@ _pool_ids = itertools.count(1)
 
 def _new_pool() -> tuple[int, int]:
     return 0, next(_pool_ids)
+
+
+def _destroy(handle: ctypes.c_void_p, workspace: Workspace) -> None:
+    native.destroy_graph(handle)
+    workspace.free()
 
 
 class Graph:
@@ -23,9 +29,9 @@ class Graph:
     def capture_begin(self, pool: tuple[int, int] | None = None, capture_error_mode: str = "global") -> None:
         if self._handle:
             raise RuntimeError("This CUDAGraph instance already owns a captured graph.")
-        self._pool, handle = pool or _new_pool(), ctypes.c_void_p()
+        self._pool, self._workspace, handle = pool or _new_pool(), Workspace(), ctypes.c_void_p()
         native.begin_capture(self._pool[1], _MODES.index(capture_error_mode), ctypes.byref(handle))
-        self._handle, self._destroy = handle, weakref.finalize(self, native.destroy_graph, handle)
+        self._handle, self._destroy = handle, weakref.finalize(self, _destroy, handle, self._workspace)
 
     def capture_end(self) -> None:
         native.end_capture(self._captured("capture_end"))
@@ -41,7 +47,8 @@ class Graph:
         pass
 
     def replay(self) -> None:
-        native.replay(self._captured("replay"))
+        handle = self._captured("replay")
+        self._workspace.use(lambda: native.replay(handle))
 
     def pool(self) -> tuple[int, int]:
         self._captured("pool")

@@ -72,7 +72,6 @@ BINDINGS = {
     "_cuda_setMemoryFraction": lambda fraction, index: setattr(_usage(index), "fraction", fraction),
     "_cuda_emptyCache": _nothing_is_cached,
     "_cuda_ipc_collect": _nothing_is_cached,
-    "_cuda_clearCublasWorkspaces": _nothing_is_cached,
     "_host_emptyCache": _nothing_is_cached,
     "_accelerator_isAllocatorInitialized": lambda: torch.cuda.is_initialized(),
     "_accelerator_getDeviceStats": _statistics,

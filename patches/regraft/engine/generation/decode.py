@@ -42,6 +42,14 @@ class History(Verdict):
     longest: int = 0  # the most tokens that one of its rows added
     stock_bytes: int = 0  # the most that stock's cache would have held in it
 
+    def forget_lengths(self) -> None:
+        """For a model with dropout: expect every episode to be as long as it may be.
+
+        What it draws depends on which rows a step has, and on whether a replay ran ahead in vain. Both would
+        follow from the last episode, which a resumed run has not seen.
+        """
+        self.steps, self.longest = sys.maxsize, 0
+
 
 class _ByMode(dict[bool, History]):
     """Dropout and LayerDrop make a model another one while it trains."""

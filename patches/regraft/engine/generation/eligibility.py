@@ -18,7 +18,7 @@ from transformers import DynamicCache, GenerationConfig, GenerationMixin
 from regraft.core import notices, state
 from regraft.core.changes import overriding, overriding_all
 from regraft.engine.device import has_pluggable_allocator, kernels_of, upload_all
-from regraft.engine.errors import Unsupported
+from regraft.engine.errors import Unsupported, is_out_of_memory
 from regraft.engine.generation.decode import history_of
 from regraft.engine.generation.generate import Episode, generate
 from regraft.engine.generation.prefill import Prompts, max_length
@@ -117,11 +117,14 @@ def obstacle_to_turns(model: nn.Module, plan: Plan, inputs: Inputs) -> str | Non
         state.part(language_model, _Findings).failures,
         (plan, Episode, prompts and prompts.keys.kind),
     )
-    if key not in known and prompts:
-        with readings.undisturbed(model, device):
-            known[key] = _failure(model, plan, prompts.inputs_for(_telling_rows(prompts)), in_turns=True)
-    elif key not in known:
-        known[key] = _failure_on_text(model, plan, device, in_turns=True)
+    try:
+        if key not in known and prompts:
+            with readings.undisturbed(model, device):
+                known[key] = _failure(model, plan, prompts.inputs_for(_telling_rows(prompts)), in_turns=True)
+        elif key not in known:
+            known[key] = _failure_on_text(model, plan, device, in_turns=True)
+    except Unsupported as reason:
+        return str(reason)
     return known[key]
 
 
@@ -229,7 +232,7 @@ def _failure_on_text(
 
 
 def _failure(model: nn.Module, plan: Plan, prompts: Inputs, in_turns: bool = False) -> str | None:
-    """Why generating by this plan would not sample as the model does, if it would not."""
+    """Why this plan would not sample as the model does. Raises Unsupported if that is not known."""
     language_model, device = unwrap(model), prompts["input_ids"].device
     watching = readings.seeing_autocast(language_model.get_input_embeddings(), device)
     try:
@@ -238,6 +241,10 @@ def _failure(model: nn.Module, plan: Plan, prompts: Inputs, in_turns: bool = Fal
             calls = [prompts, *(_later_turns(language_model, prompts) if in_turns else ())]
             ours, own = _forced_logits(model, plan, calls), _forced_logits(model, None, calls)
     except Exception as error:  # an unknown model can fail in any way; stock code then serves
+        if (
+            is_out_of_memory(error) and not plan.is_sharded
+        ):  # no verdict is kept, unless ranks must agree on it
+            raise Unsupported("the probe ran out of memory. The next generation tries again") from None
         return readings.describe(error)
     if readings.relative_error(ours, own, 0.1) < readings.tolerance(language_model, device, any(seen)):
         return None

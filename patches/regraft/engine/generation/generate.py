@@ -22,6 +22,7 @@ from regraft.engine.generation.kv_cache import KVCache
 from regraft.engine.generation.latents import Latents
 from regraft.engine.generation.prefill import Prompts, Runner, prefill
 from regraft.engine.generation.step import DecodeStep
+from regraft.engine.isolation import draw_detector
 from regraft.engine.kernels import fusion
 from regraft.engine.kernels.decode_layers import DecodeLayers
 from regraft.engine.memory import Budget
@@ -192,6 +193,8 @@ class _Decoder:
             self._installed.close()
             self._make_layers()
             self._install_layers()
+        if self._loop and (self._watches or not self._has_started):  # the caller's code or a tool has run
+            self._loop.graphs.drop_broken_graph()
         if self._loop and self._has_started:
             return CausalLMOutputWithPast(logits=self._loop(input_ids))
         self._has_started = True
@@ -201,8 +204,11 @@ class _Decoder:
     def _prefill(self) -> Tensor:
         (model, _, plan, latents), prompts = self._runner, self._prompts
         device, self._names = prompts.ids.device, np.arange(len(prompts.ids))
+        history, has_drawn = history_of(model), draw_detector(device)
         with readings.seeing_autocast(model.get_output_embeddings(), device) as seen:
             start = prefill(self._runner, prompts)
+        if has_drawn():
+            history.forget_lengths()
         self._counts["computed tokens"] += start.tokens
         # A replay runs the same kernels on the same numbers, so far less differs than between two ways.
         tolerance = readings.tolerance(model, device, any(seen)) / 5 if plan.uses_graphs else 0.0
@@ -210,7 +216,7 @@ class _Decoder:
             start.states, prompts.max_length - prompts.ids.shape[1], plan.window_of, latents, device
         )
         step = DecodeStep(model, self._decode, cache, prompts, start)
-        self._loop = DecodeLoop(step, plan, history_of(model), tolerance, self._has_turns)
+        self._loop = DecodeLoop(step, plan, history, tolerance, self._has_turns)
         self._loop.begin(prompts, self._names, self._budget)
         return start.logits
 

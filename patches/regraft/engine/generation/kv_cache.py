@@ -6,6 +6,7 @@ tokens, and all that differs between two steps is one small table.
 """
 
 import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from regraft.engine.device import compute_dtype, upload, upload_all
 from regraft.engine.generation import attention
 from regraft.engine.generation.latents import Expansion, Latents, as_plain
 from regraft.engine.kernels import decode_attention
-from regraft.engine.kernels.decode_attention import Groups, LayerCache
+from regraft.engine.kernels.decode_attention import Groups, LayerCache, Workload
 from regraft.engine.packing.prefix_tree import LEAST_SHARED_TOKENS
 
 States = Sequence[Tensor]  # a layer's keys and values, or its latents: each [1, heads, tokens, size]
@@ -265,12 +266,16 @@ class KVCache:
         if expansion:
             backend, query = as_plain(backend, query), new[0].expand(-1, query.shape[1], -1, -1)
         is_plain = attention.scoring_of(backend, query, window) is not None
-        has_kernel = is_plain and decode_attention.supports(query, new[0], new[-1])
+        is_served = is_plain and decode_attention.supports(query, new[0], new[-1])
         prompts, rows = len(start.lengths), len(self.names)
         width = min(self._width, window + _SLACK) if window else self._width
-        shares = has_kernel or (is_plain and (rows - prompts) * width >= _TOKENS_WORTH_SHARING)
-        if window and prompts * width + rows * min(self._most_tokens, window) > rows * window:
-            shares = False  # a row's own tokens will push its prompt out of the window
+        # If not, a row's own tokens will push its prompt out of the window.
+        may_share = not window or prompts * width + rows * min(self._most_tokens, window) <= rows * window
+        has_kernel = is_served and decode_attention.beats_sdpa(
+            query, new[-1], self._workload(window, may_share)
+        )
+        in_torch = is_plain and not is_served and (rows - prompts) * width >= _TOKENS_WORTH_SHARING
+        shares = may_share and (has_kernel or in_torch)
         layer = _Layer(window, expansion, has_kernel, shares, [], [])
         size, states = self._size(layer, self.capacity), _stored(expansion, start.layers.pop(0))
 
@@ -286,6 +291,12 @@ class KVCache:
             behind = np.minimum((self.prompt_lengths[:, None] - 1 - np.arange(size)) % size, self._width - 1)
             layer.own = gathered(start.slots[start.of_row[self.names, None], -1 - behind])
         return layer
+
+    def _workload(self, window: int | None, shares: bool) -> Workload:
+        """No larger than stock's cache of all layers is already, because a timing allocates it."""
+        width, layers = self._width * shares, len(self.layers) + len(self._start.layers)
+        own = min(self._most_tokens + self._width - width, window or sys.maxsize, layers * self._width)
+        return Workload(len(self.names), len(self._start.lengths), min(width, window or width), own)
 
     def _make_tables(self) -> None:
         # Own tokens and all tokens, both negative in a row that has ended, and all tokens again.

@@ -9,6 +9,7 @@ import functools
 import itertools
 import threading
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 import torch
@@ -22,11 +23,15 @@ _SYNC_WARNING = "synchronizing CUDA operation"
 _LEAST_FREE_BYTES = 2**31
 _POOLS_PER_SWEEP = 32
 _pools = itertools.count(1)
+_workspaces = Counter[torch.cuda.Stream]()  # how many each stream has had
 
 
 class CudaGraph:
-    def __init__(self, step: Callable[[], Tensor], device: torch.device, closed: Graph | None) -> None:
+    def __init__(
+        self, step: Callable[[], Tensor], device: torch.device, closed: Graph | None, workspace: int
+    ) -> None:
         torch.cuda.synchronize(device)
+        self._stream, self._workspace = torch.cuda.current_stream(device), workspace
         first = closed._first if isinstance(closed, CudaGraph) else None
         shared = None if first is None else first.pool()
         # A capture needs new blocks and cannot free cached ones, those of earlier pools among them.
@@ -65,6 +70,9 @@ class CudaGraph:
 
         return join
 
+    def is_intact(self) -> bool:
+        return _workspace_number(self._stream) == self._workspace
+
     @staticmethod
     def same_branches() -> contextlib.AbstractContextManager[None]:
         """Tell this thread that it is capturing: transformers then runs experts without a host sync."""
@@ -85,10 +93,10 @@ def capture(
     side.wait_stream(main)
     try:
         with torch.cuda.device(device), torch.cuda.stream(side):
-            # This pass also gives the stream its cuBLAS workspace, which would pin the graph's pool for good.
+            workspace = _workspace_number(side)  # one that the capture allocated would pin the pool for good
             with CudaGraph.same_branches(), _refusing_inner_syncs(), host_syncs.refused():
                 result = step()
-            return CudaGraph(step, device, closed), result
+            return CudaGraph(step, device, closed, workspace), result
     finally:
         main.wait_stream(side)
 
@@ -96,6 +104,19 @@ def capture(
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
+
+
+def _workspace_number(stream: torch.cuda.Stream) -> int:
+    """Give the stream a cuBLAS workspace if it has none, and say how many it has had.
+
+    A graph's matmuls know only its address, and `torch.compile` frees all workspaces whenever it records.
+    torch does not show them, but asking for the handle allocates one that is missing.
+    """
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        before = torch.cuda.memory_allocated()
+        torch.cuda.current_blas_handle()
+        _workspaces[stream] += torch.cuda.memory_allocated() != before
+    return _workspaces[stream]
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from regraft.engine.device import Graph, kernels_of
-from regraft.engine.errors import summarize
+from regraft.engine.errors import is_out_of_memory, summarize
 from regraft.engine.graphs.host_syncs import NotCapturable
 from regraft.engine.isolation import dynamo_paused, save_rng
 from regraft.engine.kernels.selfcheck import Mismatch
@@ -109,10 +109,11 @@ class GraphRunner:
             self._verdict.refusal = str(refusal)
         except Mismatch as mismatch:
             self._verdict.failure = str(mismatch)
-        except torch.OutOfMemoryError:  # the next generation may have enough
-            self._counts[OUT_OF_MEMORY] += 1
         except Exception as error:  # a capture can fail in any way; a fault of the model will show again
-            self._verdict.failure = f"capturing it failed ({summarize(error)})"
+            if is_out_of_memory(error):  # the next generation may have enough
+                self._counts[OUT_OF_MEMORY] += 1
+            else:
+                self._verdict.failure = f"capturing it failed ({summarize(error)})"
         self.disable()
         for restore in undo:
             restore()
@@ -124,6 +125,11 @@ class GraphRunner:
         if graph is not None:
             graph.close()
             self._closed = graph
+
+    def drop_broken_graph(self) -> None:
+        """Call it after the user's code has run."""
+        if self._graph is not None and not self._graph.is_intact():
+            self.drop_graph()
 
     def disable(self) -> None:
         """Capture no more, and give all memory back."""

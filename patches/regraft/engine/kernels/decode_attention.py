@@ -6,6 +6,7 @@ step. They also apply the norms and the rotation that deferred queries and keys 
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ from regraft.engine.kernels.rms_norm import Norm
 _NAME = "the decode attention kernel"
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _LARGEST_HEAD, _LARGEST_GROUP = 256, 32
-_TIMED_ROWS = 8
+_FEWEST_TIMED_TOKENS, _MOST_TIMED_TOKENS = 16, 1024  # of a row's own
 
 
 class LayerCache(NamedTuple):
@@ -58,6 +59,15 @@ class Scoring(NamedTuple):
     sinks: Tensor | None = None  # [heads]
 
 
+class Workload(NamedTuple):
+    """The size of one layer's attention in a generation."""
+
+    rows: int
+    prompts: int
+    width: int  # of the prompts that the rows share
+    capacity: int  # the most tokens that a row keeps for itself
+
+
 def decode_attention(
     qkv: list[Tensor], cache: LayerCache, groups: Groups, lengths: Tensor, scoring: Scoring
 ) -> Tensor:
@@ -81,8 +91,20 @@ def decode_attention(
 
 
 def supports(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    """Whether the kernel serves these heads. The first call for them checks it, and times it against SDPA."""
+    """Whether the kernel serves these heads. The first call for them checks it."""
     return _is_supported([query, key, value], compute_dtype(value))
+
+
+def beats_sdpa(query: Tensor, value: Tensor, work: Workload) -> bool:
+    """For heads that the kernel supports. Sizes from one power of two to the next are timed once."""
+    if work.capacity < _FEWEST_TIMED_TOKENS:  # no timing pays, and the model's probe must see the kernel
+        return True
+    work = work._replace(
+        width=max(work.width, _FEWEST_TIMED_TOKENS), capacity=min(work.capacity, _MOST_TIMED_TOKENS)
+    )
+    work = Workload(*(2 ** (size.bit_length() - 1) for size in work))
+    timed = _plain_variant(query, value, compute_dtype(value)), value.shape[1], work
+    return selfcheck.fastest(_NAME, timed, value.device, functools.partial(_ways, *timed)) == 0
 
 
 def reference(
@@ -159,16 +181,17 @@ class _Variant(NamedTuple):
     rotation: tuple[torch.dtype, ...] = ()
 
 
+def _plain_variant(query: Tensor, key: Tensor, dtype: torch.dtype) -> _Variant:
+    return _Variant(key.device, dtype, query.shape[1] // key.shape[1], key.shape[3], (dtype,) * 3)
+
+
 def _is_supported(qkv: list[Tensor], dtype: torch.dtype) -> bool:
     query, key, value = qkv
-    device, (_, heads, _, size) = key.device, key.shape
-    variant = _Variant(device, dtype, query.shape[1] // heads, size, (dtype,) * 3)
-    fits = key.shape == value.shape and size <= _LARGEST_HEAD and variant.group <= _LARGEST_GROUP
-    if not (fits and dtype in _TOLERANCE and (kernel := kernels_of(device).decode_attention)):
+    variant = _plain_variant(query, key, dtype)
+    fits = key.shape == value.shape and variant.size <= _LARGEST_HEAD and variant.group <= _LARGEST_GROUP
+    if not (fits and dtype in _TOLERANCE and kernels_of(key.device).decode_attention):
         return False
-    if not selfcheck.passes(_NAME, "decoding attends through SDPA", variant, lambda: _self_check(variant)):
-        return False
-    return selfcheck.fastest(_NAME, variant, device, functools.partial(_ways, kernel, variant, heads)) == 0
+    return selfcheck.passes(_NAME, "decoding attends through SDPA", variant, lambda: _self_check(variant))
 
 
 def _passes(call: _Call, otherwise: str) -> bool:
@@ -221,22 +244,24 @@ def _checked_call(variant: _Variant, device: torch.device) -> _Call:
     return _Call(qkv, cache, groups, lengths, scoring, norms, rotation)
 
 
-def _ways(kernel: Callable[..., Tensor], variant: _Variant, heads: int) -> list[Callable[[], object]]:
-    """The kernel and SDPA on one group whose cache is half full: 1,024 slots for heads of 128."""
-    zeros = functools.partial(torch.zeros, dtype=variant.dtype, device=variant.device)
-    rows, size, capacity = _TIMED_ROWS, variant.size, 8 * variant.size
+def _ways(variant: _Variant, heads: int, work: Workload) -> list[Callable[[], object]]:
+    """The kernel and SDPA half way through a generation. They read one buffer, each in its own layout."""
+    (rows, prompts, width, capacity), size, device = work, variant.size, variant.device
+    zeros = functools.partial(torch.zeros, dtype=variant.dtype, device=device)
     query, new = zeros(rows, heads * variant.group, 1, size), zeros(rows, heads, 1, size)
-    cache = LayerCache(*zeros(2, 1, heads, size, size), *zeros(2, rows, heads, capacity, size))
-    groups = Groups.of(np.zeros(rows, np.int64), np.array([size]), variant.device)
-    lengths, mask = torch.full((rows,), capacity // 2, device=variant.device), zeros(rows, 1, 1, capacity)
+    whole, mask = zeros(2, rows, heads, width + capacity, size), zeros(rows, 1, 1, width + capacity)
+    shapes = [(prompts, heads, width, size)] * 2 + [(rows, heads, capacity, size)] * 2
+    counts = [math.prod(shape) for shape in shapes]
+    cache = LayerCache(*map(Tensor.view, whole.flatten()[: sum(counts)].split(counts), shapes))
+    groups = Groups.of(np.arange(rows) * prompts // rows, np.full(prompts, width), device)
+    lengths, kernel = torch.full((rows,), capacity // 2, device=device), kernels_of(device).decode_attention
+    assert kernel is not None
 
     def with_sdpa() -> Tensor:
-        written = [buffer.index_copy_(2, lengths[:1], new) for buffer in cache[2:]]
+        keys, values = (buffer.index_copy_(2, lengths[:1], new) for buffer in whole)
         with without_cudnn_attention():
             grouped = query.view(rows, heads, -1, size)
-            return torch.nn.functional.scaled_dot_product_attention(grouped, written[0], written[1], mask)
+            return torch.nn.functional.scaled_dot_product_attention(grouped, keys, values, mask)
 
-    return [
-        functools.partial(kernel, *_Call([query, new, new], cache, groups, lengths, Scoring(1.0))),
-        with_sdpa,
-    ]
+    call = _Call([query, new, new], cache, groups, lengths, Scoring(1.0))
+    return [functools.partial(kernel, *call), with_sdpa]

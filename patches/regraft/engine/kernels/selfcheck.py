@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from regraft.core import notices
+from regraft.core.threads import thread
 from regraft.engine.device import kernels_of, synchronize
-from regraft.engine.errors import summarize
+from regraft.engine.errors import is_out_of_memory, summarize
 from regraft.engine.isolation import cpu_trial, save_rng
 
 TOPIC = "gpu"
@@ -21,11 +22,13 @@ _TIMED_CALLS, _TIMED_ROUNDS = 4, 3
 _CLEAR_LEAD = 0.85  # a closer race would be decided by noise, and then two runs would round differently
 _CLEAR_LEAD_ON_DEVICE = 0.95  # its own clock has far less noise
 _ENOUGH_SECONDS = 0.1  # a race that has taken this long needs no further round
+_NO_MEMORY = "ran out of memory"  # which is no fault of the kernel
 
 # Verdicts are about the device and not a model, so they outlast `unpatch()`.
-_faults: dict[Hashable, str | None] = {}
+_faults: dict[Hashable, str] = {}  # empty for a kernel that passed
 _winners: dict[Hashable, int] = {}
 withdrawn: dict[str, str] = {}  # kernels that passed and then failed in use, with the reason
+_step: int | None = None
 
 
 class Mismatch(Exception):
@@ -35,13 +38,27 @@ class Mismatch(Exception):
 def passes(kernel: str, otherwise: str, variant: Hashable, check: Callable[[], None]) -> bool:
     """Run `check` once for each variant of a kernel. If it raises, tell the user what runs `otherwise`."""
     key = kernel, variant
-    if key not in _faults:
-        _faults[key] = _run_check(check)
-    if fault := _faults[key]:
+    if (fault := _faults.get(key)) is None:
+        fault = _faults[key] = _run_check(check)
+    if fault == _NO_MEMORY:
+        notices.warn(TOPIC, f"{otherwise} in this step, because the self-check of {kernel} {fault}")
+    elif fault:
         notices.fallback(TOPIC, f"{otherwise}, because {kernel} failed its self-check: {fault}")
     else:
         notices.note(TOPIC, f"{kernel} passed its self-check")
     return not fault
+
+
+def at_step(number: int) -> None:
+    """In a new optimizer step, checks that ran out of memory are due again.
+
+    Not sooner: a checkpointed layer must take the same kernels when it runs a second time.
+    """
+    global _step
+    if number != _step and not thread.is_background:
+        _step = number
+        for key in [key for key, fault in list(_faults.items()) if fault == _NO_MEMORY]:
+            del _faults[key]
 
 
 def forget() -> None:
@@ -62,7 +79,7 @@ def compare(name: str, found: Tensor, wanted: Tensor, tolerance: float) -> None:
         raise Mismatch(f"the error in {name} is {error:.1e}, where rounding explains {tolerance:.0e}")
 
 
-def _run_check(check: Callable[[], None]) -> str | None:
+def _run_check(check: Callable[[], None]) -> str:
     # First use may be inside a checkpointed layer, which must save the same tensors when it runs again.
     unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
     try:
@@ -71,8 +88,8 @@ def _run_check(check: Callable[[], None]) -> str | None:
     except Mismatch as mismatch:
         return str(mismatch)
     except Exception as failure:  # a compiler or a driver can fail in any way
-        return summarize(failure)
-    return None
+        return _NO_MEMORY if is_out_of_memory(failure) else summarize(failure)
+    return ""
 
 
 def recognise(trial: Callable[..., Finding | None], *arguments: object) -> Finding | None:
@@ -110,7 +127,9 @@ def fastest(
         restore_rng = save_rng(device)
         try:
             _winners[key] = _race(kernel, device, ways()) if kernels_of(device).busy_seconds else 0
-        except torch.OutOfMemoryError:  # stock needs no room for a race
+        except Exception as failure:
+            if not is_out_of_memory(failure):  # stock needs no room for a race
+                raise
             _winners[key] = 0
             notices.note(TOPIC, f"{kernel} is used without being timed, because memory was short")
         finally:

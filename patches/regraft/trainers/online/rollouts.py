@@ -41,6 +41,9 @@ _BESIDE_TRAINING = (
 )
 _NO_TURNS = "each tool turn prefills its whole history again, because {}"
 _NO_ROOM = f"the KV cache is larger than the share of free memory that {memory.VARIABLE} allows"
+_NOTHING_SPARE = (
+    "under async_grpo_prefetch tools run beside training, where no GPU memory is spare for a KV cache"
+)
 
 
 class _Current(threading.local):
@@ -81,8 +84,9 @@ def generate(
     if kernels_of(device).capture:
         plan = _with_graphs(patch, model, plan, device)
     turns = _current.episode
+    no_room = _NOTHING_SPARE if threads.thread.is_background else _NO_ROOM
     obstacle = turns and (
-        eligibility.obstacle_to_turns(model, plan, inputs) if memory.can_hold(device, 1) else _NO_ROOM
+        eligibility.obstacle_to_turns(model, plan, inputs) if memory.can_hold(device, 1) else no_room
     )
     if turns and obstacle:
         turns.close()

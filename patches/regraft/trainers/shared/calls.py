@@ -12,6 +12,7 @@ from regraft.core import notices
 from regraft.core.changes import overriding_all
 from regraft.engine.device import is_accelerator
 from regraft.engine.errors import Unsupported
+from regraft.engine.kernels import selfcheck
 from regraft.engine.kernels.logprobs import Request
 from regraft.engine.model import distributed, info, structure
 from regraft.engine.model.protocols import Inputs
@@ -74,6 +75,7 @@ class Call:
                 inputs["labels"] != -100,
                 True,
             )
+        selfcheck.at_step(self.assumptions.run.global_step)
         try:
             plan = self.plan(checks_trls_head)
             batch = Batch(
