@@ -28,9 +28,7 @@ _BINDINGS: dict[str, Callable] = {
 }
 
 
-def capture(
-    step: Callable[[], Tensor], device: torch.device, closed: object = None
-) -> tuple["OperatorList", Tensor]:
+def capture(step: Callable[[], Tensor], *_: object) -> tuple["OperatorList", Tensor]:
     graph = OperatorList(step)
     return graph, graph.output
 

@@ -73,7 +73,7 @@ class Kernels:
     lora_shrink: Callable[..., Tensor] | None = None
     # How long some calls keep the device busy, without the host's time. If None, no kernel is timed.
     busy_seconds: Callable[[list[Callable[[], object]], torch.device], float] | None = None
-    capture: Callable[[Callable[[], Tensor], torch.device, Graph | None], tuple[Graph, Tensor]] | None = None
+    capture: Callable[..., tuple[Graph, Tensor]] | None = None  # called by `graphs.replay.capture`
     # Paths for a device that is bound by arithmetic.
     looped_attention: Callable[..., Callable[..., Tensor]] | None = None
     blocked_lm_head: Callable[..., dict[str, Tensor] | None] | None = None

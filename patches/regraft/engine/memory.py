@@ -56,8 +56,8 @@ class _Training:
     step: int | None = None
     is_measured: bool = False  # a whole optimizer step of this run has run at stock's size
     is_spending: bool = False
-    is_paused: bool = False
-    may_hold: bool = True
+    is_recoverable: bool = False
+    steps_to_hold: int = 0
 
 
 _accounts: defaultdict[torch.device, _Account] = defaultdict(_Account)
@@ -87,7 +87,7 @@ def share(device: torch.device) -> float:
     if not 0 <= chosen <= 1:
         raise ValueError(f"{VARIABLE} is {text!r}, but it must be a number from 0 to 1, such as 0.5")
     # Beside training nothing is spare: its peak may come at any moment.
-    return 0.0 if thread.is_background or _training.is_paused else min(chosen, _accounts[device].most_share)
+    return 0.0 if thread.is_background else min(chosen, _accounts[device].most_share)
 
 
 def can_hold(device: torch.device, size: int) -> bool:
@@ -131,10 +131,10 @@ def give_back() -> None:
             holder.release()
 
 
-def start_step(step: int, may_hold: bool = True) -> None:
+def start_step(step: int, steps_to_hold: int = 0) -> None:
     """Call it as an optimizer step begins. A run's first step spends nothing, so that its peak is stock's.
 
-    Without `may_hold`, nothing outlasts a backward pass: a colocated vLLM needs the memory when it wakes.
+    `steps_to_hold` are those that are left, this one included. With 0, nothing outlasts a backward pass.
     """
     if step - 1 == _training.step:
         _training.is_measured = True
@@ -143,7 +143,7 @@ def start_step(step: int, may_hold: bool = True) -> None:
         changes.record(VARIABLE, "", end_run)
     for account in _accounts.values():
         account.between_steps = None
-    _training.step, _training.is_spending, _training.may_hold = step, False, may_hold
+    _training.step, _training.is_spending, _training.steps_to_hold = step, False, steps_to_hold
 
 
 def end_run() -> None:
@@ -154,9 +154,9 @@ def end_run() -> None:
         account.stock_peak = account.most_spent = 0
 
 
-def at_stock_size() -> AbstractContextManager[None]:
-    """In this block the share is 0."""
-    return changes.overriding(_training, "is_paused", True)
+def recoverable() -> AbstractContextManager[None]:
+    """Only the passes in such a block spend. Whoever opens it repeats them if memory runs out."""
+    return changes.overriding(_training, "is_recoverable", True)
 
 
 def is_spending() -> bool:
@@ -169,8 +169,14 @@ def is_measured() -> bool:
     return _training.is_measured
 
 
-def may_hold() -> bool:
-    return _training.may_hold
+def may_spend(device: torch.device) -> bool:
+    """Whether the next pass may use spare memory, if there is any."""
+    return _training.is_measured and _training.is_recoverable and share(device) > 0
+
+
+def steps_to_hold() -> int:
+    """For how many more optimizer steps a CUDA graph could be replayed."""
+    return _training.steps_to_hold
 
 
 def for_training(device: torch.device) -> int:
@@ -181,7 +187,7 @@ def for_training(device: torch.device) -> int:
     spare = int(own * account.free_at_peak(usage)) - account.held
     if account.between_steps is None:
         account.between_steps = usage.allocated
-    return max(0, spare - max(0, usage.allocated - account.between_steps)) if _training.is_measured else 0
+    return max(0, spare - max(0, usage.allocated - account.between_steps)) if may_spend(device) else 0
 
 
 def spend(device: torch.device, size: int) -> None:

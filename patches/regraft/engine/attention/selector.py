@@ -33,15 +33,7 @@ def needs_gradients(backend: Backend, qkv: QKV) -> bool:
 
 def choose(layout: Layout, backend: Backend, qkv: QKV, windowed: bool) -> Form:
     """A form whose number of kernels does not grow with the rows. `qkv` are [1, heads, tokens, size]."""
-
-    def passes(form: Form, kernel: str, otherwise: str = ON_SEGMENTS) -> bool:
-        gradients, cap = needs_gradients(backend, qkv), backend.options.get("softcap")
-        heads = tuple((x.shape[1], x.shape[3], x.dtype, x.stride(1) > x.stride(2)) for x in qkv)
-        place = qkv[0].device, compute_dtype(qkv[2])
-        variant = code_of(backend.function), place, heads, windowed, gradients, cap
-        check = functools.partial(self_check, form, backend, qkv, windowed, gradients)
-        return selfcheck.passes(kernel, otherwise, variant, check)
-
+    passes = functools.partial(passes_check, backend, qkv, windowed)
     if backend.is_flash:
         is_right = passes(BackendFlash, f"variable-length {backend.name}", "attention runs on padded rows")
         return BackendFlash if is_right else FlashOnRows
@@ -59,6 +51,18 @@ def choose(layout: Layout, backend: Backend, qkv: QKV, windowed: bool) -> Form:
         notices.note(selfcheck.TOPIC, f"{way}, because {reason}")
         return OneMask if is_small else PaddedSegments
     return TorchFlash if passes(TorchFlash, "torch's variable-length flash attention") else PaddedSegments
+
+
+def passes_check(
+    backend: Backend, qkv: QKV, windowed: bool, form: Form, kernel: str, otherwise: str = ON_SEGMENTS
+) -> bool:
+    """Whether the form is right for such a call. If not, the user is told what runs `otherwise`."""
+    gradients, cap = needs_gradients(backend, qkv), backend.options.get("softcap")
+    heads = tuple((x.shape[1], x.shape[3], x.dtype, x.stride(1) > x.stride(2)) for x in qkv)
+    place = qkv[0].device, compute_dtype(qkv[2])
+    variant = code_of(backend.function), place, heads, windowed, gradients, cap
+    check = functools.partial(self_check, form, backend, qkv, windowed, gradients)
+    return selfcheck.passes(kernel, otherwise, variant, check)
 
 
 def self_check(form: Form, backend: Backend, like: QKV, windowed: bool, gradients: bool) -> None:
@@ -85,13 +89,13 @@ def self_check(form: Form, backend: Backend, like: QKV, windowed: bool, gradient
         names = (f"the {name} gradient" for name in ("queries'", "keys'", "values'"))
         return {"its output": output[0]} | dict(zip(names, map(by_token, grads), strict=False))
 
-    if form is BackendFlash:  # releases differ in how wide they make a flash window, so ask this one
+    if backend.is_flash:  # releases differ in how wide they make a flash window, so ask this one
         wanted = results(FlashOnRows(layout, device), backend)
     else:
         options = options | {"softcap": None if backend.name == "sdpa" else options.get("softcap")}
         reference = dataclasses.replace(backend, function=_reference, args=(), options=options)
         wanted = results(PaddedSegments(layout, device), reference)
-    tolerance = 0.03 if compute_dtype(like[2]).itemsize == 2 or form is BackendFlash else 0.005
+    tolerance = 0.03 if compute_dtype(like[2]).itemsize == 2 or backend.is_flash else 0.005
     for name, found in results(form(layout, device), backend).items():
         selfcheck.compare(name, found, wanted[name], tolerance)
 

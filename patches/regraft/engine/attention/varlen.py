@@ -4,6 +4,8 @@ Each segment is a sequence whose keys are its whole path. Flash attention's caus
 bottom right corner, so a segment's queries see all of its ancestors and their own past.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,43 +16,58 @@ from regraft.engine.packing.gather import Gather, by_token, pad_rows
 from regraft.engine.packing.prefix_tree import Layout
 
 
-class _Sequences:
-    def __init__(self, layout: Layout, device: torch.device) -> None:
+class Sequences(NamedTuple):
+    """A layout as a flash kernel takes it."""
+
+    cu_seqlens: list[Tensor]  # of the queries and of the keys, in int32
+    max_seqlens: list[int]  # upper bounds serve
+    gather: Gather | None  # copies the keys along each path, if any is shared
+
+    @classmethod
+    def of(cls, layout: Layout, device: torch.device) -> "Sequences":
         segments = layout.computed_segments
         paths = [layout.path(segment) for segment in segments]
-        lengths = np.array([[0, *map(len, segments)], [0, *map(len, paths)]])
-        self.cu_seqlens_q, self.cu_seqlens_k = upload(lengths.cumsum(1).astype(np.int32), device)
-        # Upper bounds serve. One of 1 would select the kernel for decoding, which no self-check has seen.
-        self.max_seqlen_q, self.max_seqlen_k = lengths.max(1).clip(min=2).tolist()
-        self._gather: Gather | None = None
+        lengths, gather = np.array([[0, *map(len, segments)], [0, *map(len, paths)]]), None
         if any(segment.parent is not None for segment in segments):
-            self._gather = Gather.of(np.concatenate(paths)[None], None, layout.key_count, device)
+            gather = Gather.of(np.concatenate(paths)[None], None, layout.key_count, device)
+        # A bound of 1 would select the kernel for decoding, which no self-check has seen.
+        longest = lengths.max(1).clip(min=2).tolist()
+        return cls(list(upload(lengths.cumsum(1).astype(np.int32), device)), longest, gather)
 
     def along_paths(self, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
-        return (key, value) if self._gather is None else self._gather(key, value)
+        return (key, value) if self.gather is None else self.gather(key, value)
+
+    def through_backend(self, positions: Tensor, backend: Backend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        names = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
+        lengths = dict(zip(names, (*self.cu_seqlens, *self.max_seqlens), strict=True))
+        k, v = self.along_paths(k, v)
+        # The positions are never read, but without them transformers 4.52 ignores the lengths.
+        return backend(q, k, v, None, position_ids=positions, **lengths)
+
+    def through_torch(self, backend: Backend, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+        dtype, kernel = compute_dtype(v), kernels_of(k.device).varlen_attention
+        assert kernel is not None
+        states = q.to(dtype), *self.along_paths(k.to(dtype), v.to(dtype))
+        qkv = [_aligned(by_token(x)) for x in states]
+        return kernel(qkv, self.cu_seqlens, self.max_seqlens, backend.options.get("scaling"), window)[None]
 
 
-class BackendFlash(_Sequences):
+class BackendFlash:
     """Through the flash backend that the model was loaded with. Windows, soft caps and sinks are its own."""
 
     def __init__(self, layout: Layout, device: torch.device) -> None:
-        super().__init__(layout, device)
-        self._options = {
-            "cu_seq_lens_q": self.cu_seqlens_q,
-            "cu_seq_lens_k": self.cu_seqlens_k,
-            "max_length_q": self.max_seqlen_q,
-            "max_length_k": self.max_seqlen_k,
-            # Never read, but without it transformers 4.52 ignores the lengths.
-            "position_ids": upload(layout.positions, device)[None],
-        }
+        self._sequences = Sequences.of(layout, device)
+        self._positions = upload(layout.positions, device)[None]
 
     def __call__(self, backend: Backend, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
-        k, v = self.along_paths(k, v)
-        return backend(q, k, v, None, **self._options)
+        return self._sequences.through_backend(self._positions, backend, q, k, v)
 
 
-class TorchFlash(_Sequences):
+class TorchFlash:
     """Through torch's own flash kernel, for a model that was loaded with SDPA."""
+
+    def __init__(self, layout: Layout, device: torch.device) -> None:
+        self._sequences = Sequences.of(layout, device)
 
     @staticmethod
     def obstacle(backend: Backend, key: Tensor, value: Tensor) -> str | None:
@@ -66,12 +83,7 @@ class TorchFlash(_Sequences):
         return None
 
     def __call__(self, backend: Backend, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
-        dtype, kernel = compute_dtype(v), kernels_of(k.device).varlen_attention
-        assert kernel is not None
-        states = q.to(dtype), *self.along_paths(k.to(dtype), v.to(dtype))
-        lengths = [self.cu_seqlens_q, self.cu_seqlens_k], [self.max_seqlen_q, self.max_seqlen_k]
-        qkv = [_aligned(by_token(x)) for x in states]
-        return kernel(qkv, *lengths, backend.options.get("scaling"), window)[None]
+        return self._sequences.through_torch(backend, q, k, v, window)
 
 
 class FlashOnRows:

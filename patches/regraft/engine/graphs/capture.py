@@ -59,7 +59,7 @@ class CudaGraph:
         return self._output
 
     def replay_ahead(self) -> Callable[[], Tensor]:
-        main, side = torch.cuda.current_stream(self._device), _side_stream(self._device)
+        main, side = torch.cuda.current_stream(self._device), self._stream
         side.wait_stream(main)
         with torch.cuda.stream(side):
             output = self.replay()
@@ -86,10 +86,10 @@ class CudaGraph:
 
 
 def capture(
-    step: Callable[[], Tensor], device: torch.device, closed: Graph | None
+    step: Callable[[], Tensor], device: torch.device, closed: Graph | None, purpose: str
 ) -> tuple[CudaGraph, Tensor]:
     """Run the step once to see that it makes no host sync, and capture it. Returns that run's result too."""
-    main, side = torch.cuda.current_stream(device), _side_stream(device)
+    main, side = torch.cuda.current_stream(device), _side_stream(device, purpose)
     side.wait_stream(main)
     try:
         with torch.cuda.device(device), torch.cuda.stream(side):
@@ -102,7 +102,8 @@ def capture(
 
 
 @functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
+def _side_stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
+    """One for each purpose, since a graph that ends frees its stream's cuBLAS workspace."""
     return torch.cuda.Stream(device)
 
 

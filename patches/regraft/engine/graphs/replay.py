@@ -41,11 +41,11 @@ class Verdict:
 
 
 def capture(
-    step: Callable[[], Tensor], device: torch.device, closed: Graph | None = None
+    step: Callable[[], Tensor], device: torch.device, earlier: Graph | None = None, purpose: str = "decoding"
 ) -> tuple[Graph, Tensor]:
     """Capture a step that has run before, and run it once. Raises NotCapturable if it syncs with the host.
 
-    The new graph takes over the memory of the `closed` one.
+    The new graph shares its memory with the `earlier` one, and overwrites whatever that one has let go of.
     """
 
     def with_its_own_casts() -> Tensor:
@@ -60,7 +60,7 @@ def capture(
 
     if (make_graph := kernels_of(device).capture) is None:
         raise NotCapturable("the device has no CUDA graphs")
-    return make_graph(with_its_own_casts, device, closed)
+    return make_graph(with_its_own_casts, device, earlier, purpose)
 
 
 class GraphRunner:

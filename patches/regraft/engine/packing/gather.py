@@ -38,11 +38,14 @@ class Gather:
     @classmethod
     def of(cls, sources: np.ndarray, real: np.ndarray | None, tokens: int, device: torch.device) -> "Gather":
         """No gradient may reach a copy that is not `real`."""
-        flat = sources.ravel()
-        copies = np.arange(len(flat)) if real is None else np.flatnonzero(real)
-        copies = copies[np.argsort(flat[copies], kind="stable")]
-        offsets = np.searchsorted(flat[copies], np.arange(tokens))
-        return cls(sources.shape, *upload_all(device, flat, copies, offsets))
+        return cls(sources.shape, *upload_all(device, *cls.tables(sources.ravel(), real, tokens)))
+
+    @staticmethod
+    def tables(sources: np.ndarray, real: np.ndarray | None, tokens: int) -> list[np.ndarray]:
+        """Its three tensors, on the host."""
+        copies = np.arange(len(sources)) if real is None else np.flatnonzero(real)
+        copies = copies[np.argsort(sources[copies], kind="stable")]
+        return [sources, copies, np.searchsorted(sources[copies], np.arange(tokens))]
 
     def __call__(self, *states: Tensor) -> tuple[Tensor, ...]:
         """Each [1, heads, tokens, size] as [rows, heads, width, size]."""

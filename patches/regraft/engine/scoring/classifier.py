@@ -1,7 +1,7 @@
 """A sequence classifier's packed pass. Its own head then sees each row as the one token that it pools."""
 
+import functools
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from regraft.core.changes import overriding, overriding_all
 from regraft.engine.device import upload_all
 from regraft.engine.errors import require_shape
-from regraft.engine.model.protocols import LanguageModel, Output
+from regraft.engine.model.protocols import Forward, LanguageModel, Output
 from regraft.engine.model.wrappers import forward_name, unwrap
 from regraft.engine.packing.prefix_tree import Row, pack
 from regraft.engine.scoring import forward, headroom
@@ -29,7 +29,7 @@ class PooledBatch(Batch):
         padding_token = model.config.get_text_config().pad_token_id
         return cls(input_ids, attention_mask, attention_mask, padding_token=padding_token)
 
-    @cached_property
+    @functools.cached_property
     def host(self) -> HostBatch:
         tokens, attended = torch.stack([self.input_ids, self.attention_mask.to(self.input_ids)]).cpu().numpy()
         columns = np.arange(self.width)
@@ -45,18 +45,18 @@ def classify(model: nn.Module, plan: Plan, batch: PooledBatch) -> tuple[Output, 
         rows.append(Row(tokens[0, -1:], batch.width - 1))  # the frequencies are then the padded batch's
     layout, backbone = pack(rows), language_model.base_model
     outputs, pooled = upload_all(device, layout.outputs, layout.tokens[layout.outputs, None])
-    own_forward = getattr(backbone, forward_name(backbone))
 
-    def packed(_: object = None, /, **options: object) -> Output:
+    def packed(own_forward: Forward, _: object = None, /, **options: object) -> Output:
         output = own_forward(**options | inputs)
         hidden = output.last_hidden_state
         require_shape(hidden.shape[:2], (1, len(layout.tokens)))
         output["last_hidden_state"] = hidden[0].index_select(0, outputs.to(hidden.device))[:, None]
         return output
 
+    name = forward_name(backbone)
     with (
         forward.packed_inputs(language_model, plan, layout, device) as inputs,
-        overriding(backbone, forward_name(backbone), packed),
+        overriding(backbone, name, functools.partial(packed, getattr(backbone, name))),
         overriding_all(headroom.for_pass(language_model, plan, len(layout.tokens))),
     ):
         output = model(input_ids=pooled, attention_mask=torch.ones_like(pooled), use_cache=False)

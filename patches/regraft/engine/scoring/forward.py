@@ -23,7 +23,7 @@ from regraft.engine.packing.images import PrefixKeys
 from regraft.engine.packing.prefix_tree import Layout
 from regraft.engine.packing.recurrent import on_padded_rows
 from regraft.engine.packing.vision_encoder import encoding_once, mrope_positions
-from regraft.engine.scoring import headroom
+from regraft.engine.scoring import headroom, replayed
 from regraft.engine.scoring.lm_head import HeadOutput
 from regraft.engine.scoring.plan import Plan
 
@@ -74,7 +74,9 @@ def packed_inputs(
             tables["position_ids"] = mrope_positions(model, prefix_keys, layout)
         if plan.media.bidirectional and (prefix_keys.image_of(layout.tokens) >= 0).any():
             bidirectional = Bidirectional(layout, prefix_keys, plan.media.bidirectional)
-    last_layer = _layer_to_trim(model) if plan.trims_last_layer and not aux_loss else None
+    is_plain = not (aux_loss or prefix_keys or reuse or fill)
+    replay = replayed.for_pass(model, plan, layout, device) if is_plain else None
+    last_layer = _layer_to_trim(model) if plan.trims_last_layer and not (aux_loss or replay) else None
     in_last_layer = set(last_layer.modules()) if last_layer else ()
     attention = PackedAttention(layout, plan.window_of, reuse, fill, bidirectional, in_last_layer)
     mask = dispatch.carrier_mask(model, attention, len(layout.tokens), device)
@@ -84,8 +86,10 @@ def packed_inputs(
         if prefix_keys:
             always = plan.is_sharded or torch.is_grad_enabled()
             inputs |= stack.enter_context(encoding_once(model, prefix_keys, layout.tokens, always))
-        if plan.fusion.kinds:
+        if plan.fusion.kinds and (replay is None or replay.captures):
             stack.enter_context(fusion.fused(model, plan.fusion))
+        if replay:
+            stack.enter_context(overriding_all(replay.overrides))
         if plan.recurrent_layers:
             least = 2 if plan.lone_rows_see_padding else 1
             stack.enter_context(overriding_all(on_padded_rows(model, plan.recurrent_layers, layout, least)))
@@ -101,7 +105,7 @@ def packed_inputs(
             stack.enter_context(swap)
         yield inputs
     attention.end_forward()
-    if not attention.calls and not plan.recurrent_layers:
+    if not (attention.calls or plan.recurrent_layers or (replay and replay.has_run)):
         raise Unsupported("its attention goes through neither transformers' interface nor SDPA")
 
 

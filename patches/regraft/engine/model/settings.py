@@ -1,0 +1,58 @@
+"""See that anything has changed that a module's Python reads, without a line of Python for each module."""
+
+from collections.abc import Iterable
+from itertools import chain
+from operator import attrgetter
+
+from torch import Tensor, nn
+
+from regraft.engine.model.structure import GLOBAL_HOOKS, HOOK_TABLES, Snapshot
+from regraft.engine.model.wrappers import CHECKPOINT_FUNCTIONS
+
+_UNREAD = vars(nn.Module()).keys() - {*HOOK_TABLES, "_parameters", "_buffers", "_modules"}
+_REQUIRES_GRAD = attrgetter("requires_grad")
+
+
+class Settings:
+    """The attributes of some modules and of their configs, and where their weights lie. Not their values."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        modules = list(modules)
+        attributes = [vars(module) for module in modules]
+        configs = {id(own["config"]): own["config"] for own in attributes if own.get("config") is not None}
+        inner = [
+            value
+            for own in attributes
+            for name, value in own.items()
+            if name not in _UNREAD and (isinstance(value, dict) or (type(value) is list and not value))
+        ]
+        # Each time that checkpointing is turned on, as after a rollout, its function is a new object.
+        self._checkpointed = [
+            own for own in attributes if "gradient_checkpointing" in own or _has_function(own)
+        ]
+        apart = set(map(id, self._checkpointed))
+        tables: list = [*(own for own in attributes if id(own) not in apart), *inner, *GLOBAL_HOOKS]
+        tables += [getattr(config, "__dict__", {}) for config in configs.values()]
+        self._snapshot = Snapshot(tables, [], list(set(map(type, modules))))
+        held = chain.from_iterable(
+            own[name].values() for own in attributes for name in ("_parameters", "_buffers")
+        )
+        self._tensors = [tensor for tensor in held if tensor is not None]
+        self._seen = self._read()
+
+    def is_current(self) -> bool:
+        try:
+            return self._snapshot.is_current() and self._read() == self._seen
+        except (RuntimeError, ValueError):  # a tensor or an array was replaced, and their `==` is no bool
+            return False
+
+    def _read(self) -> list[list]:
+        return [
+            list(map(Tensor.data_ptr, self._tensors)),
+            list(map(_REQUIRES_GRAD, self._tensors)),
+            [{**own, CHECKPOINT_FUNCTIONS[0]: None} for own in self._checkpointed],
+        ]
+
+
+def _has_function(attributes: dict[str, object]) -> bool:
+    return CHECKPOINT_FUNCTIONS[0] in attributes
