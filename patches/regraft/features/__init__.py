@@ -2,6 +2,7 @@
 
 from regraft.features.controls import rules as controls
 from regraft.features.guards import rules as guards
+from regraft.features.loop import rules as loop
 from regraft.features.reference import rules as reference
 from regraft.features.release_trial import rules as release_trial
 from regraft.features.repairs import rules as repairs
@@ -20,6 +21,7 @@ PATCHES: tuple[Patch, ...] = (
     *vllm.PATCHES,
     *reference.PATCHES,
     *release_trial.PATCHES,
+    *loop.PATCHES,
     *stock.PATCHES,
     *summary.PATCHES,
 )

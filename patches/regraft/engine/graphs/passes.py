@@ -61,7 +61,9 @@ class Pool:
             self.reached = sorted(found, key=lambda weight: order.index(weight.dtype))
             self._buffers = [(x[0].new_empty(sum(map(Tensor.numel, x))), x) for x in by_type.values()]
         if self.reached:
-            torch._foreach_copy_(self._split(Tensor.detach), [found[weight] for weight in self.reached])
+            torch.ops.aten._foreach_copy_(
+                self._split(Tensor.detach), [found[weight] for weight in self.reached]
+            )
 
     def copies(self) -> list[Tensor]:
         """The gradients of `reached`. A weight may keep what it is given, so these are new tensors."""
@@ -204,7 +206,8 @@ def _compare_gradients(found: Grads, wanted: Grads, tolerance: float) -> None:
         raise selfcheck.Mismatch("a replay gives gradients to other weights")
     ours, theirs = ([grad for grad in grads if grad is not None] for grads in (found, wanted))
     errors, sizes = (
-        torch.stack(torch._foreach_norm(x)).float() for x in (torch._foreach_sub(ours, theirs), theirs)
+        torch.stack(torch.ops.aten._foreach_norm(x)).float()
+        for x in (torch.ops.aten._foreach_sub(ours, theirs), theirs)
     )
     if not (error := float((errors / (sizes + sizes.mean()).clamp(min=1e-30)).max())) <= tolerance:
         raise selfcheck.Mismatch(f"the error in a replay's gradients is {error:.1e}")

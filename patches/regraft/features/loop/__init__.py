@@ -1,0 +1,1 @@
+"""Spares transformers' training loop its walks through all of a model's modules."""
