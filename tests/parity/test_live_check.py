@@ -64,10 +64,30 @@ def noisy(mlp, _, output):
 
 
 @each_trainer(nightly=["rloo"])
-def test_a_zero_weight_that_mixes_tokens_shows_in_its_gradient(trainer, same_run):
+def test_a_zero_weight_that_mixes_tokens_shows_before_it_has_moved(trainer, same_run):
     run = same_run(full(trainer), lambda built: with_mlps(built.model, pooled))
-    assert "at step 1 the live check found that the gradient of model.layers.*.mlp.mix" in run.said[0]
+    assert "at step 1 the live check found" in run.said[0]
     assert run.report[live.TOPIC].counts["differed"] == 1
+
+
+def test_a_fault_of_the_gradient_alone_that_begins_with_a_setting(same_run):
+    def layer(mlp, states, output):
+        mixed = states.mean((0, 1)) @ mlp.mix
+        return output + (mixed - mixed.detach()) * mlp.pools
+
+    def change(trainer):
+        with_mlps(trainer.model, layer)
+        for each in trainer.model.model.layers:
+            each.mlp.pools = False
+
+        class Later(TrainerCallback):
+            def on_step_end(self, *_, **__):
+                each.mlp.pools = True
+
+        trainer.add_callback(Later)
+
+    said = same_run(full("dpo", accumulation=1), change).said[0]
+    assert "at step 2 the live check found that the gradient of model.layers.*.mlp.mix" in said
 
 
 @pytest.mark.sampled

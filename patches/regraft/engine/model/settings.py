@@ -1,11 +1,11 @@
 """See that anything has changed that a module's Python reads, without a line of Python for each module."""
 
-from collections.abc import Iterable
 from itertools import chain
 from operator import attrgetter
 
 from torch import Tensor, nn
 
+from regraft.engine.model.protocols import LanguageModel
 from regraft.engine.model.structure import GLOBAL_HOOKS, HOOK_TABLES, Snapshot
 from regraft.engine.model.wrappers import CHECKPOINT_FUNCTIONS
 
@@ -14,10 +14,12 @@ _REQUIRES_GRAD = attrgetter("requires_grad")
 
 
 class Settings:
-    """The attributes of some modules and of their configs, and where their weights lie. Not their values."""
+    """The attributes of a model's layers and configs, and where their weights lie, but not their values."""
 
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
-        modules = list(modules)
+    def __init__(self, model: LanguageModel) -> None:
+        # The embeddings get a new hook whenever checkpointing is turned on.
+        left_out = {model, *model.get_input_embeddings().modules()}
+        self.modules = modules = [module for module in model.base_model.modules() if module not in left_out]
         attributes = [vars(module) for module in modules]
         configs = {id(own["config"]): own["config"] for own in attributes if own.get("config") is not None}
         inner = [

@@ -15,6 +15,7 @@ from regraft.core.threads import thread
 from regraft.engine.errors import Unsupported, is_out_of_memory, summarize
 from regraft.engine.model import user_hooks
 from regraft.engine.model.distributed import any_rank
+from regraft.engine.model.settings import Settings
 from regraft.engine.model.wrappers import adapter_state, find_language_model, unwrap, without_ddp
 from regraft.engine.probe import planner, readings, samples
 from regraft.engine.probe.agreement import GRADIENT_ALLOWANCE, LEAST_SPREAD
@@ -29,7 +30,6 @@ TOPIC = "live-check"
 # A check takes whole rows if they may show something new. Otherwise its tokens grow with the steps.
 _TOKENS_A_STEP, _SHARE_A_STEP = 48, 1 / 32
 _WIDER = 2  # a batch that is this many times as wide as the last one checked whole is checked whole too
-_LAST_WITH_GRADIENTS = 4  # by then the weights have moved, so a fault shows in the values
 _EXPERTS_TOLERANCE = 0.02  # rounding can send a token to another expert
 _NOISE_ALLOWANCE = 4
 _MOST_NOISE = 0.02, 0.5  # in float32, and in half precision or with experts. More is no rounding
@@ -50,7 +50,7 @@ class _History:
     steps: int = 0  # seen so far
     # As they were when whole rows were last checked.
     width: int = 0
-    settings: int = 0
+    settings: Settings | None = None
 
 
 class _Histories(dict[tuple[str, bool, bool, str], _History]):
@@ -75,13 +75,13 @@ def check(model: nn.Module, plan: Plan, batch: Batch, run: Progress, purpose: st
     is_wider = batch.width > _WIDER * past.width
     if not (is_due or (is_wider and not plan.is_sharded)):  # other ranks' batches may be no wider
         return plan
+    is_new = past.settings is None or not past.settings.is_current()
     # A sharded model's backward pass would reduce gradients.
-    gradients = torch.is_grad_enabled() and not plan.is_sharded and past.steps <= _LAST_WITH_GRADIENTS
-    gradients &= not (is_wider and past.width)
+    gradients = is_new and torch.is_grad_enabled() and not plan.is_sharded
     budget = min(past.steps * min(_TOKENS_A_STEP, _SHARE_A_STEP * batch.stock_size), batch.stock_size)
-    budgets, settings = [budget], _settings(language_model)
-    if is_wider or settings != past.settings:
-        past.width, past.settings = batch.width, settings
+    budgets = [budget]
+    if is_wider or is_new:
+        past.width, past.settings = batch.width, Settings(language_model)
         is_lone = len(batch.input_ids) == 1 and not (plan.is_sharded or batch.media)
         budgets = [batch.stock_size, *budgets[:is_lone]]  # one row alone shows no mixing
     for most_tokens in budgets:
@@ -113,12 +113,6 @@ def _compare(
     return _Trial(
         model, plan, samples.take(model, batch, min(most_tokens / 4, _TOKENS_A_STEP)), gradients
     ).run()
-
-
-def _settings(model: nn.Module) -> int:
-    """A value that changes when a number or a flag on one of the layers does."""
-    attributes = (pair for module in model.modules() for pair in vars(module).items())
-    return hash(tuple(pair for pair in attributes if type(pair[1]) in (int, float, bool)))
 
 
 def is_doubted(model: nn.Module) -> bool:

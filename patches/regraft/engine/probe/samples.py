@@ -24,6 +24,7 @@ from regraft.engine.scoring.plan import Plan
 
 _MOST_SCORED = 24  # tokens. With a wide vocabulary, their logits can be a run's peak
 _LEAST_WIDTH = 8
+_MOVED = 0.05  # the range of a weight that stands in for zeros
 
 
 @dataclass(frozen=True)
@@ -145,6 +146,7 @@ def _nudge(_: nn.Module, __: object, embedded: Tensor) -> Tensor:
 def _sketching(model: nn.Module) -> Iterator[dict[str, Tensor]]:
     """Put a new leaf in the place of each trained weight, so that no `.grad` and no hook of DDP's is touched.
 
+    A weight of zeros, such as a new adapter's, would hide what its layer does, so its leaf has moved.
     Each gradient is summed over its shorter side with fixed signs as it arrives, and is then freed.
     """
     trained = {w: name for name, w in unwrap(model).named_parameters() if w.requires_grad}
@@ -161,7 +163,10 @@ def _sketching(model: nn.Module) -> Iterator[dict[str, Tensor]]:
             table, leaf.grad = _as_table(leaf.grad.to_dense()), None
             sketches[name] += signs(len(table), table.device, table.dtype) @ table
 
-    leaves = {weight: nn.Parameter(weight.detach()) for weight in trained}
+    is_zero = [not weight.any() for weight in trained]
+    leaves = {
+        w: nn.Parameter(_moved(w) if zero else w.detach()) for w, zero in zip(trained, is_zero, strict=True)
+    }
     for weight, leaf in leaves.items():
         leaf.register_post_accumulate_grad_hook(functools.partial(reduce, trained[weight]))
     tables = (module._parameters for module in model.modules())
@@ -176,6 +181,11 @@ def _sketching(model: nn.Module) -> Iterator[dict[str, Tensor]]:
             table[name] = weight
             weight.requires_grad_()
         torch.clear_autocast_cache()
+
+
+def _moved(zeros: Tensor) -> Tensor:
+    places = torch.arange(zeros.numel(), device=zeros.device)
+    return (places.square().remainder(1009) / 1009 - 0.5).mul(_MOVED).to(zeros.dtype).view(zeros.shape)
 
 
 def _as_table(weight: Tensor) -> Tensor:

@@ -50,9 +50,8 @@ class _Role:
     """The graphs of a model with one set of settings: as the policy, as the reference, or in evaluation."""
 
     def __init__(self, model: LanguageModel, key: Hashable) -> None:
-        embeddings = set(model.get_input_embeddings().modules())
-        self.modules = [module for module in model.base_model.modules() if module not in embeddings]
-        self.key, self.settings = key, Settings(self.modules)
+        self.key, self.settings = key, Settings(model)
+        self.modules = self.settings.modules
         self.demand = Demand(headroom.sizes_of(model)[0].host_bound_tokens, memory.steps_to_hold())
         self.is_refused, self.most_tokens = False, float("inf")
         self.release()
