@@ -75,6 +75,14 @@ def test_a_log_spares_what_has_passed_and_nothing_else(monkeypatch, tmp_path):
     assert sweep(log, "llama", "qwen2") == (0, "qwen2: sft packed\n1 rows, 1 packed\n")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("as_gpu", "decoding"), [("0", "eager"), ("1", "replayed")])
+def test_a_case_that_samples_says_how_it_was_decoded(as_gpu, decoding, monkeypatch):
+    monkeypatch.setenv("REGRAFT_AS_GPU", as_gpu)
+    [found] = outcomes.of("families", "llama", ["grpo"], seed=0)
+    assert (found["passed"], found["decoding"], found["decoding_notes"]) == (True, decoding, [])
+
+
 def test_a_sweep_that_trained_nothing_fails(monkeypatch, tmp_path):
     spoil(monkeypatch, lambda model: None)
     status, output = sweep(tmp_path / "log", "blip")

@@ -80,7 +80,9 @@ def _quiet() -> Iterator[None]:
 
 
 def _word(outcome: Outcome) -> str:
-    return str(outcome["tier"]) if outcome["passed"] else "FAILED"
+    if not outcome["passed"]:
+        return "FAILED"
+    return str(outcome["tier"]) + (f" ({outcome['decoding']} decoding)" if "decoding" in outcome else "")
 
 
 @click.command()
@@ -125,7 +127,8 @@ def main(
 
 def _show(name: str, found: list[Outcome]) -> None:
     click.echo(f"{name}: " + ", ".join(f"{each['trainer']} {_word(each)}" for each in found))
-    said = (text for each in found for text in (*each.get("notes", ()), each.get("fault")))
+    said = [text for each in found for key in ("notes", "decoding_notes") for text in each.get(key, ())]
+    said += [each.get("fault") for each in found]
     for text in dict.fromkeys(text for text in said if text not in (None, "tier: packed")):
         click.echo(f"    {text}")
 

@@ -8,12 +8,14 @@ import transformers
 from torch import nn
 from transformers.models.auto import modeling_auto
 
-from regraft.trials import Case
+from regraft.engine.device import is_emulated
+from regraft.trials import Case, gpu
 from tools.sweep.shrinking import VOCABULARY, Config, small_configs
 
 # Of a family that is in several, the last counts: the whole model, with its encoders.
 _MAPPINGS = ("CAUSAL_LM", "MULTIMODAL_LM", "IMAGE_TEXT_TO_TEXT")
 _MOST_WEIGHTS = 20_000_000
+_ENOUGH_TO_REPLAY = 18  # tokens; a run's first generation captures only if eight steps follow its ninth
 
 
 def _classes() -> dict[str, str]:
@@ -41,7 +43,9 @@ def cases(family: str) -> Callable[[str, int], Case]:
         if base.spec.has_reference and not base.spec.samples:  # a copy would make every log-ratio zero
             arguments["ref_model"] = _disturbed(copy.deepcopy(model), lambda weight: True, 0.01)
         options = {"gradient_checkpointing": model.supports_gradient_checkpointing}
-        sizes = {"batch": 8, "accumulation": 1, "prompt": (2, 20), "completion": (1, 8)}
+        has_graphs = base.spec.samples and (gpu.is_present() or is_emulated(torch.device("cpu")))
+        completion = 1, _ENOUGH_TO_REPLAY if has_graphs else 8
+        sizes = {"batch": 8, "accumulation": 1, "prompt": (2, 20), "completion": completion}
         return base.but(**sizes, options=options, arguments=arguments)
 
     return case

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from regraft.engine.graphs.replay import REPLAYS
 from regraft.features.summary.figures import TIERS
 from regraft.trials import Case, Run, differences, train, update_error
 from regraft.trials.comparing import TOLERANCE
@@ -46,6 +47,8 @@ def compare(make: Callable[[], Case]) -> Outcome:
         return failure(f"only the patched run fails: {_one_line(error)}")
     entry = patched.report[patched.case.trainer]
     outcome = {"tier": "+".join(tier for tier in TIERS if entry.counts.get(tier)), "notes": list(entry.notes)}
+    if patched.case.spec.samples:
+        outcome |= _decoding(patched)
     for logged in stock.logs:  # a new adapter leaves the policy at the reference, and rounding decides a tie
         if abs(logged.get("rewards/margins", 1)) < TOLERANCE:
             logged.pop("rewards/accuracies", None)
@@ -58,6 +61,17 @@ def compare(make: Callable[[], Case]) -> Outcome:
     if not outcome["tier"] or not entry.notes:
         return outcome | failure("the report does not say how the batches were scored")
     return outcome | {"error": float(f"{update_error(stock, patched):.0e}"), "passed": True}
+
+
+def _decoding(run: Run) -> Outcome:
+    """How the rollouts were decoded, and what was said of that: the tier is only that of scoring."""
+    rollouts = run.report[f"{run.case.trainer}-rollouts"]
+    way = (
+        "replayed" if rollouts.counts.get(REPLAYS) else "eager" if rollouts.counts.get("packed") else "stock"
+    )
+    others = (note for topic in ("layers", "gpu") if topic in run.report for note in run.report[topic].notes)
+    faults = [note for note in others if note.startswith("decoding ") or "failed its self-check" in note]
+    return {"decoding": way, "decoding_notes": [*rollouts.notes, *faults]}
 
 
 def are_mostly_slow(found: Sequence[Outcome]) -> bool:
