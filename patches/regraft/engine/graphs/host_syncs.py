@@ -88,7 +88,9 @@ class _Operators(TorchDispatchMode):
 def _syncs(operator: OpOverload, name: str, args: Sequence, kwargs: dict) -> bool:
     """Whether a value, or the shape of the result, has to come back from the device."""
     if name in ("index", "index_put", "index_put_"):
-        return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
+        masks = [index.dtype in (torch.bool, torch.uint8) for index in args[1] if index is not None]
+        is_number = name != "index" and args[2].ndim == 0 and args[2].is_cpu and not any(args[3:])
+        return any(masks) and not (is_number and len(masks) == 1)  # `x[mask] = 0` runs as `masked_fill_`
     if name == "repeat_interleave" and kwargs.get("output_size") is not None:
         return False
     return _depends_on_data(operator)
