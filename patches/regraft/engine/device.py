@@ -148,6 +148,11 @@ def autocasts(device: torch.device) -> bool:
     return torch.is_autocast_enabled(device.type)
 
 
+def autocast_as_now(device: torch.device) -> AbstractContextManager[object]:
+    """A block for later use, in which autocast is as it is here."""
+    return torch.autocast(device.type, torch.get_autocast_dtype(device.type), enabled=autocasts(device))
+
+
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     """Turn autocast off for this device."""
     return torch.autocast(device.type, enabled=False)

@@ -7,6 +7,7 @@ from regraft.features.reference import rules as reference
 from regraft.features.release_trial import rules as release_trial
 from regraft.features.repairs import rules as repairs
 from regraft.features.repairs import sampling as sampling_repairs
+from regraft.features.steps import rules as steps
 from regraft.features.stock import rules as stock
 from regraft.features.summary import rules as summary
 from regraft.features.vllm import rules as vllm
@@ -22,6 +23,7 @@ PATCHES: tuple[Patch, ...] = (
     *reference.PATCHES,
     *release_trial.PATCHES,
     *loop.PATCHES,
+    *steps.PATCHES,
     *stock.PATCHES,
     *summary.PATCHES,
 )

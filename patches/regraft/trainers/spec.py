@@ -47,6 +47,8 @@ class TrainerSpec:
     version_range: str = ""  # the releases of TRL that it is patched on. On the others it is stock
     head: Optimization  # without it, a call of the model is stock's
     packing: Optimization
+    shared_passes: Optimization | None = None  # without it, each micro-batch has passes of its own
+    spare_memory: Optimization | None = None  # without it, an update stays at stock's size
     other_optimizations: tuple[Optimization, ...] = ()
     columns: tuple[str, ...]  # of its data, beside the prompt
     samples: bool = False  # it generates its own completions
@@ -61,7 +63,8 @@ class TrainerSpec:
     @property
     def optimizations(self) -> tuple[Optimization, ...]:
         """Each after those that it needs."""
-        return tuple(dict.fromkeys((self.head, self.packing, *self.other_optimizations)))
+        own = self.head, self.packing, self.shared_passes, self.spare_memory, *self.other_optimizations
+        return tuple(dict.fromkeys(filter(None, own)))
 
     @property
     def trainer_class(self) -> str:

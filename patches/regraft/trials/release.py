@@ -18,10 +18,11 @@ import torch
 
 from regraft.core import files
 from regraft.core.changes import overriding
-from regraft.engine.scoring import cost_model
+from regraft.engine.scoring import cost_model, headroom
 from regraft.features.release_trial import hooks, store
 from regraft.features.release_trial.settings import Settings
 from regraft.trainers import TRAINERS
+from regraft.trainers.shared import steps
 from regraft.trainers.shared.verdict import OnTrial, Verdict
 from regraft.trainers.spec import Optimization
 from regraft.trials.case import Case
@@ -127,6 +128,11 @@ class _Trial:
             stack.enter_context(overriding(hooks, "on_trial", tried))
             # A CPU never finds that a joint pass pays, and a GPU mostly does.
             stack.enter_context(mock.patch.object(cost_model.Sizes, "joins", lambda *_: case.chat))
+            if (
+                not case.chat
+            ):  # and it has no spare memory. This is enough to join some micro-batches, not all
+                stack.enter_context(mock.patch.object(steps, "has_spare_memory", lambda _: True))
+                stack.enter_context(mock.patch.object(headroom, "most_tokens", lambda _, stock: 2 * stock))
             folder = stack.enter_context(tempfile.TemporaryDirectory())
             run = build(ready, Path(folder), patched=tried is not None)
             generator = torch.Generator().manual_seed(case.seed)

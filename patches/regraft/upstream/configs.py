@@ -12,6 +12,7 @@ class Args(Protocol):
     seed: int
     per_device_train_batch_size: int
     gradient_accumulation_steps: int
+    optim: object
     bf16: bool
     fp16: bool
     tf32: bool | None

@@ -11,6 +11,7 @@ from parity.traits import DELTA_NET, FEW_EXPERTS, MAMBA_2
 from regraft.engine.kernels.logprobs import Request
 from regraft.engine.probe import planner
 from regraft.engine.scoring import scorer
+from regraft.engine.scoring.batch import HostBatch
 from tiny import CPU, assert_near
 
 CONVOLUTION = {"layer_types": ["conv", "full_attention"]}
@@ -120,7 +121,8 @@ def test_a_lone_padded_row_is_not_packed_where_the_layer_ignores_its_mask():
     model = with_mask(tiny.model("lfm2", pad_token_id=None, **CONVOLUTION), unless_alone)
     batch = tiny.two_groups()
     held_to_its_own(model, batch)
-    assert "a batch of one row" in held_to_its_own(model, batch.corner(1, 32, None, 32), "rows")[1].reason
+    one_row = batch.with_tables(HostBatch._make(table[:1] for table in batch.host))
+    assert "a batch of one row" in held_to_its_own(model, one_row, "rows")[1].reason
 
 
 def test_a_layer_that_also_projects_a_first_state_is_packed_without_left_padding():

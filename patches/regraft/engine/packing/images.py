@@ -81,19 +81,14 @@ class PrefixKeys:
         return {name: torch.cat([one.tensors[name] for one in images]) for name in images[0].tensors}
 
 
-def prefix_keys(
-    model: LanguageModel, ids: Tensor, mask: Tensor, inputs: Mapping[str, Tensor], *more: Mapping[str, Tensor]
-) -> PrefixKeys:
-    """`ids` and `mask` are [rows, width]. `more` hold the images of later rows, which so need not be copied.
-
-    Raises Unsupported where tokens and images cannot be matched.
-    """
+def prefix_keys(model: LanguageModel, ids: Tensor, mask: Tensor, inputs: Mapping[str, Tensor]) -> PrefixKeys:
+    """`ids` and `mask` are [rows, width]. Raises Unsupported where tokens and images cannot be matched."""
     types = {name: inputs[name] for name in sorted(TOKEN_TYPES) if inputs.get(name) is not None}
     if any(value.shape != ids.shape for value in types.values()):
         raise Unsupported("its token types have another shape than its tokens")
     tables = [table.to(ids.device, torch.int64) for table in (ids, mask, *types.values())]
     keys, attended, *on_host = torch.stack(tables).cpu().numpy()
-    shown = [image for part in (inputs, *more) for image in split(part)]
+    shown = split(inputs)
     # The probe cannot see this: it turns training off, and a norm then uses its stored statistics.
     if shown and any(isinstance(m, _BatchNorm) and m.training for m in structure.of(model).modules.values()):
         raise Unsupported("its batch norms make each image's features depend on the other images")
@@ -124,7 +119,7 @@ def prefix_keys(
         np.array(starts),
         image_token,
         marks_images={name: bool(table.any()) for name, table in marked.items()},
-        given={} if len(distinct) < len(shown) or (shown and more) else given,
+        given={} if len(distinct) < len(shown) else given,
         has_several=len(shown) > int(in_image.any(1).sum()),
         has_adjacent=len(_runs(in_image)) < len(shown),
         exceeds_window=window is not None and max(lengths, default=0) > window,

@@ -3,6 +3,7 @@
 This runs on the host, in NumPy: the device is read once per batch, never once per row.
 """
 
+import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -154,6 +155,30 @@ def pack(rows: Sequence[Row], cached: Sequence[CachedPrefix] = ()) -> Layout:
             segment.parent.seen_until = max(segment.parent.seen_until, segment.seen_until)
     ends = [leaves[index] for index in range(len(rows))]
     return Layout(np.concatenate(tokens), np.concatenate(positions), segments, ends, rows, np.hstack(slots))
+
+
+class TokenCounter:
+    """Bounds the tokens that rows pack into as they are added, without laying them out."""
+
+    def __init__(self, cached: Sequence[Row] = ()) -> None:
+        self._keys: list[np.ndarray] = []  # sorted, so that a row shares most with one of its neighbours
+        self.tokens = 0
+        self.add(cached)
+        self.tokens = 0
+
+    def add(self, rows: Sequence[Row]) -> None:
+        for row in rows:
+            key = _sort_key(row, len(row.tokens))
+            self.tokens += len(key) - max(0, self._shared(key) - (LEAST_SHARED_TOKENS - 1))
+            bisect.insort(self._keys, key, key=np.ndarray.tobytes)
+
+    def has_context_of(self, row: Row) -> bool:
+        """Whether an earlier row has all that comes before this one's first output."""
+        return self._shared(_sort_key(row, len(row.tokens))) >= max(row.context, 1)
+
+    def _shared(self, key: np.ndarray) -> int:
+        at = bisect.bisect(self._keys, key.tobytes(), key=np.ndarray.tobytes)
+        return max((common_length(key, other) for other in self._keys[max(0, at - 1) : at + 1]), default=0)
 
 
 def prefixes_to_cache(layout: Layout, later: list[Row] | None, most: int) -> tuple[list[int], int]:

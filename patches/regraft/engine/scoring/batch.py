@@ -1,6 +1,6 @@
 """A padded batch to score, and its scores."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from regraft.engine.attention.packed import PrefixCache
-from regraft.engine.packing.images import FIRST_IMAGE_KEY, PrefixKeys
+from regraft.engine.device import upload_all
+from regraft.engine.packing.images import FIRST_IMAGE_KEY, PrefixKeys, first_equals
 from regraft.engine.packing.prefix_tree import Row
 
 
@@ -63,14 +64,29 @@ class Batch:
         """[rows, width]: the ids, in which the tokens of different images differ."""
         return self.prefix_keys.table if self.prefix_keys else self.host.input_ids
 
-    def corner(self, rows: int, width: int, support_ids: Tensor | None, stock_tokens: int) -> "Batch":
-        """The first rows, without the columns that only the others use."""
-        ids, mask, scored = (x[:rows, :width] for x in (self.input_ids, self.attention_mask, self.scored))
-        no_grad = None if self.no_grad_rows is None else self.no_grad_rows[:rows]
-        keys = self.prefix_keys and replace(self.prefix_keys, table=self.keys[:rows, :width])
-        part = Batch(ids, mask, scored, self.media, self.aux_loss, no_grad, support_ids, stock_tokens, keys)
-        tables = (table[:rows, :width] for table in self.host[:3])
-        return part.with_host(HostBatch._make([*tables, self.host.no_grad_rows[:rows]]))
+    def with_tables(self, host: HostBatch) -> "Batch":
+        """A batch like this one, with other rows. Its images and candidates are left to the caller."""
+        tables = host.input_ids, host.attended, np.roll(host.predicts, 1, 1), host.no_grad_rows
+        ids, mask, scored, no_grad = upload_all(self.input_ids.device, *tables)
+        no_grad_rows = None if self.no_grad_rows is None else no_grad
+        other = replace(self, input_ids=ids, attention_mask=mask, scored=scored, no_grad_rows=no_grad_rows)
+        return other.with_host(host)
+
+    def stands_for(self, other: "Batch") -> bool:
+        """Whether this batch's scores are the other's too."""
+        shapes = (x.shape for x in (other.input_ids, other.attention_mask, other.scored))
+        if self.aux_loss != other.aux_loss or any(shape != self.input_ids.shape for shape in shapes):
+            return False
+        mine, theirs = self.host, other.host
+        is_read = mine.attended | np.roll(mine.predicts, 1, 1)
+        return (
+            np.array_equal(mine.attended, theirs.attended)
+            and np.array_equal(mine.predicts, theirs.predicts)
+            and np.array_equal(mine.input_ids[is_read], theirs.input_ids[is_read])
+            and not (mine.no_grad_rows & ~theirs.no_grad_rows).any()
+            and _same_candidates(self.support_ids, other.support_ids)
+            and _same_images(self.prefix_keys, other)
+        )
 
     def token_counter(self, prompt_width: int) -> Callable[[slice], int]:
         """A function that bounds the tokens that some of these rows pack into."""
@@ -101,6 +117,54 @@ class Batch:
             last = np.flatnonzero(keys[index] >= FIRST_IMAGE_KEY).max(initial=last)  # no image is cut
             rows.append(Row(keys[index, first : last + 1], first if counts_padding else 0, outputs - first))
         return rows
+
+
+def _same_candidates(mine: Tensor | None, theirs: Tensor | None) -> bool:
+    if mine is None or theirs is None:
+        return mine is theirs
+    return torch.equal(mine, theirs[:, -mine.shape[1] :])
+
+
+def _same_images(used: PrefixKeys | None, batch: Batch) -> bool:
+    """Whether rows with these keys show the pixels that the batch has."""
+    if used is None or (given := batch.prefix_keys) is None:
+        return used is None and not batch.media
+    if used.pixels is given.pixels and np.array_equal(used.table, given.table):
+        return used.marks_images == given.marks_images
+    ours, theirs = used.images_in(used.table), given.images_in(given.table)
+    if len(ours) != len(theirs) or used.marks_images != given.marks_images:
+        return False
+    firsts = first_equals([*ours, *theirs])
+    return given.has_adjacent <= used.has_adjacent and firsts[: len(ours)] == firsts[len(ours) :]
+
+
+def stack(batches: Sequence[Batch], stock_tokens: int) -> Batch:
+    """All their rows, padded on the right. Their prefix keys must number the first one's images."""
+    first, width = batches[0], max(batch.width for batch in batches)
+
+    def stacked(tables: Iterable[np.ndarray]) -> np.ndarray:
+        return np.concatenate([np.pad(table, ((0, 0), (0, width - table.shape[1]))) for table in tables])
+
+    *tables, no_grad_rows = zip(*(batch.host for batch in batches), strict=True)
+    host = HostBatch._make([*map(stacked, tables), np.concatenate(no_grad_rows)])
+    keys = first.prefix_keys and replace(first.prefix_keys, table=stacked(batch.keys for batch in batches))
+    support_ids = _stacked_candidates(batches, width)
+    return replace(first, support_ids=support_ids, stock_tokens=stock_tokens, prefix_keys=keys).with_tables(
+        host
+    )
+
+
+def _stacked_candidates(batches: Sequence[Batch], width: int) -> Tensor | None:
+    tables = [(ids, width - batch.width) for batch in batches if (ids := batch.support_ids) is not None]
+    if not tables:
+        return None
+    columns, size = max(ids.shape[1] + after for ids, after in tables), max(ids.shape[2] for ids, _ in tables)
+
+    def padded(ids: Tensor, after: int) -> Tensor:
+        margins = 0, size - ids.shape[2], columns - ids.shape[1] - after, after
+        return torch.nn.functional.pad(ids, margins, value=-1)
+
+    return torch.cat([padded(*table) for table in tables])
 
 
 def equal_rows(table: np.ndarray) -> list[int]:

@@ -49,7 +49,7 @@ def score(
     """The requested values for each scored token.
 
     With `cache_prefixes`, the scores keep those of their prompts' keys and values that fit and pay, which a
-    later call without gradients can `reuse`.
+    later call without gradients can `reuse`. A call with gradients can reuse only a `TrainedPrefix`.
     """
     reason = obstacle(plan, batch)
     # ZeRO 1 and 2 add up the ranks' gradients in the order in which they come, and fusing changes that order.
@@ -64,18 +64,19 @@ def score(
         return replace(scores, tier="packed" if tokenwise else "rows", reason=reason)
 
     needed = np.asarray((batch.host.attended if batch.aux_loss else batch.host.predicts).any(1))
+    reuse = reuse if reuse and reuse.pixels is _pixels(batch) else None
     if not splits:
-        reuse = reuse if reuse and reuse.pixels is _pixels(batch) else None
         layout = layout_of(plan, batch, needed, reuse)
         cache = _prefix_cache(model, plan, batch, layout) if cache_prefixes else None
         request = _with_spare_bytes(request, model, plan, batch, layout.key_count, cache or reuse)
         part = _packed_pass(model, plan, batch, needed, layout, request, reuse=reuse, fill=cache)
         return replace(_assemble(plan, batch, [part], "packed"), prefix_cache=cache)
     trained, rest = needed & ~batch.host.no_grad_rows, needed & batch.host.no_grad_rows
-    layout = layout_of(plan, batch, trained)
-    cache = _prefix_cache(model, plan, batch, layout, batch.rows(rest, plan.counts_padding(batch.width)))
+    layout, later = layout_of(plan, batch, trained, reuse), batch.rows(rest, plan.counts_padding(batch.width))
+    fill = None if reuse else _prefix_cache(model, plan, batch, layout, later)
+    cache = reuse or fill
     request = _with_spare_bytes(request, model, plan, batch, layout.key_count, cache)
-    first = _packed_pass(model, plan, batch, trained, layout, request, fill=cache)
+    first = _packed_pass(model, plan, batch, trained, layout, request, reuse=reuse, fill=fill)
     with torch.no_grad():
         layout = layout_of(plan, batch, rest, cache)
         second = _packed_pass(without_ddp(model), plan, batch, rest, layout, request, reuse=cache)

@@ -6,5 +6,7 @@ SPEC = TrainerSpec(
     patches=rules.PATCHES,
     head=optimizations.HEAD,
     packing=optimizations.PACKING,
+    shared_passes=optimizations.SHARED_PASSES,
+    spare_memory=optimizations.SPARE_MEMORY,
     columns=("chosen", "rejected"),
 )

@@ -1,10 +1,16 @@
 """DPO's model calls."""
 
+import functools
+import math
+
+import numpy as np
+import torch
 from torch import Tensor, nn
 
+from regraft.engine.errors import Unsupported
 from regraft.engine.kernels.logprobs import Request
 from regraft.trainers.dpo import SPEC
-from regraft.trainers.shared import calls
+from regraft.trainers.shared import calls, joining
 from regraft.trainers.shared.assumptions import Assumptions
 from regraft.upstream import losses
 from regraft.upstream.trainers import DPOTrainer, Inputs
@@ -59,6 +65,33 @@ def _run(
     refusal: str | None = None,
 ) -> object:
     refusal = refusal or losses.unknown(trainer.args.loss_type, losses.DPO)
-    return calls.Call(
+    call = calls.Call(
         Assumptions(SPEC, trainer, model), model, inputs, Request(extras=extras), refusal, scored
-    ).run()
+    )
+    return call.run(joining.Foresight(joining.from_tables(functools.partial(_tables, trainer))))
+
+
+def _tables(trainer: DPOTrainer, inputs: Inputs) -> list[object]:
+    """The rows that TRL will make of a micro-batch, unless its loss truncates them."""
+    if "chosen_input_ids" in inputs:
+        tables = _concatenated_tables(inputs)
+    else:
+        tables = [inputs.get(name) for name in ("input_ids", "attention_mask", "completion_mask")]
+    if isinstance(ids := tables[0], Tensor) and ids.shape[-1] > (trainer.args.max_length or math.inf):
+        raise Unsupported("its rows are longer than max_length")
+    return tables
+
+
+def _concatenated_tables(inputs: Inputs) -> list[object]:
+    """To 0.28.0 a micro-batch has the prompts and both completions apart, each with padding of its own."""
+
+    def unpadded(part: str) -> list[np.ndarray]:
+        ids, mask = torch.stack([inputs[f"{part}_input_ids"], inputs[f"{part}_attention_mask"]]).cpu().numpy()
+        return [row[attended != 0] for row, attended in zip(ids, mask, strict=True)]
+
+    pairs = list(zip(2 * unpadded("prompt"), unpadded("chosen") + unpadded("rejected"), strict=True))
+    tables = np.zeros((3, len(pairs), max(len(prompt) + len(rest) for prompt, rest in pairs)), np.int64)
+    for (prompt, rest), ids, mask, scored in zip(pairs, *tables, strict=True):
+        end = len(prompt) + len(rest)
+        ids[:end], mask[:end], scored[len(prompt) : end] = np.concatenate([prompt, rest]), 1, 1
+    return list(torch.from_numpy(tables))

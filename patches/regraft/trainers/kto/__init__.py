@@ -6,6 +6,8 @@ SPEC = TrainerSpec(
     patches=rules.PATCHES,
     head=optimizations.HEAD,
     packing=optimizations.PACKING,
+    shared_passes=optimizations.SHARED_PASSES,
+    spare_memory=optimizations.SPARE_MEMORY,
     other_optimizations=(optimizations.PREFIX_REUSE,),
     columns=("completion", "label"),
 )

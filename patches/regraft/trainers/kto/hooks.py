@@ -4,6 +4,7 @@ The first of the two calls scores both where that pays and fits. Else it caches 
 """
 
 import dataclasses
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import nn
@@ -15,10 +16,12 @@ from regraft.engine.model import info
 from regraft.engine.model.wrappers import adapter_state, find_language_model, without_ddp
 from regraft.engine.probe import live
 from regraft.engine.scoring import scorer
-from regraft.engine.scoring.batch import Batch, Scores
+from regraft.engine.scoring.batch import Batch, Scores, stack
+from regraft.engine.scoring.job import Job
 from regraft.trainers.kto import SPEC, joining, optimizations
 from regraft.trainers.shared import calls
 from regraft.trainers.shared.assumptions import Assumptions
+from regraft.trainers.shared.joining import Foresight, from_tables
 from regraft.upstream import losses, releases
 from regraft.upstream.trainers import Inputs, KTOTrainer
 
@@ -31,6 +34,7 @@ class _FirstPass:
 
     rows: Inputs
     weights: tuple[int, str]
+    later: Sequence[Inputs] | None = None  # the micro-batches that it has scored too, once it has run
     prefix_cache: PrefixCache | None = None
     ahead: joining.Ahead | None = None
 
@@ -114,17 +118,21 @@ def _run(
         Assumptions(SPEC, trainer, model), model, inputs, Request(extras=extras), refusal, scored
     )
     first_pass = _pair(trainer, call, rows)  # before it is known whether either call runs stock
-    if (job := call.prepare()) is None:
-        return call.stock()
-    if first_pass is None:
-        scores = scorer.score(*job)
-    else:
-        scores = (
-            _first(trainer, first_pass, job)
-            if first_pass is _pairing(trainer).first_pass
-            else _second(first_pass, job)
+    is_first = first_pass is _pairing(trainer).first_pass
+
+    def score(job: Job, later: Sequence[Inputs]) -> Scores:
+        if first_pass is None:
+            return job.score()
+        return _first(trainer, first_pass, job, name, later) if is_first else _second(first_pass, job)
+
+    name = _name_of(inputs["input_ids"], rows)
+    foresight = Foresight(_batch_of(trainer, name), score=score)
+    if first_pass and first_pass.later is not None:  # what the first call left is for the same micro-batches
+        coming = [rows, *first_pass.later]
+        foresight = dataclasses.replace(
+            foresight, coming=lambda: coming, is_scored=bool(first_pass.later and first_pass.ahead)
         )
-    return call.answer(job, scores)
+    return call.run(foresight)
 
 
 def _name_of(ids: torch.Tensor, rows: Inputs) -> str:
@@ -140,10 +148,17 @@ def _scored(trainer: KTOTrainer, rows: Inputs, name_of_ids: str) -> torch.Tensor
     )
 
 
-def _other_half(trainer: KTOTrainer, rows: Inputs, batch: Batch) -> Batch | None:
+def _batch_of(trainer: KTOTrainer, name_of_ids: str) -> Callable[[Inputs, Batch], Batch]:
+    def tables(rows: Inputs) -> list[object]:
+        ids, mask = rows.get(name_of_ids), rows.get(name_of_ids.replace("input_ids", "attention_mask"))
+        return [] if ids is None else [ids, mask, _scored(trainer, rows, name_of_ids)]
+
+    return from_tables(tables)
+
+
+def _other_half(trainer: KTOTrainer, rows: Inputs, name_of_ids: str) -> Batch | None:
     """The mismatched rows for the batch's own, and the other way round."""
-    name = _name_of(batch.input_ids, rows)
-    name = name.removeprefix("KL_") if name.startswith("KL_") else f"KL_{name}"
+    name = name_of_ids.removeprefix("KL_") if name_of_ids.startswith("KL_") else f"KL_{name_of_ids}"
     ids, mask = rows.get(name), rows.get(name.replace("input_ids", "attention_mask"))
     return None if ids is None or mask is None else Batch(ids, mask, _scored(trainer, rows, name))
 
@@ -163,22 +178,27 @@ def _pair(trainer: KTOTrainer, call: calls.Call, rows: Inputs) -> _FirstPass | N
     return pairing.first_pass
 
 
-def _first(trainer: KTOTrainer, first_pass: _FirstPass, job: calls.Job) -> Scores:
+def _first(
+    trainer: KTOTrainer, first_pass: _FirstPass, job: Job, name: str, later: Sequence[Inputs]
+) -> Scores:
     """Only the first of two passes caches: what nobody reuses would last through the backward pass."""
-    later = _other_half(trainer, first_pass.rows, job.batch)
-    if later and (joined := joining.score(job, later)):
+    halves = list(filter(None, (_other_half(trainer, rows, name) for rows in (first_pass.rows, *later))))
+    other = None if len(halves) <= len(later) else stack(halves, job.batch.stock_size) if later else halves[0]
+    if other and (joined := joining.score(job, other)):
         scores, first_pass.ahead = joined
-        return scores
-    scores = scorer.score(*job, cache_prefixes=True)
-    first_pass.prefix_cache = scores.prefix_cache
+    else:
+        scores = scorer.score(*job, cache_prefixes=True)
+        first_pass.prefix_cache = scores.prefix_cache
+    first_pass.later = later
     return dataclasses.replace(scores, prefix_cache=None)
 
 
-def _second(first: _FirstPass, job: calls.Job) -> Scores:
+def _second(first: _FirstPass, job: Job) -> Scores:
+    cache, first.prefix_cache = first.prefix_cache, None  # it must not outlast a pass that runs out of memory
     if first.ahead and job.plan.tier == "packed" and first.ahead.answers(job.batch, job.request):
         notices.count("kto", "passes shared with the KL rows")
         return first.ahead.scores
-    if first.prefix_cache is None or torch.is_grad_enabled():
-        return scorer.score(*job)
+    if cache is None or torch.is_grad_enabled():
+        return job.score()
     notices.count("kto", "passes that borrowed their prompts")
-    return scorer.score(*job, reuse=first.prefix_cache)
+    return job.score(cache)

@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from regraft.engine.device import upload_all
 from regraft.engine.kernels.logprobs import Request
 from regraft.engine.packing.images import FIRST_IMAGE_KEY
 from regraft.engine.scoring import cost_model, scorer
-from regraft.engine.scoring.batch import Batch, HostBatch, Scores
+from regraft.engine.scoring.batch import Batch, Scores, stack
+from regraft.engine.scoring.job import Job
 from regraft.engine.scoring.plan import Plan
-from regraft.trainers.shared.calls import Job
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ def score(job: Job, later: Batch) -> tuple[Scores, Ahead] | None:
     model, plan, batch, request = job
     if not _may_join(plan, batch, later) or (keyed := _with_images_of(batch, later)) is None:
         return None
-    both = _stack(batch, keyed)
+    both = stack([batch, keyed], batch.stock_size)
     if scorer.obstacle(plan, both) or not _is_better(job, both, keyed):
         return None
     scores = scorer.score(model, plan, both, replace(request, stock_scored=int(batch.host.predicts.sum())))
@@ -73,24 +72,6 @@ def _with_images_of(batch: Batch, other: Batch) -> Batch | None:
         return None
     keys[wanted] = batch.keys[in_image]
     return replace(other, prefix_keys=replace(batch.prefix_keys, table=keys)).with_host(other.host)
-
-
-def _stack(batch: Batch, other: Batch) -> Batch:
-    """These rows and then the other's, which show the same images."""
-    width = max(batch.width, other.width)
-
-    def stacked(*tables: np.ndarray) -> np.ndarray:
-        return np.concatenate([np.pad(table, ((0, 0), (0, width - table.shape[1]))) for table in tables])
-
-    *tables, no_grad_rows = zip(batch.host, other.host, strict=True)
-    host = HostBatch._make([*(stacked(*pair) for pair in tables), np.concatenate(no_grad_rows)])
-    ids, mask, scored = upload_all(
-        batch.input_ids.device, host.input_ids, host.attended, np.roll(host.predicts, 1, 1)
-    )
-    keys = batch.prefix_keys and replace(batch.prefix_keys, table=stacked(batch.keys, other.keys))
-    return Batch(ids, mask, scored, batch.media, stock_tokens=batch.stock_size, prefix_keys=keys).with_host(
-        host
-    )
 
 
 def _is_better(job: Job, both: Batch, later: Batch) -> bool:

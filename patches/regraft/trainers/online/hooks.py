@@ -19,7 +19,7 @@ from regraft.engine.probe import live
 from regraft.engine.scoring import scorer
 from regraft.engine.scoring.batch import Batch
 from regraft.engine.scoring.plan import Plan
-from regraft.trainers.online import images, micro_batches, progress, regrouping, shared_passes
+from regraft.trainers.online import foresight, images, micro_batches, progress, regrouping
 from regraft.trainers.online.regrouping import before_micro_batch as before_micro_batch
 from regraft.trainers.online.regrouping import regroup as regroup
 from regraft.trainers.online.reward_models import rewards as rewards
@@ -192,20 +192,19 @@ def _padding_may_be_read(spec: OnlineSpec, trainer: OnlineTrainer, assumptions: 
 
 
 def _run(spec: OnlineSpec, trainer: OnlineTrainer, call: calls.Call) -> object:
+    inputs, coming = _micro_batch(trainer), None
+    if inputs is not None and torch.is_grad_enabled():
+        idle = foresight.no_grad_rows(spec, trainer, call.assumptions, inputs)
+        call = dataclasses.replace(call, no_grad_rows=idle)
+        coming = foresight.of(spec, trainer, call.assumptions, inputs)
     job = call.prepare()
-    if _micro_batch(trainer) is not None:
+    if inputs is not None:
         regrouping.undo_unless_packed(trainer)
     if job is None:
         return call.stock()
-    (model, plan, batch, request), inputs = job, _micro_batch(trainer)
     if inputs is None:  # `rows_per_pass` may have joined several of stock's passes
-        stock_tokens = min(len(batch.input_ids), trainer.args.per_device_train_batch_size) * batch.width
-        batch = dataclasses.replace(batch, stock_tokens=stock_tokens)
-    if inputs is None or not torch.is_grad_enabled():
-        return call.answer(job, scorer.score(model, plan, batch, request))
-    if (rows := micro_batches.zero_advantage_rows(spec, trainer, inputs)) is not None:
-        is_void = not call.assumptions.hold(spec.online.zero_advantage_rows)
-        batch = dataclasses.replace(batch, no_grad_rows=torch.zeros_like(rows) if is_void else rows)
-    return call.answer(
-        job, shared_passes.score(spec, trainer, call.assumptions, inputs, job._replace(batch=batch))
-    )
+        stock_tokens = (
+            min(len(job.batch.input_ids), trainer.args.per_device_train_batch_size) * job.batch.width
+        )
+        job = job._replace(batch=dataclasses.replace(job.batch, stock_tokens=stock_tokens))
+    return call.answer(job, call.score(job, coming))

@@ -9,11 +9,19 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from regraft.engine.errors import Unsupported
-from regraft.engine.packing.images import FIRST_IMAGE_KEY, IMAGE_INPUTS, PIXELS, Image, first_equals
+from regraft.engine.packing.images import (
+    FIRST_IMAGE_KEY,
+    IMAGE_INPUTS,
+    PIXELS,
+    Image,
+    PrefixKeys,
+    first_equals,
+)
 from regraft.engine.scoring.batch import Batch
 from regraft.upstream.trainers import Inputs
 
@@ -69,36 +77,27 @@ def with_known_images(parts: list[Inputs]) -> list[Inputs]:
     return [*parts[:1], *itertools.takewhile(is_known, parts[1:])]
 
 
-def keyed_like(first: Batch, joined: Batch, parts: list[Inputs]) -> Batch:
-    """The joined micro-batches, each row with the images of the row in `first` that has its raw images."""
-    if first.prefix_keys is None:
-        return joined
-    raw = [key for part in parts for key in raw_keys(part[RAW])]
-    keys = joined.host.input_ids.copy()
-    for row, key in zip(keys, raw, strict=True):
-        source, wanted = first.keys[raw.index(key)], row == first.prefix_keys.image_token
+def with_raw_images_of(first: Batch, inputs: Inputs, batch: Batch, part: Inputs) -> Batch:
+    """The batch of `part`, each row with the images of the row of `inputs` that has the same raw ones."""
+    assert first.prefix_keys is not None
+    known, keys = raw_keys(inputs[RAW]), batch.host.input_ids.copy()
+    for row, key in zip(keys, raw_keys(part[RAW]), strict=True):
+        source, wanted = first.keys[known.index(key)], row == first.prefix_keys.image_token
         if wanted.sum() != len(shown := source[source >= FIRST_IMAGE_KEY]):
             raise Unsupported("equal images differ in their number of tokens")
         row[wanted] = shown
-    return replace(joined, prefix_keys=replace(first.prefix_keys, table=keys))
+    return replace(batch, prefix_keys=replace(first.prefix_keys, table=keys)).with_host(batch.host)
 
 
-def are_shown(joined: Batch, rows: slice, batch: Batch) -> bool:
-    """Whether these rows were scored with the pixels that the processor has since made for `batch`."""
-    used, given = joined.prefix_keys, batch.prefix_keys
-    if used is None or given is None:
-        return used is None and not batch.media
-    if used.pixels is given.pixels:
-        return True
-    ours, theirs = used.images_in(used.table[rows]), given.images_in(given.table)
-    if (
-        len(ours) != len(theirs)
-        or used.marks_images != given.marks_images
-        or given.has_adjacent > used.has_adjacent
-    ):
-        return False
-    firsts = first_equals([*ours, *theirs])
-    return firsts[: len(ours)] == firsts[len(ours) :]
+def numbered_like(known: PrefixKeys, own: PrefixKeys) -> PrefixKeys:
+    """Other rows' keys, with the numbers that their images have among the known ones."""
+    firsts = np.array(first_equals([*known.images, *own.images])[len(known.images) :], np.int64)
+    if own.kind != known.kind or own.has_adjacent or (firsts >= len(known.images)).any():
+        raise Unsupported("they show other images")
+    if not np.array_equal(np.diff(known.starts)[firsts], np.diff(own.starts)):
+        raise Unsupported("equal images differ in their number of tokens")
+    shifts = np.append(known.starts[firsts] - own.starts[:-1], 0)  # the last is that of text
+    return replace(known, table=own.table + shifts[own.image_of(own.table)])
 
 
 def _key(image: Any) -> Hashable:

@@ -2,20 +2,24 @@
 
 from typing import NamedTuple
 
-from regraft.trainers.shared.optimizations import TRLS_HEAD, scoring
+from regraft.trainers.shared.optimizations import (
+    AROUND_LOSS,
+    LOOP,
+    ORDER,
+    SEES_MICRO_BATCHES,
+    TRLS_HEAD,
+    deferring,
+    scoring,
+)
 from regraft.trainers.spec import Optimization, UserCode
 from regraft.upstream.releases import FUSED_HEAD, SCORES_PADDING
 from regraft.upstream.sources import HOOKS
 
 _LOG_PROBS = ("_get_per_token_logps", "_get_per_token_logps_and_entropies")
 _LOSS = ("compute_loss", "_compute_loss", *_LOG_PROBS)
-_STEP = ("training_step", "compute_loss_context_manager", "_prepare_inputs", *_LOSS)
+_STEP = (*AROUND_LOSS, *_LOSS)
 _BATCH = ("_generate_and_score_completions",)  # makes the batch, and reads the old policy's log-probs
 _READERS = tuple(f"{name}()" for name in _LOG_PROBS)  # a new caller might read padding
-# What decides which micro-batches share a step. Most are transformers', until TRL overrides them.
-_ORDER = ("_get_train_sampler", "get_train_dataloader", "get_batch_samples", "_get_num_items_in_batch")
-_LOOP = ("_inner_training_loop", "_run_epoch", "_prepare_input", "compute_loss_context_manager")
-_GRADIENTS = (UserCode.ON_GRADIENTS, UserCode.BETWEEN_MICRO_BATCHES)
 
 
 class OnlineOptimizations(NamedTuple):
@@ -23,14 +27,13 @@ class OnlineOptimizations(NamedTuple):
     padding: Optimization
     entropy: Optimization
     zero_advantage_rows: Optimization
-    shared_passes: Optimization
     regrouping: Optimization
     rollouts: Optimization
     reward_models: Optimization
 
 
-def of(patch: str) -> tuple[Optimization, Optimization, OnlineOptimizations]:
-    """The tiled head, packing and the rest, for the trainer of this name."""
+def of(patch: str) -> tuple[Optimization, Optimization, Optimization, Optimization, OnlineOptimizations]:
+    """The tiled head, packing, shared passes, spare memory and the rest, for the trainer of this name."""
     head, packing = scoring(patch, _LOSS, _BATCH)
     others = OnlineOptimizations(
         padding_in_loss=Optimization(
@@ -62,22 +65,13 @@ def of(patch: str) -> tuple[Optimization, Optimization, OnlineOptimizations]:
             overrides=_LOSS,
             events=("rows without a backward pass",),
         ),
-        shared_passes=Optimization(
-            name="sharing a pass between micro-batches",
-            patch=patch,
-            methods=(*_STEP, *_ORDER, *_LOOP),
-            alone=(*_BATCH, HOOKS),
-            overrides=_STEP,
-            voided_by=(*packing.voided_by, *_GRADIENTS),
-            events=("passes shared by micro-batches",),
-        ),
         regrouping=Optimization(
             name="regrouping",
             patch=f"{patch}-regroup",
-            methods=(*_STEP, *_ORDER, *_LOOP, TRLS_HEAD),  # which must score each row by itself
+            methods=(*_STEP, *ORDER, *LOOP, TRLS_HEAD),  # which must score each row by itself
             alone=(*_BATCH, HOOKS),
             overrides=_STEP,
-            voided_by=(*packing.voided_by, *_GRADIENTS),
+            voided_by=SEES_MICRO_BATCHES,
             events=("regrouped",),
         ),
         rollouts=Optimization(
@@ -98,4 +92,4 @@ def of(patch: str) -> tuple[Optimization, Optimization, OnlineOptimizations]:
             of_reward_models=True,
         ),
     )
-    return head, packing, others
+    return head, packing, *deferring(patch, _LOSS, _BATCH), others

@@ -3,24 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
-
 from regraft.core import state
-from regraft.engine.scoring.batch import Batch, Scores
 from regraft.upstream.trainers import Inputs, OnlineTrainer
 
 Values = Any  # what the log-prob method returns: [rows, width], or a tuple of such and None
-
-
-@dataclass
-class SharedPass:
-    parts: list[Inputs]
-    batch: Batch
-    scores: Scores
-    collector: Tensor
-    trainer_state: object
-    step: int
-    served: int = 0  # rows
 
 
 @dataclass
@@ -34,7 +20,6 @@ class Regrouped:
 class Progress:
     micro_batch: Inputs | None = None  # while the loss scores it
     values: list[Values] | None = None  # of that micro-batch, kept or handed back for stock's metrics
-    shared_pass: SharedPass | None = None  # while some of its micro-batches are still to come
     regrouped: Regrouped | None = None  # on all ranks or on none, since TRL gathers its metrics
     stock_parts: list[Inputs] | None = None  # TRL's own micro-batches, while the trainer holds ours
     may_undo: bool = (

@@ -63,7 +63,7 @@ def before_micro_batch(spec: OnlineSpec, trainer: OnlineTrainer) -> None:
     if not trainer.model.training:
         return
     if now.run is not trainer.state:
-        now.run, now.first_step, now.shared_pass, now.regrouped = trainer.state, trainer._step, None, None
+        now.run, now.first_step, now.regrouped = trainer.state, trainer._step, None
         _ungroup(trainer)
     starts_step = trainer._step % micro_batches.in_one_step(trainer) == 0
     if (

@@ -7,6 +7,8 @@ SPEC = TrainerSpec(
     version_range=">=1.0.0",
     head=optimizations.PACKING,
     packing=optimizations.PACKING,
+    shared_passes=optimizations.SHARED_PASSES,
+    spare_memory=optimizations.SPARE_MEMORY,
     columns=("chosen", "rejected"),
     classifies=True,
     has_reference=False,

@@ -1,6 +1,6 @@
-"""What the reward trainer's packing assumes. It returns the model's own output, so overrides are safe."""
+"""What the reward trainer's optimizations assume. Packing gives the model's own output to any override."""
 
-from regraft.trainers.shared.optimizations import SEES_PACKING
+from regraft.trainers.shared.optimizations import SEES_PACKING, deferring
 from regraft.trainers.spec import Optimization
 from regraft.upstream.sources import HOOKS
 
@@ -12,3 +12,4 @@ PACKING = Optimization(
     voided_by=SEES_PACKING,
     events=("packed",),
 )
+SHARED_PASSES, SPARE_MEMORY = deferring("reward")

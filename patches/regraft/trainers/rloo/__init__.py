@@ -7,6 +7,8 @@ SPEC = OnlineSpec(
     version_range=">=1.0.0",
     head=optimizations.HEAD,
     packing=optimizations.PACKING,
+    shared_passes=optimizations.SHARED_PASSES,
+    spare_memory=optimizations.SPARE_MEMORY,
     online=optimizations.ONLINE,
     other_optimizations=(optimizations.EXACT_RATIO,),
     loss_of=lambda _: Loss(),  # a mean over rows, with the KL term inside the advantage

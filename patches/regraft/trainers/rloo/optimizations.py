@@ -3,7 +3,7 @@
 from regraft.trainers.online import optimizations
 from regraft.trainers.spec import Optimization, UserCode
 
-HEAD, PACKING, ONLINE = optimizations.of("rloo")
+HEAD, PACKING, SHARED_PASSES, SPARE_MEMORY, ONLINE = optimizations.of("rloo")
 
 EXACT_RATIO = Optimization(
     name="keeping rounding out of the on-policy ratio",

@@ -7,6 +7,8 @@ SPEC = TrainerSpec(
     version_range=">=1.0.0",
     head=optimizations.HEAD,
     packing=optimizations.PACKING,
+    shared_passes=optimizations.SHARED_PASSES,
+    spare_memory=optimizations.SPARE_MEMORY,
     other_optimizations=(optimizations.EVALUATION,),
     columns=("completion",),
     has_reference=False,

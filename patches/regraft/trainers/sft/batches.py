@@ -1,6 +1,6 @@
 """Score one of SFT's batches, whose rows may each hold several documents."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +15,12 @@ from regraft.trainers.sft import probe
 from regraft.trainers.sft.documents import Documents
 from regraft.trainers.shared import calls
 from regraft.trainers.shared.assumptions import Assumptions
+from regraft.trainers.shared.joining import Foresight
 from regraft.upstream import peft
 from regraft.upstream.trainers import Inputs
 
 IGNORED = -100
+_TABLES = "input_ids", "attention_mask", "position_ids"
 
 # What the collator works out from the position ids, for kernels that take it.
 _BOUNDS = {"position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
@@ -63,9 +65,19 @@ class Scoring:
         except Unsupported as reason:
             calls.stock(call.patch, str(reason))
             return None
-        call.record(job, scores := scorer.score(*job))
+        call.record(job, scores := call.score(job, Foresight(self._foreseen)))
         slots = documents.together(scores.slots) if documents else scores.slots[:, : self.labels.shape[1]]
         return Scored({name: values[slots] for name, values in scores.values.items()}, scores, by_items)
+
+    def _foreseen(self, micro_batch: Inputs, like: Batch) -> Batch:
+        """The batch that `run` will make of another micro-batch."""
+        if calls.media(micro_batch) or "labels" not in micro_batch:
+            raise Unsupported("the micro-batch is not labelled text")
+        own = {name: micro_batch[name] for name in _TABLES if name in micro_batch}
+        other = replace(self, inputs=own, labels=micro_batch["labels"])
+        inputs, scored = other._rows(other._documents(), other.labels != IGNORED)
+        ids, size = inputs["input_ids"].to(self.labels.device), other.labels.numel()
+        return Batch(ids, inputs["attention_mask"], scored, stock_tokens=size)
 
     def _documents(self) -> Documents | None:
         ids, positions = self.inputs["input_ids"], self.inputs.get("position_ids")

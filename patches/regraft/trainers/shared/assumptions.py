@@ -28,12 +28,12 @@ class Assumptions:
     """Of one call: a callback or an override can add a hook at any time, so none is kept for the next."""
 
     def __init__(self, spec: TrainerSpec, trainer: Trainer, model: nn.Module) -> None:
-        self.spec, self._trainer, self._model = spec, trainer, model
+        self.spec, self.trainer, self._model = spec, trainer, model
         self._found: dict[UserCode | str, str | None] = {}  # by place, or by the name of a method
 
     @property
     def run(self) -> TrainerState:
-        return self._trainer.state
+        return self.trainer.state
 
     def hold(self, optimization: Optimization) -> bool:
         """Ask only where the optimization would be taken: if it is off, the user is told."""
@@ -51,7 +51,7 @@ class Assumptions:
 
     def _is_proven(self, optimization: Optimization) -> bool:
         """On this TRL's source: by a validated release, or by the release trial."""
-        found, name = verdict.of(self._trainer), optimization.name
+        found, name = verdict.of(self.trainer), optimization.name
         if isinstance(found, verdict.OnTrial):
             found.asked.add(name)
         if name in found.off:  # the trial has told the user
@@ -85,9 +85,7 @@ class Assumptions:
     def _find(self, place: UserCode | str) -> str | None:
         if place not in self._found:
             self._found[place] = (
-                _override(self.spec, self._trainer, place)
-                if isinstance(place, str)
-                else _FINDERS[place](self)
+                _override(self.spec, self.trainer, place) if isinstance(place, str) else _FINDERS[place](self)
             )
         return self._found[place]
 
@@ -97,12 +95,12 @@ class Assumptions:
         return UserHooks(self._model, attention, tuple(map(dispatch.code_of, attention)))
 
     def _between_micro_batches(self) -> str | None:
-        if not self._trainer.model.training and authors.caller(unless_from=("prediction_step",)) is None:
+        if not self.trainer.model.training and authors.caller(unless_from=("prediction_step",)) is None:
             return None  # evaluation samples a batch and scores it in that one call
-        for callback in self._trainer.callback_handler.callbacks:
+        for callback in self.trainer.callback_handler.callbacks:
             if authors.is_users(event := callback.on_substep_end) and not authors.is_harmless(callback):
                 return f"{authors.name(event)}, a callback between micro-batches"
-        if authors.is_users(backward := self._trainer.accelerator.backward):
+        if authors.is_users(backward := self.trainer.accelerator.backward):
             return f"{authors.name(backward)}, which replaces the accelerator's backward"
         if loop := authors.caller(unless_from=("train",)):
             return f"{loop}, which runs the steps itself"
@@ -110,14 +108,14 @@ class Assumptions:
 
     def _cutting_steps_short(self) -> str | None:
         """A sampler or a loader of the user's matters only if its epochs end in the middle of a step."""
-        trainer, names = self._trainer, ["get_batch_samples"]
+        trainer, names = self.trainer, ["get_batch_samples"]
         loader = trainer.callback_handler.train_dataloader
         if has_length(loader) and len(loader) % trainer.args.gradient_accumulation_steps:
             names += "get_train_dataloader", "_get_train_sampler"
         return next(filter(None, map(self._find, names)), None)
 
     def _twice_differentiating(self) -> str | None:
-        kinds = type(self._trainer).__mro__
+        kinds = type(self.trainer).__mro__
         own = (kind for kind in kinds if kind not in _stock_classes(self.spec.target))
         methods = (method for kind in own for method in _asking_for_a_graph(kind))
         return next(

@@ -1,9 +1,9 @@
 """Answer a model call that a trainer was about to make, from the scorer or else from the model itself."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,26 +21,19 @@ from regraft.engine.packing.images import MEDIA_INPUTS
 from regraft.engine.probe import images as image_probe
 from regraft.engine.probe import live, planner
 from regraft.engine.probe.readings import TrainersHead
-from regraft.engine.scoring import scorer
 from regraft.engine.scoring.batch import Batch, Scores
+from regraft.engine.scoring.job import Job
 from regraft.engine.scoring.lazy_logits import LazyLogits
 from regraft.engine.scoring.plan import Plan
+from regraft.trainers.shared import joining, steps
 from regraft.trainers.shared.assumptions import Assumptions
+from regraft.trainers.shared.joining import Foresight
 from regraft.upstream import releases
 
 _HANDLED = {"input_ids", "attention_mask", "use_cache", "logits_to_keep", "output_router_logits"}
 _HANDLED |= {"output_hidden_states"}  # asked for by old DPO; the rules verify that nothing reads them
 _FOR_FUSED_HEAD = {"labels", "support_ids"}
 SEEN = "the user's code sees the layers' inputs"
-
-
-class Job(NamedTuple):
-    """The arguments of `scorer.score`."""
-
-    model: nn.Module
-    plan: Plan
-    batch: Batch
-    request: Request
 
 
 @dataclass(frozen=True)
@@ -56,15 +49,16 @@ class Call:
     scored: Tensor | None = None
     is_announced: bool = False  # the user has been told why this batch may not be packed
     stock_tokens: int | None = None  # of stock's batch, if `inputs` has another shape
+    no_grad_rows: Tensor | None = None  # [rows]: no gradient will reach these
 
     @property
     def patch(self) -> str:
         return self.assumptions.spec.name
 
-    def run(self) -> object:
+    def run(self, foresight: Foresight | None = None) -> object:
         """What TRL gets in place of the model's output."""
         job = self.prepare()
-        return self.stock() if job is None else self.answer(job, scorer.score(*job))
+        return self.stock() if job is None else self.answer(job, self.score(job, foresight))
 
     def prepare(self, checks_trls_head: bool = False) -> Job | None:
         """What to score, or None if the call must be stock's, which the user has then been told."""
@@ -76,12 +70,16 @@ class Call:
                 True,
             )
         selfcheck.at_step(self.assumptions.run.global_step)
+
+        def job_with(plan: Plan) -> Job:
+            tables = inputs["input_ids"], inputs["attention_mask"], scored
+            more = self.no_grad_rows, inputs.get("support_ids"), self.stock_tokens
+            return Job(self.model, plan, Batch(*tables, media(inputs), _balances(inputs), *more), request)
+
+        if not self._refusal() and (job := joining.foreseen(self.assumptions, job_with)):
+            return job
         try:
-            plan = self.plan(checks_trls_head)
-            batch = Batch(
-                inputs["input_ids"], inputs["attention_mask"], scored, media(inputs), _balances(inputs)
-            )
-            batch = replace(batch, support_ids=inputs.get("support_ids"), stock_tokens=self.stock_tokens)
+            _, plan, batch, _ = job_with(self.plan(checks_trls_head))
             plan, batch = image_probe.prepare(self.model, plan, batch)
             return Job(self.model, live.check(self.model, plan, batch, self.assumptions.run), batch, request)
         except Unsupported as reason:
@@ -94,13 +92,7 @@ class Call:
         is_void, refusal = not self.assumptions.hold(spec.head), self.refusal
         if find_language_model(self.model) is not None:
             refusal = refusal or info.training_obstacle(self.model)
-        if (
-            unknown := set(inputs)
-            - _HANDLED
-            - MEDIA_INPUTS
-            - (_FOR_FUSED_HEAD if self.scored is None else set())
-        ):
-            refusal = refusal or f"the model is called with {', '.join(sorted(unknown))}"
+        refusal = refusal or self._refusal()
         refuse_together(self.model, "" if is_void else refusal)
         has_head = releases.has(releases.FUSED_HEAD if is_accelerator(device) else releases.FUSED_HEAD_ON_CPU)
         head = (
@@ -111,9 +103,26 @@ class Call:
             return plan
         return replace(plan, tier="rows", reason=SEEN, trims_columns=False)
 
+    def _refusal(self) -> str | None:
+        """What the call itself rules out, whatever the model."""
+        unknown = (
+            set(self.inputs) - _HANDLED - MEDIA_INPUTS - (_FOR_FUSED_HEAD if self.scored is None else set())
+        )
+        return self.refusal or (f"the model is called with {', '.join(sorted(unknown))}" if unknown else None)
+
+    def score(self, job: Job, foresight: Foresight | None = None) -> Scores:
+        """With `foresight`, the pass may be shared with the coming micro-batches."""
+        if scores := joining.score(self.assumptions, job, foresight):
+            return scores
+        return foresight.score(job, ()) if foresight and foresight.score else job.score()
+
     def stock(self) -> object:
         """The model's own output."""
-        return self.model(**self.inputs, **({"fused_lm_head": True} if self.scored is None else {}))
+        call = functools.partial(
+            self.model, **self.inputs, **({"fused_lm_head": True} if self.scored is None else {})
+        )
+        step = steps.in_loss(self.assumptions.trainer)  # an earlier pass may still hold spare memory
+        return step.recovering(call, call) if step else call()
 
     def answer(self, job: Job, scores: Scores) -> object:
         """The scores, in the form of the model's output."""

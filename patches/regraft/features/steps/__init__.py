@@ -1,0 +1,1 @@
+"""Follow transformers' training loop, so that passes can be joined and may use spare memory."""

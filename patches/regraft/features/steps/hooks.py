@@ -1,0 +1,46 @@
+"""Where the training loop meets `trainers/shared/steps.py`. Trainers that are not regraft's pass through."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from torch import nn
+
+from regraft.engine import memory
+from regraft.features import kinds
+from regraft.trainers.shared import steps
+from regraft.upstream.trainers import Inputs, Trainer
+
+Result = TypeVar("Result")
+
+
+def training(trainer: Trainer, training_loop: Callable[..., Result]) -> Callable[..., Result]:
+    def loop(*args: object, **kwargs: object) -> Result:
+        try:
+            return training_loop(*args, **kwargs)
+        finally:
+            steps.end(trainer)
+            memory.end_run()
+
+    return loop if kinds.of_trainer(trainer) else training_loop
+
+
+def start(trainer: Trainer, micro_batches: list[Inputs]) -> None:
+    if kinds.of_trainer(trainer):
+        steps.start(trainer, micro_batches)
+        settings = vars(trainer.args)
+        has_vllm = settings.get("use_vllm") and settings.get("vllm_mode") == "colocate"
+        step, last = trainer.state.global_step, trainer.state.max_steps
+        memory.start_step(step, steps_to_hold=0 if has_vllm else last - step)  # vLLM needs it when it wakes
+
+
+def loss(trainer: Trainer, model: nn.Module, compute: Callable[[], Result]) -> Result:
+    if (step := steps.of(trainer)) is None:
+        return compute()
+    with step.in_loss(model):
+        return compute()
+
+
+def backward(trainer: Trainer, model: nn.Module, of_loss: Callable[[], None]) -> None:
+    of_loss()
+    if step := steps.of(trainer):
+        step.end_micro_batch(model, trainer.accelerator.sync_gradients)
