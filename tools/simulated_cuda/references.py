@@ -71,6 +71,7 @@ def _head(reference: Function, *arguments: Any) -> None:
 
 
 _ENGINE, _EMULATION, _TRL = "regraft.engine.kernels", "regraft.emulation", "trl.kernels.chunked_logprob"
+_DIVERGENCE = "trl.kernels.chunked_divergence"
 TABLE: dict[str, tuple[str, Function]] = {
     f"{_ENGINE}.swiglu_triton.forward_kernel": (f"{_EMULATION}.kernels:swiglu.function", _gate),
     f"{_ENGINE}.swiglu_triton.backward_kernel": (
@@ -91,6 +92,10 @@ TABLE: dict[str, tuple[str, Function]] = {
     f"{_ENGINE}.logprobs_triton.logprobs_kernel": (f"{_EMULATION}.kernels:logprob_rows.function", _head),
     f"{_TRL}._forward_kernel": (f"{_TRL}:_forward_tile", _as_is),
     f"{_TRL}._backward_kernel": (f"{_TRL}:_backward_tile", _as_is),
+    **{
+        f"{_DIVERGENCE}._{step}_kernel": (f"{_DIVERGENCE}:_{step}_tile", _as_is)
+        for step in ("stats", "ratio", "jsd", "backward")
+    },
 }
 
 

@@ -78,7 +78,9 @@ def repair(interpreter: ModuleType) -> None:
     @wrapping("binary_op")
     def binary(original: Any, self: Any, left: Any, right: Any, operation: Any) -> Any:
         if not left.dtype.scalar.is_bf16():
-            return original(self, left, right, operation)
+            found = original(self, left, right, operation)
+            # It gives a comparison its operands' type, so a scalar one would be broadcast as a number.
+            return handle(found.data, tl.int1) if found.data.dtype == bool else found
         result = operation(widened(left).data, widened(right).data)
         return handle(result, tl.int1) if result.dtype == bool else handle(_to_bfloat16(result), tl.bfloat16)
 
