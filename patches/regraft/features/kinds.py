@@ -14,6 +14,12 @@ def of_config(kind: type) -> TrainerSpec | None:
     return next((spec for spec in _covered() if spec.config_class in names), None)
 
 
+def title_of(trainer: object) -> str:
+    """After its nearest class of TRL's: GKD for a GKDTrainer, although its kind is SFT."""
+    own = next(base for base in type(trainer).__mro__ if base.__module__.startswith("trl."))
+    return own.__name__.removesuffix("Trainer")
+
+
 def _covered() -> list[TrainerSpec]:
     return [spec for spec in TRAINERS.values() if releases.has(spec.version_range)]
 

@@ -9,7 +9,8 @@ import trl
 
 import regraft
 from regraft.trainers import TRAINERS
-from regraft.trials import Case, build
+from regraft.trials import Case, build, train
+from regraft.trials.data import make_dataset, make_tokenizer
 from regraft.trials.models import load_model
 
 
@@ -50,6 +51,40 @@ def test_before_its_first_release_a_trainer_is_stock_and_says_so(name, monkeypat
         assert getattr(regraft, spec.trainer_class) is getattr(trl, spec.trainer_class)
     assert caplog.text.count(f"{spec.trainer_class} is stock TRL's: regraft speeds it up on trl>=99") == 1
     assert regraft.report()[name].state == "not applied"
+
+
+def test_an_experimental_subclass_says_once_by_its_own_name_that_it_is_stock(caplog, capsys, tmp_path):
+    gkd, case = pytest.importorskip("trl.experimental.gkd"), Case("sft", chat=True, steps=1)
+    rows = make_dataset(case).map(lambda row: {"messages": row["prompt"] + row["completion"]})
+    regraft.patch()
+    gkd.GKDTrainer(
+        model=load_model(case),
+        teacher_model=load_model(case.of_teacher()),
+        args=gkd.GKDConfig(tmp_path, use_cpu=True, bf16=False, max_steps=1, lmbda=0.0, report_to=[]),
+        train_dataset=rows.select_columns("messages"),
+        processing_class=make_tokenizer(case.vocabulary),
+    ).train()
+    said = [line for line in (*caplog.messages, *capsys.readouterr().err.splitlines()) if "regraft:" in line]
+    assert said == [
+        "regraft: stock: GKDTrainer is stock TRL's: only what it inherits from SFTTrainer is patched"
+    ]
+
+
+def test_one_that_inherits_the_fast_path_is_summed_up_by_its_own_name(capsys, monkeypatch):
+    gmpo = pytest.importorskip("trl.experimental.gmpo")
+    regraft.patch()
+    monkeypatch.setattr(
+        "regraft.trials.training.classes", lambda *_, **__: (gmpo.GMPOTrainer, gmpo.GMPOConfig)
+    )
+    train(Case("grpo", steps=1), patched=True)
+    said = capsys.readouterr().err
+    assert "regraft: GMPO on Qwen2ForCausalLM. On: packing" in said and "regraft: GMPO is done" in said
+
+
+@pytest.mark.skipif(not hasattr(trl, "AsyncGRPOTrainer"), reason="it is experimental on this release")
+def test_async_grpo_says_once_that_it_is_stock(caplog):
+    assert regraft.AsyncGRPOTrainer is regraft.AsyncGRPOTrainer is trl.AsyncGRPOTrainer
+    assert caplog.messages == ["regraft: stock: AsyncGRPOTrainer is stock TRL's: regraft has no patch for it"]
 
 
 def test_a_covered_trainer_is_not_called_stock(caplog, tmp_path):

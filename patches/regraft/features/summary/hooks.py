@@ -12,6 +12,7 @@ from regraft.core import notices
 from regraft.features import kinds
 from regraft.features.bookkeeping import never_fatal
 from regraft.features.summary import figures, ledger, lines
+from regraft.trainers import TrainerSpec
 from regraft.upstream.trainers import Trainer
 
 PATCH = "summary"
@@ -37,7 +38,9 @@ def summed_up(trainer: Trainer, training_loop: Callable[..., object]) -> Callabl
         result = training_loop(*args, **kwargs)
         if not account.owes_first_line:  # a finished run that is resumed makes no step
             with never_fatal(PATCH, "sum up the run"):
-                _say(trainer, lines.last(spec, account.totals().since(account.at_start)))
+                totals = account.totals().since(account.at_start)
+                if not _is_stock(trainer, spec, totals):
+                    _say(trainer, lines.last(kinds.title_of(trainer), spec, totals))
         return result
 
     return loop
@@ -48,7 +51,8 @@ def after_step(trainer: Trainer) -> None:
     if (spec := kinds.of_trainer(trainer)) and (account := ledger.of(trainer)).owes_first_line:
         account.owes_first_line = False
         notes = [note for note in list(notices.notes[spec.name]) if note not in account.earlier_notes]
-        _say(trainer, lines.first(trainer, spec, account.totals().since(account.at_start), notes))
+        if not _is_stock(trainer, spec, totals := account.totals().since(account.at_start)):
+            _say(trainer, lines.first(trainer, spec, totals, notes))
 
 
 @never_fatal(PATCH, "add the regraft/... metrics")
@@ -70,6 +74,12 @@ def sampled(trainer: Trainer, completions: Rows, masks: Rows | None = None) -> N
     running = ledger.of(trainer).running
     running.decoded_tokens += int(sum(map(len, completions) if masks is None else map(sum, masks)))
     running.decoding_seconds += time.perf_counter() - _sampling.since
+
+
+def _is_stock(trainer: Trainer, spec: TrainerSpec, totals: ledger.Totals) -> bool:
+    """One of TRL's other trainers, which has reached no patched call of its base class. It has said so."""
+    patches = (patch.name for patch in spec.patches)
+    return kinds.title_of(trainer) != spec.title and not any(figures.calls(totals, name) for name in patches)
 
 
 def _say(trainer: Trainer, line: str) -> None:

@@ -12,6 +12,7 @@ from regraft.engine.device import kernels_of
 from regraft.engine.kernels import fusion
 from regraft.engine.model.wrappers import find_language_model
 from regraft.engine.probe import planner
+from regraft.features import kinds
 from regraft.features.summary import figures
 from regraft.features.summary.ledger import Totals
 from regraft.trainers import TrainerSpec
@@ -45,7 +46,7 @@ def first(trainer: Trainer, spec: TrainerSpec, totals: Totals, notes: list[str])
         if 0 < used < calls
     ]
     off = [(feature.name, feature.reason) for feature in features if not feature.used]
-    line = f"{spec.title} on {type(model).__name__}."
+    line = f"{kinds.title_of(trainer)} on {type(model).__name__}."
     if on or not partly:
         line += f" On: {', '.join(on) or 'nothing'}."
     line += _grouped("Partly on", partly) + _grouped("Off", off)
@@ -54,10 +55,10 @@ def first(trainer: Trainer, spec: TrainerSpec, totals: Totals, notes: list[str])
     return line
 
 
-def last(spec: TrainerSpec, totals: Totals) -> str:
+def last(title: str, spec: TrainerSpec, totals: Totals) -> str:
     counts, found = totals.of(spec.name), figures.metrics(totals, spec.name)
     if not (counts["packed"] or counts["rows"]):
-        return f"{spec.title} is done. No model call took the fast path ({_why_not(spec.name)})."
+        return f"{title} is done. No model call took the fast path ({_why_not(spec.name)})."
     calls = figures.calls(totals, spec.name)
     others = f" (the others: {_why_not(spec.name)})" if counts["packed"] < calls else ""
     parts = [f"{counts['packed']:,} of {calls:,} model calls took the fast path{others}"]
@@ -66,7 +67,7 @@ def last(spec: TrainerSpec, totals: Totals) -> str:
         parts.append(f"{computed} ({found['tokens_saved']:.0%} saved)")
     if rate := found.get("decoded_tokens_per_second"):
         parts.append(f"{totals.decoded_tokens:,} tokens were decoded, at {rate:,.0f} a second")
-    return f"{spec.title} is done: {'; '.join(parts)}."
+    return f"{title} is done: {'; '.join(parts)}."
 
 
 def _grouped(title: str, reasons: list[tuple[str, str]]) -> str:
@@ -82,7 +83,7 @@ def _scoring(model: nn.Module, spec: TrainerSpec, totals: Totals) -> Iterator[Fe
     counts, calls, reason = totals.of(spec.name), figures.calls(totals, spec.name), _why_not(spec.name)
     scored = counts["packed"] + counts["rows"]
     yield Feature("packing", counts["packed"], calls, reason)
-    if not spec.classifies:
+    if spec.head is not spec.packing:
         yield Feature("the tiled head", scored, calls, reason)
     allowed = {kind for plan in planner.plans_of(model) for kind in plan.fusion.kinds}
     if scored and allowed:
