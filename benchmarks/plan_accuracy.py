@@ -4,6 +4,7 @@ python benchmarks/plan_accuracy.py [NAME ...]
 """
 
 import sys
+from dataclasses import replace
 
 from regraft.tools.bench import runs, workloads
 from regraft.tools.bench.isolation import isolated
@@ -43,6 +44,7 @@ CASES = {
     "grpo-small-batches": _GRPO.but(batch=2, accumulation=4),
     "grpo-many-rollouts": _GRPO.but(accumulation=8, prompt=(512, 512), completion=(16, 16)),
     "rloo": _GRPO.but(trainer="rloo"),
+    "distillation": _GRPO.but(trainer="distillation", teacher={"layers": 8}),
     "sft": _SFT,
     "sft-dropout": _SFT.but(lora_options=_DROPOUT).with_options(gradient_checkpointing=False),
     "reward": _BASE.but(trainer="reward"),
@@ -54,7 +56,7 @@ def estimated(case: Case) -> int:
     chosen = settings.Settings(
         per_device_train_batch_size=case.batch,
         gradient_accumulation_steps=case.accumulation,
-        num_generations=case.generations,
+        num_generations=case.generations if case.spec.has_rewards else 1,
         dtype=case.dtype,
         use_cpu=not gpu.is_present(),
         use_peft=case.lora,
@@ -66,6 +68,10 @@ def estimated(case: Case) -> int:
     config = small_config(case.model_type, case, dict(case.traits))
     sizes = shape.measure(config, chosen, scores_rows=not estimate.PASSES[case.trainer].has_head)
     job = estimate.Job(case.trainer, sizes, chosen, case.prompt[1], case.completion[1])
+    if case.spec.has_teacher:
+        frozen, its = settings.Settings(dtype=case.dtype), case.of_teacher()
+        sizes = shape.measure(small_config(its.model_type, its, dict(its.traits)), frozen)
+        job = replace(job, teachers=(replace(job, shape=sizes, settings=frozen),))
     return round(sum(estimate.peak(job)[1].values()))
 
 

@@ -42,13 +42,14 @@ def losses(rows: Rows, recorded: Rows) -> list[str]:
 
 
 def markdown(rows: Rows) -> str:
-    titles = [spec.title for spec in TRAINERS.values()]
+    tried = [name for name in TRAINERS if any(name in row["trainers"] for row in rows.values())]
+    titles = [TRAINERS[name].title for name in tried]
     minors = [row for name, row in rows.items() if Version(name) >= _FIRST_MINOR and not Version(name).micro]
-    totals = [Counter(mark for row in minors for mark in _marks(row, trainer)) for trainer in TRAINERS]
+    totals = [Counter(mark for row in minors for mark in _marks(row, trainer)) for trainer in tried]
     questions = ("The rules fit", "The source was known", "Trained", "Stayed packed", "Gave another run")
     summary = [[question, *(str(total[question]) for total in totals)] for question in questions]
     releases = [
-        [release, *(_cell(row, trainer) for trainer in TRAINERS), _other_patches(row)]
+        [release, *(_cell(row, trainer) for trainer in tried), _other_patches(row)]
         for release, row in rows.items()
     ]
     turned_off = [

@@ -16,12 +16,14 @@ from pathlib import Path
 import click
 import datasets.fingerprint
 
+from regraft.trainers import TRAINERS
 from regraft.trials import gpu
 from tools import results
 from tools.sweep import outcomes
 from tools.sweep.outcomes import Outcome
 
 _TIME_LIMIT = 900  # seconds for one family or method; a deadlock must end
+_CHOICES = [name for name, spec in TRAINERS.items() if not spec.classifies]
 
 
 def read_log(log: Path) -> dict[tuple[str, str], Outcome]:
@@ -88,7 +90,7 @@ def _word(outcome: Outcome) -> str:
 @click.command()
 @click.argument("suite", type=click.Choice(list(outcomes.SUITES)))
 @click.argument("names", nargs=-1)
-@click.option("--trainer", "trainers", multiple=True, type=click.Choice([*outcomes.TRAINERS, "kto", "rloo"]))
+@click.option("--trainer", "trainers", multiple=True, type=click.Choice(_CHOICES))
 @click.option("--sample", type=click.IntRange(1), help="Draw so many of the names.")
 @click.option("--seed", type=int, default=0, help="Of the data and of --sample.")
 @click.option("--log", type=Path, help="Keep the outcomes in this file, and skip what has passed in it.")

@@ -42,6 +42,8 @@ def cases(family: str) -> Callable[[str, int], Case]:
         arguments = {"model": copy.deepcopy(model)}
         if base.spec.has_reference and not base.spec.samples:  # a copy would make every log-ratio zero
             arguments["ref_model"] = _disturbed(copy.deepcopy(model), lambda weight: True, 0.01)
+        if base.spec.has_teacher:
+            arguments["teacher_model"] = _disturbed(copy.deepcopy(model), lambda weight: True, 0.01)
         options = {"gradient_checkpointing": model.supports_gradient_checkpointing}
         has_graphs = base.spec.samples and (gpu.is_present() or is_emulated(torch.device("cpu")))
         completion = 1, _ENOUGH_TO_REPLAY if has_graphs else 8

@@ -9,6 +9,8 @@ from typing import Any
 from regraft.controls import options
 from regraft.trainers import TRAINERS
 
+TEACHER = "teacher_model_name_or_path"
+
 _LARGEST = 2**20  # bytes
 _REWARDS = ("reward_funcs", "reward_model_name_or_path")
 
@@ -49,11 +51,12 @@ def trainers_for(stored: Mapping[str, Any], path: Path) -> list[str]:
     keys = {key for key in stored if any(key in known for known in fields.values())}
     fitting = [name for name, known in fields.items() if keys <= known]
     if any(stored.get(key) for key in _REWARDS):
-        fitting = [name for name in fitting if TRAINERS[name].samples]
+        fitting = [name for name in fitting if TRAINERS[name].has_rewards]
     if stored.get("lora_task_type") == "SEQ_CLS":
-        fitting = [name for name in fitting if name == "reward"]
+        fitting = [name for name in fitting if TRAINERS[name].classifies]
     named = [name for name in fitting if name in re.findall("[a-z]+", path.stem.lower())]
-    return named or fitting
+    taught = [name for name in fitting if TRAINERS[name].has_teacher == bool(stored.get(TEACHER))]
+    return named or taught or fitting
 
 
 def ask_for_trainer(fitting: list[str], path: Path) -> ValueError:

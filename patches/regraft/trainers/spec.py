@@ -1,6 +1,7 @@
 """All that the rest of regraft needs to know of a trainer."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from regraft.core.outcomes import is_applied, waiting
@@ -45,16 +46,21 @@ class TrainerSpec:
     title: str  # as in TRL's class names
     patches: tuple[Patch, ...]  # one has the trainer's name, and rules for all of `version_range`
     version_range: str = ""  # the releases of TRL that it is patched on. On the others it is stock
-    head: Optimization  # without it, a call of the model is stock's
+    head: Optimization  # without it, a call of the model is stock's. `packing`, if the head is not regraft's
     packing: Optimization
     shared_passes: Optimization | None = None  # without it, each micro-batch has passes of its own
     spare_memory: Optimization | None = None  # without it, an update stays at stock's size
     other_optimizations: tuple[Optimization, ...] = ()
     columns: tuple[str, ...]  # of its data, beside the prompt
-    samples: bool = False  # it generates its own completions
+    samples: bool = False  # it generates its own completions, and has the patch NAME-rollouts
+    has_rewards: bool = False  # it samples a group for each prompt, and reward functions score them
+    tools_since: str | None = None  # the first release of TRL in which its rollouts can call tools
     always_rescores: bool = False  # it scores its samples before training on them, whatever its settings
-    classifies: bool = False  # its model gives a score, not logits: `head` is then `packing`
+    classifies: bool = False  # its model gives a score, not logits
     has_reference: bool = True
+    has_teacher: bool = False  # a frozen `teacher_model` reads the rows too
+    # Of its config, where they are not those of `regraft plan`'s settings.
+    defaults: Mapping[str, object] = field(default_factory=dict, hash=False)
 
     @property
     def name(self) -> str:
@@ -65,6 +71,11 @@ class TrainerSpec:
         """Each after those that it needs."""
         own = self.head, self.packing, self.shared_passes, self.spare_memory, *self.other_optimizations
         return tuple(dict.fromkeys(filter(None, own)))
+
+    @property
+    def rollouts(self) -> Optimization:
+        """The faster decoder of a trainer that samples."""
+        return next(each for each in self.optimizations if each.patch == f"{self.name}-rollouts")
 
     @property
     def trainer_class(self) -> str:

@@ -25,6 +25,8 @@ class Case:
     )  # make the random one there, in `dtype`, with no folder behind it
     hub_kernels: bool = field(default=False, kw_only=True)  # let transformers fetch them, on a GPU
 
+    teacher: Mapping[str, Any] = field(default_factory=dict, kw_only=True)  # fields in which that differs
+
     lora: bool = True
     lora_options: Mapping[str, Any] = field(default_factory=dict)
 
@@ -47,6 +49,11 @@ class Case:
     @property
     def spec(self) -> TrainerSpec:
         return TRAINERS[self.trainer]
+
+    def of_teacher(self) -> "Case":
+        """The case whose model is this one's teacher."""
+        named = self.options.get("teacher_model_name_or_path", self.pretrained)
+        return self.but(**{"seed": self.seed + 1, "pretrained": named, **self.teacher})
 
     def but(self, **changes: Any) -> "Case":
         return replace(self, **changes)

@@ -47,5 +47,5 @@ def _may_differ(run: Run, metric: str) -> bool:
         return True
     if run.case.trainer == "kto":  # old releases sum logits over prompts and padding too
         return "logits/" in metric
-    regrouped = run.case.spec.samples and run.trainer.args.gradient_accumulation_steps > 1
+    regrouped = run.case.spec.has_rewards and run.trainer.args.gradient_accumulation_steps > 1
     return regrouped and metric.startswith(("entropy", "kl", "clip_ratio", "cispo_clip_ratio", "vespo/"))

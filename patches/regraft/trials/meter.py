@@ -1,5 +1,6 @@
-"""Each step's time, and its tokens through the policy's layers. The live check counts in the time alone.
+"""Each step's time, its completions, and its tokens through the policy's layers.
 
+The live check counts in the time alone.
 The model is not touched: a hook on any of its modules would keep regraft from capturing CUDA graphs.
 """
 
@@ -7,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import torch
@@ -19,6 +20,7 @@ from regraft.engine.probe import live
 from regraft.trainers import TRAINERS
 from regraft.trainers.online import hooks
 from regraft.trials import gpu
+from regraft.upstream.trainers import OnlineTrainer, Trainer
 
 
 class _Tally(threading.local):  # rollouts may be sampled in a thread of their own
@@ -74,6 +76,27 @@ class Meter(transformers.TrainerCallback):
         self._step_seconds.append(now - self._since)
         self._step_tokens.append(self._tokens)
         self._tokens, self._since = 0, now
+
+
+class Completions(transformers.TrainerCallback):
+    """The tokens of the batch that each step ended in. They need no reward function to show them."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = cast(OnlineTrainer, trainer)
+        self._parts: list[list[tuple[Tensor, Tensor]]] = []
+
+    def on_step_end(self, *_: object, **__: object) -> None:
+        batch = self._trainer._buffered_inputs
+        self._parts.append([(part["completion_ids"], part["completion_mask"]) for part in batch])
+
+    def by_step(self) -> list[list[list[int]]]:
+        """Sorted, because regrouping moves rows."""
+        return [
+            sorted(
+                row[kept.bool()].tolist() for ids, mask in step for row, kept in zip(ids, mask, strict=True)
+            )
+            for step in self._parts
+        ]
 
 
 def _decoded() -> int:

@@ -72,7 +72,7 @@ def cases(settings: Settings) -> list[Case]:
     first = base.but(batch=2, accumulation=4, reward_levels=2, evaluate=not spec.samples)
     first = first.with_options(gradient_checkpointing=True, **limits)
     second = base.but(chat=True, seed=1, evaluate=spec.samples)
-    if spec.samples:  # with no ties, and off policy in its second step
+    if spec.has_rewards:  # with no ties, and off policy in its second step
         second = second.but(reward_levels=1000).with_options(steps_per_generation=2 * second.accumulation)
     return [first, second]
 
@@ -121,7 +121,7 @@ class _Trial:
         return next(iter(differences(stock, patched)), None)
 
     def _train(self, case: Case, tried: OnTrial | None) -> Run:
-        ready = with_reward_model(case) if case.spec.samples and case.chat else case
+        ready = with_reward_model(case) if case.spec.has_rewards and case.chat else case
         if self._settings.adapter not in (None, "LORA"):
             ready = ready.but(lora=False, arguments={**ready.arguments, **self._other_adapter()})
         with contextlib.ExitStack() as stack:

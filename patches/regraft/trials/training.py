@@ -22,7 +22,7 @@ from regraft.trainers import TRAINERS
 from regraft.trials import gpu
 from regraft.trials.case import Case
 from regraft.trials.data import hash_reward, make_dataset, make_tokenizer
-from regraft.trials.meter import Meter
+from regraft.trials.meter import Completions, Meter
 from regraft.trials.models import load_model
 from regraft.upstream.trainers import TrainerWithReference
 
@@ -33,7 +33,7 @@ class Run:
     trainer: TrainerWithReference
     update: torch.Tensor = field(default_factory=lambda: torch.empty(0))  # all trained weights, flat
     logs: list[dict[str, Any]] = field(default_factory=list)  # each step's, then the evaluation's
-    completions: list[Any] = field(default_factory=list)  # as the first reward function saw them
+    completions: list[Any] = field(default_factory=list)  # as the first reward function saw them, or ids
     step_seconds: list[float] = field(default_factory=list)
     step_tokens: list[int] = field(default_factory=list)  # through the policy's layers, generation too
     report: patching.Report = field(default_factory=patching.Report)
@@ -99,10 +99,15 @@ def measure(run: Run, **train_arguments: Any) -> Run:
     """Train a built run, and fill in its figures."""
     trainer, meter = run.trainer, Meter(run.step_seconds, run.step_tokens)
     before = trained_weights(trainer.model)
-    trainer.add_callback(meter)
+    completions, spec = Completions(trainer), run.case.spec
+    callbacks = [meter, completions] if spec.samples and not spec.has_rewards else [meter]
+    for callback in callbacks:
+        trainer.add_callback(callback)
     with meter.watching(trainer.model):
         trainer.train(**train_arguments)
-    trainer.remove_callback(meter)
+    for callback in callbacks:
+        trainer.remove_callback(callback)
+    run.completions += completions.by_step()
     run.update = trained_weights(trainer.model) - before
     run.logs = [entry for entry in trainer.state.log_history if "loss" in entry]
     if run.case.evaluate:
@@ -159,7 +164,9 @@ def _options(case: Case, output: Path) -> dict[str, Any]:
         "disable_tqdm": True,
     }
     if case.spec.samples:
-        options |= {"max_completion_length": case.completion[1], "beta": 0.0}
+        options["max_completion_length"] = case.completion[1]
+    if case.spec.has_rewards:
+        options["beta"] = 0.0
     return options
 
 
@@ -173,7 +180,9 @@ def _arguments(case: Case, completions: list[Any]) -> dict[str, Any]:
         arguments["processing_class"] = make_tokenizer(case.vocabulary)
     if case.evaluate:
         arguments["eval_dataset"] = make_dataset(case, held_out=True)
-    if case.spec.samples:
+    if case.spec.has_teacher and "teacher_model" not in case.arguments:
+        arguments["teacher_model"] = load_model(case.of_teacher())
+    if case.spec.has_rewards:
         first, *others = case.rewards or [hash_reward(case.reward_levels)]
         arguments["reward_funcs"] = [_keeping_completions(first, completions), *others]
     elif case.spec.has_reference and not case.lora and "ref_model" not in case.arguments:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
+from regraft.trainers import TRAINERS
 from regraft_compat.claims.names import Keyword
 from regraft_compat.claims.options import Option, ServeFlag, dataclass_arguments
 from regraft_compat.claims.strings import Accepts
@@ -14,7 +15,7 @@ from regraft_compat.scanning.values import Imported, LocalClass, Location, Thing
 from regraft_compat.symbols import syntax
 
 _PARSERS = ("TrlParser", "HfArgumentParser")
-_CONFIGS = {name.lower(): f"{name}Config" for name in ("SFT", "DPO", "GRPO", "KTO", "RLOO", "Reward")}
+_CONFIGS = {name: spec.config_class for name, spec in TRAINERS.items()}
 _CHOICE = re.compile(r"(?!(?i:true|false|null)$)[A-Za-z][\w-]{0,39}")
 _READ_RECIPES = {"parse_args_and_config", "parse_yaml_file", "parse_json_file", "parse_dict"}
 _PASS_OVER = {"return_remaining_strings": True, "allow_extra_keys": True, "fail_with_unknown_args": False}

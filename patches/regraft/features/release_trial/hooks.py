@@ -46,7 +46,8 @@ def _settings(spec: TrainerSpec, trainer: Trainer) -> Settings:
     columns = getattr(trainer.train_dataset, "column_names", None)  # a stream may not know them
     may_show = has_tools or columns is None or any("image" in name for name in columns)
     has_images = may_show and hasattr(trainer.processing_class, "image_processor")
-    return run_settings.of(spec, trainer.args, trainer.model, has_tools, has_images)
+    has_several_teachers = len(vars(trainer).get("teacher_models", ())) > 1
+    return run_settings.of(spec, trainer.args, trainer.model, has_tools, has_images, has_several_teachers)
 
 
 def _stored_or_new(spec: TrainerSpec, settings: Settings) -> tuple[Verdict, bool]:

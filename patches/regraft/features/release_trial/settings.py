@@ -28,6 +28,7 @@ _LEFT_OUT = {
     *("transformers_continuous_batching_config", "ds3_gather_for_generation", "num_completions_to_print"),
     *("log_completions", "log_multimodal", "log_unique_prompts", "log_completions_hub_repo"),
 }
+_ELSEWHERE = ("vllm_", "teacher_model_")  # these say how to start or load another model
 _OF_TRANSFORMERS = {"average_tokens_across_devices", "label_smoothing_factor", "use_liger_kernel"}
 # A choice such as a loss type, and no path or address that the trial could write to.
 _WORD = re.compile(r"[\w.-]{1,40}")
@@ -49,10 +50,12 @@ def of(
     model: nn.Module | None = None,
     has_tools: bool = False,
     has_images: bool = False,
+    has_several_teachers: bool = False,
 ) -> Settings:
     methods = [getattr(config.peft_type, "value", config.peft_type) for config in peft.configs(model)]
     known = info.of(model) if model else None
     untried = ["vLLM"] * bool(spec.samples and cast(OnlineArgs, args).use_vllm) + ["tools"] * has_tools
+    untried += ["several teachers"] * has_several_teachers
     options = dict(_changed(spec, args))
     untried += [name for name, value in options.items() if not _is_plain(value)]
     return Settings(
@@ -68,7 +71,7 @@ def of(
 def is_copied(name: str) -> bool:
     """Of a field of TRL's config. One that a new release adds is copied."""
     inherited = {each.name for each in dataclasses.fields(transformers.TrainingArguments)}
-    return name in _OF_TRANSFORMERS or not (name in inherited | _LEFT_OUT or name.startswith("vllm_"))
+    return name in _OF_TRANSFORMERS or not (name in inherited | _LEFT_OUT or name.startswith(_ELSEWHERE))
 
 
 def _changed(spec: TrainerSpec, args: object) -> Iterator[tuple[str, object]]:

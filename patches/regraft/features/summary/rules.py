@@ -35,15 +35,17 @@ def _timed(
 
 def _sampling(spec: TrainerSpec) -> Patch:
     lengths = "prompt_lengths = torch.tensor($*_)"
-    if spec.name == "grpo":
-        listed = "completion_ids_list = $_", "completion_ids_list"
-        rules = [
-            *_timed(spec, "-0.18", "_generate_and_score_completions", "<0.24.0", *listed),
-            *_timed(spec, "-0.24", "_generate", ">=0.24.0,<0.26.0", lengths, "completion_ids"),
-            *_timed(spec, "", "_generate", ">=0.26.0", lengths, "completion_ids, tool_mask"),
-        ]
+    rules, version_range = [], spec.version_range
+    if spec.name == "grpo":  # it is older than TRL's `_generate`
+        listed, version_range = ("completion_ids_list = $_", "completion_ids_list"), ">=0.24.0"
+        rules += _timed(spec, "-0.18", "_generate_and_score_completions", "<0.24.0", *listed)
+    if tools := spec.tools_since:
+        rules += _timed(
+            spec, "-no-tools", "_generate", f"{version_range},<{tools}", lengths, "completion_ids"
+        )
+        rules += _timed(spec, "", "_generate", f">={tools}", lengths, "completion_ids, tool_mask")
     else:
-        rules = _timed(spec, "", "_generate", spec.version_range, lengths, "completion_ids")
+        rules += _timed(spec, "", "_generate", version_range, lengths, "completion_ids")
     return Patch(
         name=f"summary-{spec.name}",
         why="Times the rollouts, for regraft/decoded_tokens_per_second.",

@@ -71,7 +71,7 @@ def least_seconds(case: Case, rates: Rates) -> float:
     if case.spec.samples:  # with random weights, a completion all but never ends early
         decoded = case.options.get("max_completion_length", case.completion[1])
         scored = passes * rows * decoded
-        prompts = (passes + 1) * rows / case.generations  # and the prefill
+        prompts = (passes + 1) * rows / (case.generations if case.spec.has_rewards else 1)  # and the prefill
         if case.spec.always_rescores:
             scored, prompts = scored + rows * decoded, prompts + rows / case.generations
     elif not case.spec.has_reference:
@@ -81,4 +81,7 @@ def least_seconds(case: Case, rates: Rates) -> float:
         prompts = (passes + 1) * rows
     head = 0 if case.spec.classifies else shape.head_weights
     flops = 2 * (prompts * prompt + scored) * shape.layer_weights + 2 * scored * head
+    if case.spec.has_teacher:
+        teacher = Shape.of(case.of_teacher())
+        flops += 2 * rows * ((prompt + decoded) * teacher.layer_weights + decoded * teacher.head_weights)
     return flops / rates.flops_per_second + decoded * shape.token_bytes / rates.bytes_per_second

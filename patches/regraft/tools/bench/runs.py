@@ -95,8 +95,9 @@ class Watcher(transformers.TrainerCallback):
         self.added_bytes: int | None = None
         self.clock, self.timing = MatmulClock(), ExitStack()
         self._time_matmuls, self._budget = time_matmuls, budget
-        reference = vars(trainer).get("ref_model")  # SFT and Reward have none
-        self._models = [model for model in (trainer.model, reference) if model is not None]
+        own = vars(trainer)  # each trainer and release has only some of these
+        frozen = own.get("ref_model"), own.get("teacher_model"), *own.get("teacher_models", {}).values()
+        self._models = {model for model in (trainer.model, *frozen) if model is not None}
         self._counts: list[Tensor | int] = []
         training_step = trainer.training_step
 

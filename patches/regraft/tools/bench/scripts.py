@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 from unittest import mock
 
 import torch
@@ -27,8 +27,8 @@ from regraft.tools.bench import runs
 from regraft.tools.bench.budget import UNLIMITED, Budget
 from regraft.trainers import TRAINERS
 from regraft.trials import Case, Run
-from regraft.trials.meter import Meter
-from regraft.upstream.trainers import OnlineTrainer, Trainer
+from regraft.trials.meter import Completions, Meter
+from regraft.upstream.trainers import Trainer
 
 # Nothing is saved, sent, resumed or evaluated.
 _UNSEEN = {"report_to": "none", "push_to_hub": False, "save_strategy": "no", "eval_strategy": "no"}
@@ -90,7 +90,7 @@ def _prepared(trainer: str, stored: Mapping[str, Any], changes: Mapping[str, Any
     with _as_file(script) as path:
         parsed = parser.parse_args_and_config(["--config", path], return_remaining_strings=True)
     args = next(part for part in parsed if isinstance(part, transformers.TrainingArguments))
-    steps = changes.get("max_steps", _steps(args, TRAINERS[script.trainer].samples))
+    steps = changes.get("max_steps", _steps(args, TRAINERS[script.trainer].has_rewards))
     if type(steps) is not int or steps < 2:
         raise ValueError(f"max_steps must be a whole number of at least 2, not {steps!r}")
     unread = sorted(settings.keys() - known - {"env"})
@@ -114,7 +114,7 @@ def train(script: Script, patched: bool, budget: Budget = UNLIMITED) -> runs.Mea
         meter, watcher = Meter(run.step_seconds, run.step_tokens), runs.Watcher(run, False, budget)
         for callback in (gradients, meter, watcher):
             trainer.add_callback(callback)
-        completions = _Completions(cast(OnlineTrainer, trainer))
+        completions = Completions(trainer)
         if case.spec.samples:
             trainer.add_callback(completions)
         with meter.watching(trainer.model):
@@ -131,9 +131,9 @@ def weigh(script: Script, patched: bool) -> runs.Measured:
     return train(script.but(max_steps=2), patched)
 
 
-def _steps(args: Any, samples: bool) -> int:
+def _steps(args: Any, has_rewards: bool) -> int:
     """One to warm up, then whole rounds of generation, so that each is paid for once."""
-    micro_batches = args.steps_per_generation * args.num_iterations if samples else 1
+    micro_batches = args.steps_per_generation * args.num_iterations if has_rewards else 1
     cycle = micro_batches // math.gcd(micro_batches, args.gradient_accumulation_steps)
     return 1 + max(cycle, 2)
 
@@ -173,27 +173,6 @@ def _trainer(script: Script, patched: bool, path: str) -> Any:
     except _Made as made:
         return made.args[0]
     raise RuntimeError(f"trl.scripts.{script.trainer} ended without training")
-
-
-class _Completions(transformers.TrainerCallback):
-    """The tokens of the batch that each step ended in. Reward functions may be models, or asynchronous."""
-
-    def __init__(self, trainer: OnlineTrainer) -> None:
-        self._trainer = trainer
-        self._parts: list[list[tuple[torch.Tensor, torch.Tensor]]] = []
-
-    def on_step_end(self, *_: object, **__: object) -> None:
-        batch = self._trainer._buffered_inputs
-        self._parts.append([(part["completion_ids"], part["completion_mask"]) for part in batch])
-
-    def by_step(self) -> list[list[list[int]]]:
-        """Sorted, because regrouping moves rows."""
-        return [
-            sorted(
-                row[kept.bool()].tolist() for ids, mask in step for row, kept in zip(ids, mask, strict=True)
-            )
-            for step in self._parts
-        ]
 
 
 class _Gradients(transformers.TrainerCallback):

@@ -190,6 +190,8 @@ def _add_peers(result: Document, case: Case, budget: Budget, announce: Callable[
 
 def _pretrained(model: str, data: str | None, trainer: str, settings: Mapping[str, Any]) -> Case:
     case = workloads.with_settings(workloads.pretrained(model, trainer, gpu.is_present()), settings)
+    if case.spec.has_teacher and not isinstance(settings.get(config_file.TEACHER), str):
+        raise ValueError(f"{trainer} needs one teacher: add --set {config_file.TEACHER}=NAME")
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     except (OSError, ValueError) as error:

@@ -49,7 +49,10 @@ def built_in(on_gpu: bool) -> dict[str, Case]:
         "grpo": grpo,
         "grpo-reasoning": grpo.but(prompt=(32, 96), completion=(1, 320)),
         "grpo-small-batches": grpo.but(batch=2, accumulation=8),
-        **{name: (grpo if spec.samples else dpo).but(trainer=name) for name, spec in TRAINERS.items()},
+        **{
+            name: (grpo if spec.samples else dpo).but(trainer=name, teacher={"layers": 2 * base.layers})
+            for name, spec in TRAINERS.items()
+        },
         "hybrid": grpo.but(model_type="lfm2", traits={**base.traits, "layer_types": kinds[: base.layers]}),
         "images": grpo.but(model_type=images.MODEL_TYPE, prompt=(16, 64)),  # a run adds the images
         "dense": base.but(prompt=(2, 2), completion=(128, 128)),

@@ -72,12 +72,12 @@ def command(
     Without WORKLOADS, on a GPU, in under ten minutes:
       parity, and grpo-SIZE dpo-SIZE kto-SIZE for the sizes 0.6b 1.7b 8b
     Without WORKLOADS, on a CPU (launches predicts an H100 from counts):
-      parity launches grpo grpo-reasoning grpo-small-batches dpo kto rloo sft
-      reward hybrid images dense wide-vocab long head
+      parity launches, each TRAINER that --trainer takes, grpo-reasoning
+      grpo-small-batches hybrid images dense wide-vocab long head
     On a GPU, by name:
-      rloo-SIZE sft-SIZE reward-SIZE
+      TRAINER-SIZE
     To try the GPU's workloads anywhere:
-      grpo-tiny dpo-tiny kto-tiny rloo-tiny sft-tiny reward-tiny
+      TRAINER-tiny
     These download a model:
       smollm2-grpo smollm2-dpo
 

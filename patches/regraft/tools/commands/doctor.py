@@ -16,6 +16,8 @@ from regraft.tools import doctor
 from regraft.trainers import TRAINERS
 from regraft.upstream import releases
 
+_WIDTH = 1 + max(map(len, TRAINERS))
+
 
 @click.command("doctor")
 @click.option(
@@ -68,15 +70,15 @@ def _train_each(config: Path | None) -> bool:
     click.secho("\nOne step on a tiny model", bold=True)
     for trainer, spec in TRAINERS.items():
         if trainer in on_trial:
-            click.echo(f"  {trainer:<7}is left to the release trial")
+            click.echo(f"  {trainer:<{_WIDTH}}is left to the release trial")
         elif not releases.has(spec.version_range):
-            click.echo(f"  {trainer:<7}is stock: regraft has it on trl{spec.version_range}")
+            click.echo(f"  {trainer:<{_WIDTH}}is stock: regraft has it on trl{spec.version_range}")
         else:
             try:
-                click.echo(f"  {trainer:<7}trains: {doctor.try_training(trainer)}")
+                click.echo(f"  {trainer:<{_WIDTH}}trains: {doctor.try_training(trainer)}")
             except Exception as error:  # a broken combination of releases can raise anything
                 works = False
-                click.echo(f"  {trainer:<7}fails: {_root_cause(error)}")
+                click.echo(f"  {trainer:<{_WIDTH}}fails: {_root_cause(error)}")
     click.secho("\nPatches", bold=True)
     for outcome in patches:
         click.echo(f"  {outcome.name}: {outcome.state}" + (f" ({outcome.reason})" if outcome.reason else ""))
@@ -92,9 +94,9 @@ def _try_release(config: Path | None) -> bool:
         raise click.UsageError(str(error)) from error
     for settings, verdict in results:
         adapter = "with LoRA" if settings.adapter else "without an adapter"
-        click.echo(f"  {settings.trainer:<7}{adapter}, keeps: {', '.join(verdict.kept) or 'nothing'}")
+        click.echo(f"  {settings.trainer:<{_WIDTH}}{adapter}, keeps: {', '.join(verdict.kept) or 'nothing'}")
         for name, reason in verdict.off.items():
-            click.echo(f"           {name} is off, because {reason}")
+            click.echo(f"{'':<{_WIDTH + 4}}{name} is off, because {reason}")
     return all(TRAINERS[settings.trainer].packing.name in verdict.kept for settings, verdict in results)
 
 

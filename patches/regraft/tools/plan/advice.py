@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from regraft.tools.plan import estimate, shape, weights
+from regraft.tools.plan import estimate, shape, teachers, weights
 from regraft.tools.plan.estimate import Job
 from regraft.tools.plan.settings import Settings
 from regraft.trials.gpu import total_bytes
@@ -37,6 +37,8 @@ def plan(
 ) -> dict[str, Any]:
     """Without `gpu_bytes`, the plan is for this machine's GPU, if any. Raises ValueError for bad input."""
     config = weights.load_config(model, settings.model_revision)
+    if settings.dtype == "auto" and estimate.PASSES[trainer].has_teacher:  # each model then has its own
+        settings = settings.but(teacher_dtype=settings.teacher_dtype or "auto")
     settings = weights.as_stored(config, settings)
     if settings.is_quantised and not settings.use_peft:
         raise ValueError("a quantised model trains only with use_peft=true")
@@ -72,10 +74,17 @@ def plan(
 
 
 def _job(trainer: str, config: Any, settings: Settings, lengths: tuple[int, int]) -> Job:
-    if trainer not in estimate.PASSES:
-        raise ValueError(f"{trainer} is not estimated; {', '.join(estimate.PASSES)} are")
+    passes = estimate.PASSES[trainer]
+    job = Job(trainer, _shape(config, settings, scores_rows=not passes.has_head), settings, *lengths)
+    if not passes.has_teacher:
+        return job
+    frozen = (Job(trainer, _shape(*each), each.settings, *lengths) for each in teachers.read(settings))
+    return dataclasses.replace(job, teachers=tuple(frozen))
+
+
+def _shape(config: Any, settings: Settings, scores_rows: bool = False) -> shape.Shape:
     try:
-        sizes = shape.measure(config, settings, scores_rows=not estimate.PASSES[trainer].has_head)
+        return shape.measure(config, settings, scores_rows)
     except ValueError:
         raise
     except Exception as error:  # building an architecture from any config can fail in any way
@@ -83,7 +92,6 @@ def _job(trainer: str, config: Any, settings: Settings, lengths: tuple[int, int]
             f"a {config.model_type} model's sizes could not be read ({type(error).__name__}: {error}), so "
             "it is not estimated. `regraft bench --config` measures a run's real peak"
         ) from error
-    return Job(trainer, sizes, settings, *lengths)
 
 
 def _notes(job: Job) -> Iterator[str]:
@@ -98,6 +106,8 @@ def _notes(job: Job) -> Iterator[str]:
         yield "Convolution and state-space layers are counted as torch runs them. Fused kernels keep less."
     if job.shape.recurrent_layers and job.samples and not job.settings.use_vllm:
         yield "In generation, those layers' state for each row is not counted, and comes on top."
+    if any(teacher.shape.recurrent_layers for teacher in job.teachers):
+        yield "The temporaries of the teacher's convolution or state-space layers are not counted."
     if job.settings.use_dora:
         yield "DoRA's temporary copy of each adapted matrix is not counted."
 

@@ -16,6 +16,9 @@ from regraft.trainers import TRAINERS
 
 Parts = dict[str, float]
 
+_DIVERGENCE_ROWS = 4096  # of a tile in TRL's distillation loss
+_DIVERGENCE_TEMPORARIES = 9  # of a tile's size, where torch computes it
+
 
 @dataclass(frozen=True)
 class Passes:
@@ -25,6 +28,7 @@ class Passes:
     has_reference: bool = True
     has_head: bool = True  # else the model gives one score for a row
     scores_prompt: bool = False
+    has_teacher: bool = False
 
 
 PASSES = {
@@ -32,7 +36,8 @@ PASSES = {
         rows=2 if "rejected" in spec.columns else 1,
         has_reference=spec.has_reference,
         has_head=not spec.classifies,
-        scores_prompt=not (spec.has_reference or spec.classifies),
+        scores_prompt=not (spec.has_reference or spec.classifies or spec.samples),
+        has_teacher=spec.has_teacher,
     )
     for name, spec in TRAINERS.items()
 }
@@ -45,6 +50,7 @@ class Job:
     settings: Settings
     prompt: int  # every row is taken to be this long
     completion: int
+    teachers: tuple["Job", ...] = ()  # each with its own shape, and the settings of its weights
 
     @property
     def samples(self) -> bool:
@@ -62,6 +68,8 @@ def peak(job: Job) -> tuple[str, Parts]:
         "the backward pass": step.in_backward(),
         "the optimizer": step.at_update(),
     }
+    if job.teachers:
+        moments["the teacher's pass"] = step.in_teacher()
     if job.samples and not job.settings.use_vllm:
         moments["generation"] = step.in_generation()
     moment = max(moments, key=lambda name: sum(moments[name].values()))
@@ -96,6 +104,7 @@ class _Step:
         return {
             "weights": weights.base_bytes + weights.adapter_bytes,
             "reference model": weights.base_bytes if has_reference else 0,
+            "teacher": sum(teacher.shape.weights.base_bytes for teacher in self.job.teachers),
             "optimizer state": state * weights.trained,
         }
 
@@ -106,8 +115,21 @@ class _Step:
         return {
             "gradients": self.accumulated,
             "activations": self._earlier_layers() + last + outputs + self._cached_prefixes(),
-            "head": self._head(),
+            "head": self._divergence() if self.job.teachers else self._head(),
         }
+
+    def in_teacher(self) -> Parts:
+        """The student's activations wait for their backward pass. A teacher holds one layer's at a time."""
+
+        def one_layer(teacher: Job) -> float:
+            shape, stored = teacher.shape, DTYPE_BYTES[teacher.settings.dtype]
+            computed = 2 if self.settings.autocasts else stored
+            tokens = self.rows * (teacher.prompt + teacher.completion)
+            # A matrix is cast, or widened from its quantised form, for its matmul.
+            matrix = shape.hidden * shape.inner * (computed != stored or teacher.settings.is_quantised)
+            return tokens * (4 * shape.hidden * stored + 3 * shape.inner * computed) + matrix * computed
+
+        return self.at_head() | {"head": 0, "teacher's layer": max(map(one_layer, self.job.teachers))}
 
     def in_backward(self) -> Parts:
         """In the first layer to be recomputed, or at the embeddings, when all gradients exist."""
@@ -269,6 +291,17 @@ class _Step:
         shape = self.shape
         widths = shape.vocabulary, shape.hidden, shape.queries, shape.keys or 1, shape.inner
         return cost_model.Sizes(shape.layers, *widths, self.stored, self.settings.gradient_checkpointing)
+
+    def _divergence(self) -> float:
+        """TRL's own, in its backward pass. It has a float32 tile of each model's logits."""
+        shape, rows = self.shape, min(self.scored, _DIVERGENCE_ROWS)
+        columns = min(shape.vocabulary, lm_head.SLICE)
+        # Triton's kernels work in place, and a matmul's result is narrow before it is copied there.
+        copies = _DIVERGENCE_TEMPORARIES * 4 if self.settings.use_cpu else 2 * (self.computed == 2)
+        tiles = rows * (2 * 4 * (columns if self.settings.use_cpu else lm_head.SLICE) + columns * copies)
+        widest = max(each.shape.hidden * DTYPE_BYTES[each.settings.dtype] for each in self.job.teachers)
+        gradient = 4 * shape.vocabulary * shape.hidden if self.weights.trains_head else 0
+        return tiles + gradient + 2 * self.scored * widest
 
     def _head(self) -> float:
         if not self.passes.has_head:

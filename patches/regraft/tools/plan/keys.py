@@ -45,6 +45,8 @@ def sort(stored: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
         elif not _is_weightless(name, value):
             reasons = (reason for pattern, reason in _REASONS.items() if re.fullmatch(pattern, name))
             ignored[shown] = next(reasons, None) or _unknown(name)
+    if "teacher_model_name_or_path" in used and used.get("dtype") != stored.get("dtype"):
+        used.setdefault("teacher_dtype", stored.get("dtype") or "float32")  # not `model_init_kwargs.dtype`
     return used, ignored
 
 

@@ -9,15 +9,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from regraft.trainers import TRAINERS
+
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 USUAL_LENGTH = 512  # tokens of a prompt or a completion, where nothing says
 LIMITS = ("max_length", "max_prompt_length", "max_completion_length")
 
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "grpo": {"disable_dropout": False},
-    "rloo": {"disable_dropout": False, "beta": 0.05, "num_generations": 2},
-    "sft": {"disable_dropout": False},
-}
 _TRUTHS = dict.fromkeys(("yes", "true", "t", "y", "1"), True) | dict.fromkeys(
     ("no", "false", "f", "n", "0"), False
 )
@@ -53,6 +50,11 @@ class Settings:
     use_bnb_nested_quant: bool = False
 
     precompute_ref_log_probs: bool = False  # DPO and KTO
+
+    teacher_model_name_or_path: str | dict | None = None  # several are given by their IDs
+    teacher_model_revision: str | None = None
+    teacher_model_init_kwargs: dict | str | None = None
+    teacher_dtype: str | None = None  # where those name none. TRL's script then takes `dtype`
 
     beta: float | int = 0.0  # of the trainers that sample, as are all that follow
     loss_type: list | str = "dapo"
@@ -127,7 +129,7 @@ def from_text(name: str, value: Any) -> Any:
             return kind(value)
     if kind is list and str not in _TYPES[name] and isinstance(value, str):
         return [value]
-    return str(value) if name == "model_revision" else value
+    return str(value) if name.endswith("model_revision") else value
 
 
 def read(trainer: str, values: Mapping[str, Any]) -> Settings:
@@ -143,7 +145,10 @@ def read(trainer: str, values: Mapping[str, Any]) -> Settings:
             raise ValueError(f"{name} must be at least 1, not {value}")
         if type(value) is list and not all(isinstance(item, str) for item in value):
             raise ValueError(f"{name} must be a list of names, not {reprlib.repr(value)}")
-    settings = Settings(**_DEFAULTS.get(trainer, {}) | dict(values))
+    spec = TRAINERS[trainer]
+    settings = Settings().but(**{**spec.defaults, **values})
+    if spec.samples and not spec.has_rewards:  # one completion for each prompt, once for each step
+        settings = settings.but(num_generations=1, steps_per_generation=None, generation_batch_size=None)
     if settings.lora_target_modules == ["all-linear"]:  # TRL unwraps it too
         settings = settings.but(lora_target_modules="all-linear")
     if settings.activation_checkpointing is not None:

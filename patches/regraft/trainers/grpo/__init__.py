@@ -15,4 +15,6 @@ SPEC = OnlineSpec(
     loss_of=loss.loss_of,
     after_sampling="generate_every = $_",
     columns=(),
+    tools_since="0.26.0",
+    defaults={"disable_dropout": False},
 )

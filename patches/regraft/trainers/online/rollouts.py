@@ -18,10 +18,10 @@ from regraft.engine.generation import generate as generation
 from regraft.engine.graphs import replay
 from regraft.engine.model.wrappers import unwrap
 from regraft.engine.scoring.plan import Plan
-from regraft.trainers.online.spec import OnlineSpec
 from regraft.trainers.shared import calls
 from regraft.trainers.shared.assumptions import Assumptions
-from regraft.upstream.trainers import GRPOTrainer, OnlineTrainer
+from regraft.trainers.spec import TrainerSpec
+from regraft.upstream.trainers import GRPOTrainer, Trainer
 
 Result = TypeVar("Result")
 
@@ -54,18 +54,18 @@ _current = _Current()
 
 
 def episode(trainer: GRPOTrainer, sample: Callable[[], Result]) -> Result:
-    """Keep the KV cache from one of `sample`'s calls of `generate` to the next, if it may make several."""
-    if not trainer.tools and trainer.rollout_func is None:
-        return sample()
+    return in_turns(sample) if trainer.tools or trainer.rollout_func is not None else sample()
+
+
+def in_turns(sample: Callable[[], Result]) -> Result:
+    """Keep the KV cache from one of `sample`'s calls of `generate` to the next."""
     with closing(generation.Episode()) as turns, overriding(_current, "episode", turns):
         return sample()
 
 
-def generate(
-    spec: OnlineSpec, trainer: OnlineTrainer, model: Any, /, *args: object, **kwargs: object
-) -> object:
-    patch = spec.online.rollouts.patch
-    if calls.on_any_rank(model, not Assumptions(spec, trainer, model).hold(spec.online.rollouts)):
+def generate(spec: TrainerSpec, trainer: Trainer, model: Any, /, *args: object, **kwargs: object) -> object:
+    patch = spec.rollouts.patch
+    if calls.on_any_rank(model, not Assumptions(spec, trainer, model).hold(spec.rollouts)):
         notices.count(patch, "stock")
         return _as_stock(model, args, kwargs)
     inputs = calls.named(args, kwargs)

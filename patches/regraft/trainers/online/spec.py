@@ -1,4 +1,4 @@
-"""What the shared code needs to know of a trainer that samples."""
+"""What the shared code needs to know of a trainer that samples groups and rewards them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -25,6 +25,7 @@ class OnlineSpec(TrainerSpec):
     loss_of: Callable[[Any], Loss] = field(repr=False)  # takes the trainer
     after_sampling: str  # an anchor: the first statement at which the padded completions and images exist
     samples: bool = True
+    has_rewards: bool = True
 
     @property
     def optimizations(self) -> tuple[Optimization, ...]:

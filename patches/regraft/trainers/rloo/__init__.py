@@ -15,4 +15,5 @@ SPEC = OnlineSpec(
     after_sampling="old_logps = $_",
     always_rescores=True,
     columns=(),
+    defaults={"disable_dropout": False, "beta": 0.05, "num_generations": 2},
 )

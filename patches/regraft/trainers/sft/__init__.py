@@ -12,4 +12,5 @@ SPEC = TrainerSpec(
     other_optimizations=(optimizations.EVALUATION,),
     columns=("completion",),
     has_reference=False,
+    defaults={"disable_dropout": False},
 )

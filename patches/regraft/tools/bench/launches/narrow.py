@@ -40,6 +40,8 @@ def case(run: str, layers: int, attention: str = "sdpa", rows: int = ROWS) -> Ca
         options={"bf16": True, "use_cpu": True, "gradient_checkpointing": True, "learning_rate": 1e-6},
         arguments={"model": _model(layers, attention, TRAINERS[trainer].classifies)},
     )
+    if found.spec.has_teacher:
+        found = found.but(arguments={**found.arguments, "teacher_model": _model(layers, attention, False)})
     if "packed" in variants:
         return found.but(batch=1).with_options(packing=True, max_length=15 * rows, completion_only_loss=False)
     return found
