@@ -24,5 +24,8 @@ def make(folder, trainer, **settings):
     (folder / "data").mkdir()
     (folder / "data" / "train.jsonl").write_text("\n".join(map(json.dumps, make_dataset(case))))
     (folder / "my_rewards.py").write_text(REWARDS)
-    sampling = SAMPLING if case.spec.samples else {}
+    sampling = SAMPLING if case.spec.has_rewards else {}
+    if case.spec.has_teacher:
+        load_model(case.of_teacher()).save_pretrained(folder / "teacher")
+        sampling = {"teacher_model_name_or_path": "teacher", "max_completion_length": 6}
     (folder / "run.yaml").write_text(yaml.safe_dump(SETTINGS | sampling | settings))

@@ -1,6 +1,6 @@
 """Faster trainers for TRL, with the same run.
 
-from regraft import GRPOConfig, GRPOTrainer  # likewise RLOO, DPO, KTO, SFT and Reward
+from regraft import GRPOConfig, GRPOTrainer  # likewise RLOO, DPO, KTO, SFT, Reward and Distillation
 
 Any other name of TRL's is TRL's own, unchanged.
 """
@@ -18,6 +18,8 @@ from regraft.trainers import TRAINERS
 from regraft.upstream import releases
 
 if TYPE_CHECKING:  # a type checker cannot read TRAINERS; a test keeps the two in step
+    from trl import DistillationConfig as DistillationConfig
+    from trl import DistillationTrainer as DistillationTrainer
     from trl import DPOConfig as DPOConfig
     from trl import DPOTrainer as DPOTrainer
     from trl import GRPOTrainer as GRPOTrainer

@@ -153,6 +153,12 @@ SFT = {
 
 REWARD = LIGER_LAYERS | {"center_rewards_coefficient": tried(0.5)}
 
+DISTILLATION = LIGER_LAYERS | {
+    "beta": tried(0.0, 0.5) + tried(0.3, full=True),
+    "neftune_noise_alpha": tried(5.0, tier="packed+stock"),  # the teacher has no noise
+    "temperature": tried(0.6),
+}
+
 VARIANTS = {
     "grpo": COMMON | GRPO,
     "dpo": COMMON | PREFERENCES | DPO,
@@ -160,6 +166,7 @@ VARIANTS = {
     "rloo": COMMON | GRPO | RLOO,
     "sft": COMMON | FROM_TEXTS | SFT,
     "reward": COMMON | FROM_TEXTS | REWARD,
+    "distillation": COMMON | GRPO | DISTILLATION,
 }
 
 NOT_TRIED = {
@@ -169,6 +176,7 @@ NOT_TRIED = {
         "another generation loop, which regraft leaves alone"
     ),
     r"(ref_)?model_init_kwargs|trust_remote_code|is_encoder_decoder": "only says how to load the model",
+    r"teacher_model_.*": "only says how to load the teacher",
     r"(model|ref)_adapter_name|assistant_only_loss": "has its own test",
     r"max_tool_calling_iterations": "bounds TRL's loop around generation, which regraft leaves alone",
     r"base_model_attribute_name": "read by Liger's loss only",

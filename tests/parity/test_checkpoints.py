@@ -25,7 +25,7 @@ SAVING = {
 }
 TOKENS = torch.tensor([[0, 0, 11, 12, 13], [21, 22, 23, 24, 25]])
 
-first_three = each_trainer(nightly=["rloo", "sft", "reward"])
+first_three = each_trainer(nightly=["rloo", "sft", "reward", "distillation"])
 
 
 class Killed(BaseException):

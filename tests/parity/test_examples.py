@@ -18,7 +18,7 @@ def test_the_example_learns_on_the_fast_path(trainer, tmp_path, monkeypatch):
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     first, last = map(float, re.findall(r"-?\d+\.\d+", done.stdout.splitlines()[-1]))
-    assert last > first + 0.3
+    assert (first - last if trainer == "distillation" else last - first) > 0.3  # it prints a divergence
     assert "tier: packed" in done.stdout
 
 

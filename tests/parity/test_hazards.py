@@ -40,7 +40,7 @@ def test_soft_caps_logit_scales_and_windows_hold(model_type, traits, plain):
 
 
 @pytest.mark.sampled(most=2)
-@each_trainer(nightly=["rloo"], without=["reward"])
+@each_trainer(nightly=["rloo", "distillation"], without=["reward"])
 @pytest.mark.parametrize(
     "lora", [{"target_modules": ["q_proj", "lm_head"]}, {"modules_to_save": ["lm_head"]}]
 )
@@ -60,7 +60,7 @@ def test_uneven_lengths_under_accumulation_keep_the_denominator(trainer):
 
 
 @pytest.mark.sampled(most=2)
-@each_trainer(nightly=["rloo"])
+@each_trainer(nightly=["rloo", "distillation"])
 def test_left_padding_with_absolute_positions(trainer):
     same_run(Case(trainer, "gpt2", prompt=(1, 40), steps=1))
 
@@ -95,7 +95,7 @@ def test_label_smoothing_and_class_weights_with_a_peft_reference(trainer, option
 
 
 @pytest.mark.sampled(most=1)
-@each_trainer(nightly=["rloo"], without=["sft", "reward"])
+@each_trainer(nightly=["rloo", "distillation"], without=["sft", "reward", "distillation"])
 def test_a_reference_that_is_a_second_adapter(trainer):
     from transformers import set_seed
 

@@ -12,7 +12,7 @@ from regraft.trials import Case
 pytest.importorskip("liger_kernel")
 
 
-@each_trainer(without=["rloo", "sft", "reward"])  # TRL has no Liger loss of its own for these
+@each_trainer(without=["rloo", "sft", "reward", "distillation"])  # no Liger loss replaces their passes
 def test_ligers_option_gives_stocks_run(trainer):
     config = getattr(trl, f"{trainer.upper()}Config")
     switch = "use_liger_loss" if Version("0.25") > TRL else "use_liger_kernel"

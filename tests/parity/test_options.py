@@ -18,6 +18,7 @@ QUICK = {
     "rloo": {"steps_per_generation"},
     "sft": {"padding_free", "completion_only_loss"},
     "reward": {"pad_token"},
+    "distillation": set(),
 }
 
 

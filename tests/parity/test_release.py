@@ -35,11 +35,13 @@ def test_full_with_a_reference_model_and_evaluation(trainer, row, monkeypatch):
     monkeypatch.setenv("REGRAFT_STRICT", "1")
     row.update(trainer=trainer, name="full")
     case = Case(trainer, lora=False, chat=True, evaluate=True, accumulation=1, options=checkpointing(False))
-    if case.spec.samples:
+    if case.spec.has_teacher:
+        case = case.but(teacher={"model_type": "llama", "hidden": 48}).with_options(beta=0.5, temperature=0.8)
+    if case.spec.has_rewards:
         case = case.but(batch=8).with_options(beta=0.1, temperature=0.8, num_iterations=2)
         case = with_reward_model(case)
     _, patched = same_run(case, row=row)
-    if case.spec.samples:
+    if case.spec.has_rewards:
         assert set(patched.report[f"{trainer}-reward-models"].notes) == {"tier: packed"}
 
 
@@ -57,7 +59,8 @@ def test_on_a_gpus_branches(trainer, row, monkeypatch):
     monkeypatch.setenv("REGRAFT_STRICT", "1")
     row.update(trainer=trainer, name="as a gpu")
     _, patched = same_run(Case(trainer, "qwen3", completion=(1, 32), options=checkpointing(False)), row=row)
-    assert patched.report["layers"].notes == ("fused: norms, rotary embedding, gated MLPs, LoRA",)
+    fused = "fused: norms, rotary embedding, gated MLPs"
+    assert patched.report["layers"].notes == (f"{fused}, LoRA", *[fused] * TRAINERS[trainer].has_teacher)
     if TRAINERS[trainer].samples:
         assert patched.report[f"{trainer}-rollouts"].counts["replayed steps"] > 10
 

@@ -28,8 +28,9 @@ SHARED_KV = {
 SHARED_KV |= {"per_layer_config": {1: {"head_dim": 16}, 3: {"head_dim": 16}}, "use_double_wide_mlp": True}
 GEMMA_EXPERTS = {"enable_moe_block": True, "top_k_experts": 2, "attention_k_eq_v": True}
 OLD_SFT = {"<1.3": "stock", ">=1.3": "packed"}  # their entropy needs a column more than stock's rows
+NO_PADDED_ATTENTION = {"reward": "stock", "distillation": "stock", "sft": OLD_SFT}
 # In transformers 4, LFM2's convolutions read the tokens in the padding, so attention too runs on padded rows.
-LFM2_TIERS = {"reward": "stock", "sft": OLD_SFT} if metadata.version("transformers").startswith("4.") else {}
+LFM2_TIERS = NO_PADDED_ATTENTION if metadata.version("transformers").startswith("4.") else {}
 
 # What stock TRL raises for a model that it cannot train, by trainer.
 NO_PROCESSOR = {"kto": r"AttributeError: '\w+Processor' object has no attribute 'pad_token_id'"}
@@ -41,9 +42,11 @@ NO_ENCODER = {
     "dpo": NO_DECODER_INPUT,
     "rloo": NO_DECODER_INPUT,
     "sft": NO_DECODER_INPUT,
+    "distillation": NO_DECODER_INPUT,
     "kto": NO_DECODER_INPUT + r"|ValueError: (Unexpected key in batch 'answer_|KTO only supports causal)",
 }
 NO_VIRTUAL_TOKENS = {
+    "distillation": r"ValueError: .*[Pp]rompt",
     "dpo": r"RuntimeError: The size of tensor a \(\d+\) must match the size of tensor b",
     "kto": r"ValueError: Logits \(batch and sequence length dim\) and labels must have the same shape",
 }
@@ -100,7 +103,7 @@ FAMILIES = [
     Family("Qwen3.5", "qwen3_5_text", "linear attention", DELTA_NET),
     Family("Mamba", "mamba", "state space", lora=False),
     Family("Bamba", "bamba", "Mamba 2 beside attention", MAMBA_2 | {"attn_layer_indices": [1]}, lora=False),
-    Family("BLOOM", "bloom", "attention on padded rows", other_tiers={"reward": "stock", "sft": OLD_SFT}),
+    Family("BLOOM", "bloom", "attention on padded rows", other_tiers=NO_PADDED_ATTENTION),
     Family("OPT", "opt", "positions from the mask"),
     Family("LLaVA", "llava", IMAGES, refusals=NO_PROCESSOR),
     Family("LLaVA-NeXT", "llava_next", IMAGES, refusals=NO_PROCESSOR, lora=False),

@@ -52,7 +52,7 @@ def test_diff_of_an_unknown_name_lists_the_known():
 def test_doctor_trains_each_trainer():
     result = regraft("doctor")
     assert result.exit_code == 0, result.output
-    assert metadata.version("trl") in result.stdout and result.stdout.count("trains:") == 6
+    assert metadata.version("trl") in result.stdout and result.stdout.count("trains:") == 7
     assert "  grpo: applied\n" in result.stdout
 
 

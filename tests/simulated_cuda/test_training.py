@@ -40,7 +40,11 @@ def assert_same_run_on_the_tuned_path(trainer, simulator, capsys):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "trainer",
-    [pytest.param(name, marks=[pytest.mark.slow] * (name == "grpo")) for name in TRAINERS if name != "rloo"],
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name in ("grpo", "distillation")))
+        for name in TRAINERS
+        if name != "rloo"
+    ],
 )
 def test_a_trainer_gives_the_same_run_with_graphs_and_fused_layers(trainer, simulator, capsys):
     assert_same_run_on_the_tuned_path(trainer, simulator, capsys)

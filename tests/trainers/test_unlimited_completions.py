@@ -10,7 +10,7 @@ from regraft.trials.models import load_model
 LIMITS = [{"max_new_tokens": 26}, {"max_length": 160}, {}]
 
 
-@each_trainer(nightly=["rloo"], without=["dpo", "kto", "sft", "reward"])
+@each_trainer(nightly=["rloo", "distillation"], without=["dpo", "kto", "sft", "reward"])
 @pytest.mark.parametrize("limit", LIMITS, ids=str)
 @pytest.mark.usefixtures("as_gpu")  # whose KV cache is allocated for the longest completion
 def test_completions_end_where_stocks_do(trainer, limit):

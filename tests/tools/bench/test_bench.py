@@ -200,6 +200,8 @@ def test_a_pretrained_model_on_the_users_data(trainer, tmp_path):
     data = tmp_path / "data.jsonl"
     data.write_text("\n".join(map(json.dumps, texts.questions(trainer, 4, chat=True, seed=0))))
     small = ["max_steps=2", "per_device_train_batch_size=2", "num_generations=2"]
+    if TRAINERS[trainer].has_teacher:
+        small[-1] = f"teacher_model_name_or_path={workloads.SMOLLM2.removesuffix('-Instruct')}"
     options = ["--format", "json", *(f"--set={s}" for s in small)]
     if trainer not in ("grpo", "dpo", "kto"):  # its columns are taken for one of theirs
         options += ["--trainer", trainer]

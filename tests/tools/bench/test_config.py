@@ -52,6 +52,7 @@ def test_the_data_tells_the_trainer(tmp_path):
         ("reward", {"center_rewards_coefficient": 0.01}),
         ("rloo", {"normalize_advantages": True}),
         ("kto", {}),
+        ("distillation", {}),
     ],
 )
 def test_the_other_trainers(tmp_path, in_this_process, trainer, telling):

@@ -13,6 +13,7 @@ GIB = 2**30
 WEIGHTS = 7_615_616_512  # of Qwen2.5-7B, whose sizes these are
 SIZES = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064}
 SIZES |= {"num_attention_heads": 28, "num_key_value_heads": 4, "tie_word_embeddings": False}
+TEACHER = "teacher_model_name_or_path"
 LORA = "--set use_peft=true --set dtype=bfloat16"
 
 
@@ -86,7 +87,8 @@ def test_verdicts_follow_the_card():
 @pytest.mark.sampled(most=2)
 @pytest.mark.parametrize("trainer", TRAINERS)
 def test_the_suggestions_fit_and_the_next_sizes_do_not(trainer):
-    common = f"--trainer {trainer} {LORA} --card 44 --completion-length 2048"
+    transformers.Qwen2Config(**SIZES | {"num_hidden_layers": 2}).save_pretrained("teacher")
+    common = f"--trainer {trainer} {LORA} --card 44 --completion-length 2048 --set {TEACHER}=teacher"
 
     def verdict(batch, accumulation):
         split = f"--set per_device_train_batch_size={batch} --set gradient_accumulation_steps={accumulation}"
@@ -99,6 +101,48 @@ def test_the_suggestions_fit_and_the_next_sizes_do_not(trainer):
     largest = found["largest_batch_size"]
     group = found["settings"]["num_generations"] if TRAINERS[trainer].samples else 1
     assert verdict(largest, 1) == "fits" and verdict(largest + group, 1) != "fits"
+
+
+def test_a_distillation_file_counts_the_teacher_as_trls_script_loads_it(tmp_path):
+    transformers.Qwen2Config(**SIZES | {"num_hidden_layers": 2}).save_pretrained("student")
+    text = f"model_name_or_path: student\n{TEACHER}: model\nuse_peft: true\nload_in_4bit: true\n"
+    (tmp_path / "run.yaml").write_text(text + "model_init_kwargs: {dtype: bfloat16}\n")
+    found = json.loads(run("--config run.yaml --format json").stdout)
+    assert (found["trainer"], found["ignored"], found["parts"]["teacher"]) == (
+        "distillation",
+        {},
+        4 * WEIGHTS,
+    )
+    assert "reference model" not in found["parts"] and found["parts"]["weights"] < WEIGHTS
+
+
+@pytest.mark.parametrize(
+    ("names", "keywords", "least", "most"),
+    [
+        ("model", "{}", 2, 2),
+        ("model", '{"dtype":"float32"}', 4, 4),
+        ("model", '{"quantization_config":{"load_in_4bit":true}}', 0.7, 0.8),
+        ('{"a":"model","b":"model"}', "{}", 2, 2),  # TRL loads it once
+        ('{"a":"model","b":"model"}', '{"b":{"dtype":"float32"}}', 6, 6),
+    ],
+)
+def test_each_teacher_has_its_own_precision(names, keywords, least, most):
+    teachers = f"--set {TEACHER}={names} --set teacher_model_init_kwargs={keywords}"
+    assert least <= plan(f"--trainer distillation {LORA} {teachers}")["parts"]["teacher"] / WEIGHTS <= most
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ("", f"name it with {TEACHER}"),
+        (f"--set {TEACHER}=./absent", "cannot read the config of './absent'"),
+        (f"--set {TEACHER}=model --set teacher_model_init_kwargs=x", "expected names with their values"),
+        (f'--set {TEACHER}=model --set teacher_model_init_kwargs={{"dtype":"int8"}}', "a teacher's dtype"),
+    ],
+)
+def test_a_teacher_that_cannot_be_counted_is_an_error(more, message):
+    result = run(f"model --trainer distillation {more}")
+    assert result.exit_code == 2 and message in result.stderr
 
 
 def test_vllm_takes_its_share_in_place_of_the_cache():
