@@ -3,6 +3,8 @@
 import functools
 import importlib
 import os
+from contextlib import ExitStack
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -14,6 +16,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from parity.checks import TRAINERS, tier
 from parity.traits import DELTA_NET
 from parity.vision import with_images
+from regraft.engine.kernels import tiling
 from regraft.trials import Case, build, differences, measure
 from regraft.trials.data import EOS
 from regraft.trials.models import model_folder
@@ -119,7 +122,12 @@ SCENARIOS = {
     "live-check": (Case("grpo", batch=2, accumulation=4, prompt=(31, 40)), pool_long_rows, "rows"),
     "alone": (Case("grpo"), score_on_first_rank_alone, "packed"),
     "gradient-hook": (Case("grpo", batch=2, accumulation=4), clamp_gradients_on_second_rank, "packed"),
+    "fused-lora": (Case("dpo", "qwen3", options=CHECKPOINTING), None, "packed"),
+    "fused-dora": (Case("sft", lora_options={"use_dora": True}, options=CHECKPOINTING), None, "packed"),
+    "fused-rollouts": (Case("grpo", "qwen3", lora=False, options=REENTRANT), None, "packed"),
+    "long-row": (Case("sft", lora=False, options=CHECKPOINTING), None, "packed"),
 }
+AS_GPU = {"fused-lora", "fused-dora", "fused-rollouts", "long-row"}  # a CPU has no kernel for the MLP
 
 
 def launch_options(launch):
@@ -161,14 +169,16 @@ def run_scenario(name, launch, folder):
     weights = [None] * dist.get_world_size()
     dist.all_gather_object(weights, trained_weights(trainer.model))
     said = " ".join(report["layers"].notes) if "layers" in report else ""
-    fuses = launch in ("ddp", "zero2")
+    kinds = "norms, rotary embedding" + ", gated MLPs" * (name in AS_GPU)
+    is_fused = f"fused: {kinds}" + ", LoRA" * (name in AS_GPU and case.lora and launch != "zero3") in said
+    is_tiled = ("run in tiles" in said) == (name == "long-row" and launch != "zero3" and not RANK)
     return {
         "ranks": trainer.accelerator.num_processes,
         "wrapped": WRAPPERS[launch] in [base.__name__ for base in type(trainer.model_wrapped).__mro__],
         "differences": differences(*runs),
         "equal weights": torch.equal(*weights),
         "tier": "as expected" if tier(built) == expected else str(report[case.trainer]),
-        "fused": "as expected" if ("fused: norms" in said) == fuses else said,
+        "fused": "as expected" if is_fused and is_tiled else said,
     }
 
 
@@ -184,4 +194,9 @@ def run_job(job, folder):
         allow_fsdp_on_a_cpu()
     if launch.startswith("zero"):
         importlib.import_module("deepspeed").init_distributed("gloo")  # accelerate does not, on a CPU
-    return run_scenario(name, launch, folder)
+    with ExitStack() as stack:
+        if name in AS_GPU:
+            stack.enter_context(mock.patch.dict(os.environ, REGRAFT_AS_GPU="1"))
+        if name == "long-row" and not RANK:
+            stack.enter_context(mock.patch.multiple(tiling, TILE=16, LONG_ROW=32))
+        return run_scenario(name, launch, folder)

@@ -49,6 +49,11 @@ def _add_norm(reference: Function, *arguments: Any) -> None:
         target.copy_(result)
 
 
+def _row_norms(reference: Function, *arguments: Any) -> None:
+    weight, a, b, norms, scale = arguments[:5]
+    norms.copy_(reference(weight.float(), a.float(), b.float(), scale))
+
+
 def _shrink(reference: Function, *arguments: Any) -> None:
     hidden, all_a, low_ranks, seed, salt, dropout = arguments[:6]
     low_ranks.zero_()[:, :1] = reference(hidden, all_a, dropout, seed, salt)
@@ -88,6 +93,7 @@ TABLE: dict[str, tuple[str, Function]] = {
     ),
     f"{_ENGINE}.decode_linear_triton.shrink_kernel": (f"{_ENGINE}.decode_linear:shrink_reference", _shrink),
     f"{_ENGINE}.decode_linear_triton.linear_kernel": (f"{_ENGINE}.decode_linear:reference", _linear),
+    f"{_ENGINE}.dora_triton.row_norms_kernel": (f"{_ENGINE}.dora:row_norms_reference", _row_norms),
     f"{_ENGINE}.rms_norm_triton.add_norm_kernel": (f"{_ENGINE}.rms_norm:add_norm_reference", _add_norm),
     f"{_ENGINE}.logprobs_triton.logprobs_kernel": (f"{_EMULATION}.kernels:logprob_rows.function", _head),
     f"{_TRL}._forward_kernel": (f"{_TRL}:_forward_tile", _as_is),

@@ -9,8 +9,9 @@ from torch import Tensor
 from regraft.emulation import attention, graph
 from regraft.emulation.operators import Call, reference, replays
 from regraft.engine.cpu.decoding import short_rms_norm
+from regraft.engine.cpu.dropout import in_turn
 from regraft.engine.device import Kernels
-from regraft.engine.kernels import Context, Function, decode_linear, logprobs
+from regraft.engine.kernels import Context, Function, decode_linear, dora, logprobs
 from regraft.engine.kernels.logprobs import LogitTransform, Request
 from regraft.engine.kernels.rms_norm import add_norm_reference
 from regraft.engine.kernels.swiglu import ACTIVATIONS
@@ -22,8 +23,10 @@ def kernels(device: torch.device) -> Kernels:
         has_embedding_bag=True,
         compiles_flex_attention=False,
         rms_norm=rms_norm,
+        dropout=dropout,
         swiglu=swiglu,
         swiglu_backward=swiglu_backward,
+        row_norms=row_norms,
         logprobs=launch_logprobs,
         addmm_float32=addmm_float32,
         varlen_attention=attention.varlen,
@@ -95,6 +98,10 @@ class _RmsNorm(Function):
         return _rms_norm_backward(grad, hidden, ctx.weight, ctx.epsilon), grad_weight, None
 
 
+dropout = reference("dropout(Tensor hidden, float probability, int count) -> (Tensor, Tensor)")(in_turn)
+row_norms = reference("row_norms(Tensor weight, Tensor a, Tensor b, float scale) -> Tensor")(
+    dora.row_norms_reference
+)
 add_norm = reference(
     "add_norm(Tensor left, Tensor right, Tensor weight, float epsilon, float offset, ScalarType dtype)"
     " -> (Tensor, Tensor)"

@@ -30,6 +30,7 @@ def kernels(device: torch.device) -> Kernels:
     from regraft.engine.kernels import (
         decode_attention_triton,
         decode_linear_triton,
+        dora_triton,
         logprobs_triton,
         rms_norm_triton,
         swiglu_triton,
@@ -39,6 +40,7 @@ def kernels(device: torch.device) -> Kernels:
         table,
         swiglu=swiglu_triton.forward,
         swiglu_backward=swiglu_triton.backward,
+        row_norms=dora_triton.row_norms,
         logprobs=logprobs_triton.launch,
         # Before Ampere, recent Triton multiplies without the tensor cores.
         decode_attention=functools.partial(decode_attention_triton.attend, has_mma=is_ampere),

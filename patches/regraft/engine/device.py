@@ -53,6 +53,11 @@ def torch_rms_norm(hidden: Tensor, weight: Tensor | None, epsilon: float) -> Ten
         return torch.rms_norm(hidden, hidden.shape[-1:], weight, epsilon)
 
 
+def torch_dropout(hidden: Tensor, probability: float, count: int) -> tuple[Tensor, Tensor]:
+    """`count` independent dropouts of [tokens, size] and their masks, each [count, tokens, size]."""
+    return torch.native_dropout(hidden.expand(count, -1, -1), probability, True)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Kernels:
     """One device's kernels. Where one is None, the torch reference beside its caller runs."""
@@ -62,8 +67,10 @@ class Kernels:
     has_embedding_bag: bool = False
     compiles_flex_attention: bool = True
     rms_norm: Callable[[Tensor, Tensor | None, float], Tensor] = torch_rms_norm
+    dropout: Callable[[Tensor, float, int], tuple[Tensor, Tensor]] = torch_dropout
     swiglu: Callable[..., Tensor] | None = None
     swiglu_backward: Callable[..., tuple[Tensor, Tensor]] | None = None
+    row_norms: Callable[[Tensor, Tensor, Tensor, float], Tensor] | None = None
     logprobs: Callable[..., None] | None = None
     addmm_float32: Callable[[Tensor, Tensor, Tensor], object] | None = None
     varlen_attention: Callable[..., Tensor] | None = None

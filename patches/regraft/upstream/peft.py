@@ -18,6 +18,7 @@ class _Module(Protocol):
     """Torch's own part of a view, which needs no pin."""
 
     _modules: dict[str, Any]
+    training: bool
 
 
 @view("peft.tuners.lora.layer.Linear")
@@ -27,6 +28,7 @@ class LoraLayer(_Module, Protocol):
     lora_A: "nn.ModuleDict"
     lora_B: "nn.ModuleDict"
     lora_dropout: "nn.ModuleDict"
+    lora_magnitude_vector: "nn.ModuleDict"
     scaling: dict[str, float]
     use_dora: dict[str, bool]
     lora_variant: Annotated[dict[str, object], VersionRange(">=0.16.0")]

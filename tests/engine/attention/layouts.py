@@ -16,12 +16,12 @@ from regraft.engine.packing.prefix_tree import CachedPrefix, Row, pack
 HEADS, KEY_HEADS, SIZE = 4, 2, 8
 
 
-def tree(seed=0, groups=3, members=3, longest=20, reuses=False):
+def tree(seed=0, groups=3, members=3, longest=20, reuses=False, stretch=1):
     """A system prompt, a prompt for each group, and a completion for each member."""
     draw = np.random.default_rng(seed)
 
     def words(least=1):
-        return draw.integers(1, 1000, draw.integers(least, longest))
+        return draw.integers(1, 1000, draw.integers(least, longest)).repeat(stretch)
 
     system, rows, cached = words(4), [], []
     for group in range(groups):

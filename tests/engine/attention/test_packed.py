@@ -18,6 +18,7 @@ from regraft.core import notices
 from regraft.engine import cuda
 from regraft.engine.attention import flex, padded, selector, varlen
 from regraft.engine.packing.gather import Gather
+from regraft.engine.packing.prefix_tree import Row, pack
 
 windows = pytest.mark.parametrize("window", [None, 7])
 reusing = pytest.mark.parametrize("reuses", [False, True])
@@ -210,9 +211,35 @@ def test_operations_do_not_grow_with_the_rows_and_none_is_a_host_sync(form, has_
 
 @forms
 def test_memory_grows_with_the_tokens(form, has_flash):
-    short, long = (layouts.tree(longest=longest) for longest in (2_000, 20_000))
+    short, long = (layouts.tree(longest=2_000, stretch=stretch) for stretch in (1, 10))
     (few, few_saved), (many, many_saved) = on_meta(form, short), on_meta(form, long)
     assert many_saved < 20 * few_saved and many.largest < 20 * few.largest  # the square would be 100
+
+
+@pytest.mark.parametrize(
+    "lengths", [[512] + [24] * 63, [8192, 2000, 700, *[90] * 40, *[3] * 500]], ids=["two", "many"]
+)
+def test_short_documents_are_not_padded_to_a_long_one(lengths):
+    layout = pack([Row(np.full(length, index)) for index, length in enumerate(lengths)])
+    heads, longest = layouts.HEADS, max(lengths)
+    assert on_meta(padded.PaddedSegments, layout)[0].largest <= 2 * heads * min(longest, 512) * longest
+    assert len(padded.of_like_size(np.array(lengths), np.array(lengths))) <= 5
+
+
+def test_documents_in_several_padded_batches_get_their_own_results():
+    layout = pack(
+        [Row(np.full(length, index)) for index, length in enumerate([9, 300, 5, 12, 280, *[7] * 9])]
+    )
+    attend, backend, inputs = (
+        padded.PaddedSegments(layout, torch.device("cpu")),
+        layouts.backend("eager"),
+        layouts.states(layout),
+    )
+    assert len(attend._buckets) == 2
+    found, wanted = (
+        layouts.results(form, backend, inputs, None) for form in (attend, layouts.looped(layout))
+    )
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

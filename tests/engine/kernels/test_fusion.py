@@ -100,7 +100,7 @@ def test_adapters_of_mixed_ranks_scales_and_targets(lora):
     assert "lora.layer" not in assert_as_its_own(trained(tiny.model(lora=lora)).train())
 
 
-@pytest.mark.parametrize("lora", [{"use_dora": True}, {"lora_bias": True}], ids=str)
+@pytest.mark.parametrize("lora", [{"use_dora": True, "bias": "all"}, {"lora_bias": True}], ids=str)
 def test_other_variants_run_pefts_own_code(lora):
     assert "lora.layer" in assert_as_its_own(tiny.model(lora=lora))
 
@@ -255,12 +255,11 @@ def test_under_zero_two_gradients_come_in_one_order_whatever_the_batch():
     assert order[0] == order[1] != []
 
 
-def test_zero_one_and_two_keep_the_fused_path_and_zero_three_does_not():
+def test_zero_one_and_two_keep_the_fused_path_and_fsdp1_does_not():
     assert planner.plan_for(DeepSpeedEngine(tiny.model(lora={})), CPU).fusion.kinds == EVERYTHING
-    sharded = DeepSpeedEngine(tiny.model(lora={}))
-    next(sharded.parameters()).ds_id = 0
+    sharded = type("FullyShardedDataParallel", (DeepSpeedEngine,), {})(tiny.model(lora={}))
     assert not planner.plan_for(sharded, CPU).fusion.kinds
-    assert "nothing is fused, because the weights are sharded" in notices.notes["layers"]
+    assert "nothing is fused, because FSDP1" in " ".join(notices.notes["layers"])
 
 
 def test_a_fused_layer_that_the_probe_finds_wrong_is_left_out_and_the_others_stay(monkeypatch):

@@ -14,6 +14,8 @@ ON_SEGMENTS = "attention runs on padded segments"
 QUERIES_PER_CALL = 512  # bounds a mask, and eager attention's scores, to this many times the keys
 FEW_PAIRS = 256**2
 ALIGNMENT = 16  # keys; unless each row of a mask starts on such a boundary, SDPA copies it in each layer
+_PAIRS_PER_KEY = 64  # copying a key and its value costs about as much as so many scores
+_PAIRS_PER_CALL = 2 * FEW_PAIRS  # and one more call, in a pass that waits for the host
 
 Masks = dict[tuple[int | None, torch.dtype], Tensor]  # by sliding window and type
 
@@ -57,14 +59,18 @@ class OneMask:
 
 
 class PaddedSegments:
-    """Two padded batches: one of shared segments and one of the ends of rows, which differ in shape."""
+    """A few padded batches. Shared segments are apart from the ends of rows, and long ones from short."""
 
     def __init__(self, layout: Layout, device: torch.device) -> None:
         self._buckets, back, offset = [], np.empty(len(layout.tokens), np.int64), 0
         for is_shared in (True, False):
-            if group := [s for s in layout.computed_segments if (s.seen_until > s.stop) == is_shared]:
-                queries, real = pad_rows([np.arange(s.start, s.stop) for s in group], left=True)
-                keys = pad_rows([layout.path(s) for s in group], left=True)
+            segments = [s for s in layout.computed_segments if (s.seen_until > s.stop) == is_shared]
+            paths = [layout.path(segment) for segment in segments]
+            for group in of_like_size(np.array([*map(len, segments)]), np.array([*map(len, paths)])):
+                queries, real = pad_rows(
+                    [np.arange(segments[i].start, segments[i].stop) for i in group], left=True
+                )
+                keys = pad_rows([paths[i] for i in group], left=True)
                 back[queries[real]] = offset + np.flatnonzero(real)
                 offset += queries.size
                 self._buckets.append(_Bucket(layout, (queries, real), keys, device))
@@ -73,6 +79,27 @@ class PaddedSegments:
     def __call__(self, backend: Backend, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
         parts = [bucket(backend, q, k, v, window).flatten(0, 1) for bucket in self._buckets]
         return (torch.cat(parts) if len(parts) > 1 else parts[0]).index_select(0, self._back)[None]
+
+
+def of_like_size(queries: np.ndarray, keys: np.ndarray) -> list[np.ndarray]:
+    """Group the numbers of segments with so many queries and keys. A group is cut where that saves enough.
+
+    The number of groups grows with the logarithm of the range of lengths, and not with the segments.
+    """
+
+    def costs(order: np.ndarray) -> np.ndarray:
+        """Of the first one, the first two and so on, as one padded batch."""
+        most_queries, most_keys = (np.maximum.accumulate(lengths[order]) for lengths in (queries, keys))
+        return np.arange(1, len(order) + 1) * (most_queries + _PAIRS_PER_KEY) * most_keys
+
+    def cut(order: np.ndarray) -> list[np.ndarray]:
+        first, rest = costs(order), costs(order[::-1])[::-1]
+        saved = first[-1] - first[:-1] - rest[1:]
+        if saved.max(initial=0) < max(_PAIRS_PER_CALL, first[-1] / 3):
+            return [np.sort(order)]
+        return [group for part in np.split(order, [saved.argmax() + 1]) for group in cut(part)]
+
+    return cut(np.argsort((queries + _PAIRS_PER_KEY) * keys, kind="stable")) if len(keys) else []
 
 
 class _Bucket:

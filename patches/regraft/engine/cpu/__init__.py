@@ -2,7 +2,7 @@
 
 import torch
 
-from regraft.engine.cpu import attention, decoding, lm_head
+from regraft.engine.cpu import attention, decoding, dropout, lm_head
 from regraft.engine.device import Kernels
 
 
@@ -12,6 +12,7 @@ def kernels(device: torch.device) -> Kernels:
         is_launch_bound=False,
         has_embedding_bag=True,
         rms_norm=decoding.rms_norm,
+        dropout=dropout.in_turn,
         looped_attention=attention.Looped,
         blocked_lm_head=lm_head.statistics,
         decode_linears=decoding.linear_overrides,

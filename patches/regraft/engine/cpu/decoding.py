@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from regraft.core.changes import Override
 from regraft.engine.device import torch_rms_norm
 from regraft.engine.kernels import lora
+from regraft.engine.kernels.lora_matmuls import Frozen
 from regraft.engine.model import structure
 
 _MOST_MERGED_BYTES = 2**30
@@ -26,21 +27,21 @@ def linear_overrides(model: nn.Module) -> list[Override]:
     modules, merged = structure.of(model).modules, {}
     linears = [cast(nn.Linear, m) for m in modules.values() if structure.is_plain_linear(m)]
     plain = {module: module for module in linears if module.weight.dtype == torch.float32}
-    for layer in lora.fusable_layers(modules).values():
-        adapter = lora.active_adapter(layer, base_is_plain=False)
-        is_mergeable = adapter and adapter.dropout is None and adapter.a.dtype == torch.float32
+    for layer, *_ in lora.fusable_layers(modules).values():
+        adapter = lora.active_adapter(lora.Fusable(layer))
+        is_mergeable = adapter and not adapter.dropout and adapter.a.dtype == torch.float32
         if adapter and is_mergeable and layer.base_layer in plain:
             merged[layer] = layer.base_layer, adapter
     if sum(base.weight.nbytes for base, _ in merged.values()) > _MOST_MERGED_BYTES:
         merged = {}
     found: list[Override] = [(module, "forward", functools.partial(_linear, module)) for module in plain]
     for layer, (base, adapter) in merged.items():
-        matrix = lora.Frozen(base.weight.addmm(adapter.b, adapter.a, alpha=adapter.scale), base.bias)
+        matrix = Frozen(base.weight.addmm(adapter.b, adapter.a, alpha=adapter.scale), base.bias)
         found.append((layer, "forward", functools.partial(_linear, matrix)))
     return found
 
 
-def _linear(matrix: nn.Linear | lora.Frozen, hidden: Tensor) -> Tensor:
+def _linear(matrix: nn.Linear | Frozen, hidden: Tensor) -> Tensor:
     # Read at each call: for `target_parameters`, PEFT swaps a layer's weight around it.
     weight, bias, shape = matrix.weight, matrix.bias, hidden.shape
     if not (len(shape) == 3 and shape[1] == 1 and shape[0] <= _FEW_ROWS):

@@ -17,6 +17,7 @@ from regraft.core import notices
 from regraft.core.changes import Override, overriding_all
 from regraft.engine.kernels import decode_linear, fusion, lora, rms_norm, rope, swiglu
 from regraft.engine.kernels.deferred import Deferred, Heads, Sum, computed, recipe_of
+from regraft.engine.kernels.lora_matmuls import Frozen
 from regraft.engine.model import structure
 from regraft.engine.model.wrappers import forward_name
 from regraft.upstream.peft import LoraLayer
@@ -139,7 +140,11 @@ class _Group:
         return self._chosen[1](hidden)
 
     def _adapter(self, layer: nn.Module) -> lora.Adapter | None:
-        return lora.active_adapter(cast(LoraLayer, layer), False) if layer in self._parts.adapted else None
+        return (
+            lora.active_adapter(lora.Fusable(cast(LoraLayer, layer)))
+            if layer in self._parts.adapted
+            else None
+        )
 
     def _choose(self, hidden: Tensor, adapters: list[lora.Adapter | None]) -> decode_linear.Way:
         # Not a method, or the group would hold itself, and its packed factors until a garbage collection.
@@ -149,7 +154,7 @@ class _Group:
             if adapter is None and layer in self._parts.adapted:  # DoRA, say, or several adapters
                 return in_torch
             base = cast(nn.Linear, adapter.base if adapter else layer)
-            matrix = lora.Frozen(base.weight, base.bias) if base in self._parts.plain else None
+            matrix = Frozen(base.weight, base.bias) if base in self._parts.plain else None
             if isinstance(forward, fusion.CastLinear):
                 matrix = forward.weights()
             described.append(

@@ -10,11 +10,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from regraft.engine.device import compute_dtype, kernels_of, uses_tf32
 from regraft.engine.kernels import selfcheck
-from regraft.engine.kernels.lora import Adapter, Frozen
+from regraft.engine.kernels.lora import Adapter
+from regraft.engine.kernels.lora_matmuls import Frozen
 from regraft.engine.kernels.swiglu import ACTIVATIONS, Activation
 
 MOST_LAYERS = 3
@@ -103,8 +104,8 @@ class Joined:
     def fastest_way(self, hidden: Tensor, in_torch: Way) -> Way:
         """The first call with each shape checks the kernels, and times them against `in_torch`."""
         adapters = [layer.adapter for layer in self._layers if layer.adapter]
-        dropouts = {_probability(adapter) for adapter in adapters}
-        fits = {self._dtype, hidden.dtype} <= _TOLERANCE.keys() and len(dropouts) <= 1 and 1 not in dropouts
+        dropouts = {adapter.dropout for adapter in adapters}
+        fits = {self._dtype, hidden.dtype} <= _TOLERANCE.keys() and len(dropouts) <= 1
         if not fits or any(adapter.a.device != hidden.device for adapter in adapters):
             return in_torch
         packed, variant = self._pack(hidden, max(dropouts, default=0.0)), self._variant(hidden)
@@ -160,7 +161,7 @@ class Joined:
         layers = tuple(
             (
                 *(width, matrix and (matrix.weight.dtype, matrix.bias is None)),
-                adapter and (len(adapter.a), adapter.dropout is None, type(adapter.base)),
+                adapter and (len(adapter.a), not adapter.dropout, type(adapter.base)),
             )
             for _, matrix, adapter, width in self._layers
         )
@@ -222,10 +223,3 @@ class Joined:
         is_one_mask = (kept == kept[..., :1]).all()
         if not (differ and is_one_mask and errors.mean().abs() * errors.numel() ** 0.5 < 5):
             raise selfcheck.Mismatch("its dropout masks are not independent draws of the given probability")
-
-
-def _probability(adapter: Adapter) -> float:
-    """1 for a dropout of another class too, since the kernel takes neither."""
-    if adapter.dropout is None:
-        return 0.0
-    return adapter.dropout.p if type(adapter.dropout) is nn.Dropout else 1.0

@@ -11,10 +11,13 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from regraft.core import notices
 from regraft.core.changes import Override, overriding_all
 from regraft.engine.device import compute_dtype, kernels_of
-from regraft.engine.kernels import lora, rms_norm, rope, selfcheck, swiglu
+from regraft.engine.kernels import lora, rms_norm, rope, selfcheck, swiglu, tiling
+from regraft.engine.kernels.lora_matmuls import Frozen
 from regraft.engine.model import structure
+from regraft.engine.model.distributed import gathers_weights
 from regraft.engine.model.protocols import LanguageModel
 from regraft.engine.model.wrappers import CHECKPOINT_FUNCTIONS, checkpoint_with, forward_name
 
@@ -31,29 +34,40 @@ class FusionPlan:
 
     kinds: frozenset[str] = frozenset()
     groups: tuple[tuple[str, ...], ...] = ()  # names of linear layers that share their input
+    closing: tuple[str, ...] = ()  # of the modules that end each layer, in the order of their calls
 
 
 def candidates(model: nn.Module, device: torch.device, run: Callable[[], object]) -> FusionPlan:
     """All that can be fused in this model. `run` makes a forward pass."""
     modules = structure.of(model).modules
-    groups = lora.find_groups(modules, run)
+    closing: list[str] = []
+    groups = lora.find_groups(modules, lambda: closing.extend(tiling.closing_modules(modules, run)))
     kinds = frozenset(KINDS) - (set() if kernels_of(device).swiglu else {MLPS})
-    return FusionPlan(frozenset(_FusedLayers(modules, FusionPlan(kinds)).kinds), tuple(groups))
+    return FusionPlan(
+        frozenset(_FusedLayers(modules, FusionPlan(kinds)).kinds), tuple(groups), tuple(closing)
+    )
 
 
 @contextmanager
-def fused(model: nn.Module, plan: FusionPlan) -> Iterator[None]:
-    """Fuse the passes in the block, and again wherever transformers' checkpointing repeats a part of one."""
+def fused(model: nn.Module, plan: FusionPlan, tokens: int = 0) -> Iterator[None]:
+    """Fuse the passes in the block, and again wherever checkpointing repeats a part of one.
+
+    If they have so many `tokens` that they count as long rows, the MLPs run in tiles.
+    """
     layers = _layers_of(model, plan)
     rotation = rope.overrides(layers.rope_homes)
-    with overriding_all(rotation + layers.overrides + layers.for_recomputation(rotation)):
+    tiles = tiling.Tiles(layers.tileable_mlps, plan.closing) if tokens >= tiling.LONG_ROW else None
+    if tiled := tiles.outside_checkpoints() if tiles else []:
+        notices.note(TOPIC, f"in a pass of {tiling.LONG_ROW:,} tokens or more, the MLPs run in tiles")
+    with overriding_all(rotation + layers.overrides + tiled + layers.for_recomputation(rotation, tiles)):
         yield
 
 
 def for_decoding(model: nn.Module, plan: FusionPlan) -> list[Override]:
     """Fused layers for passes without gradients over constant weights. The list holds each weight's cast."""
     layers = _layers_of(model, plan)
-    return rope.overrides(layers.rope_homes) + layers.overrides + layers.cast_once()
+    casts = [] if gathers_weights(model) else layers.cast_once()  # they would undo the sharding
+    return rope.overrides(layers.rope_homes) + layers.overrides + casts
 
 
 def _layers_of(model: nn.Module, plan: FusionPlan) -> "_FusedLayers":
@@ -113,24 +127,49 @@ class _FusedLayers:
         if rope.overrides(self.rope_homes):
             self.kinds.add(ROPE)
 
-        def within(owner: str) -> list[Override]:
-            return [override for name in by_name if name.startswith(owner) for override in by_name[name]]
-
-        self.overrides = within("")
-        checkpointed = {name: m for name, m in modules.items() if hasattr(m, "gradient_checkpointing")}
-        self._checkpointed = [(module, within(f"{name}.")) for name, module in checkpointed.items()]
+        self._modules, self._by_name = modules, dict(by_name)
+        self.overrides = self._within("")
+        owners = {name: m for name, m in modules.items() if _may_checkpoint(m)}
+        self._checkpointed = [(f"{name}.", m, self._within(f"{name}.")) for name, m in owners.items()]
         self._linears = [cast(nn.Linear, m) for m in modules.values() if structure.is_plain_linear(m)]
 
-    def for_recomputation(self, everywhere: list[Override]) -> list[Override]:
-        name = CHECKPOINT_FUNCTIONS[0]
-        owners = [(owner, inside) for owner, inside in self._checkpointed if name in vars(owner)]
-        return [(owner, name, checkpoint_with(vars(owner)[name], everywhere + own)) for owner, own in owners]
+    def _within(self, prefix: str) -> list[Override]:
+        return [
+            override for name, own in self._by_name.items() if name.startswith(prefix) for override in own
+        ]
+
+    def for_recomputation(self, everywhere: list[Override], tiles: tiling.Tiles | None) -> list[Override]:
+        found: list[Override] = []
+        for prefix, owner, inside in self._checkpointed:
+            for name in filter(vars(owner).__contains__, CHECKPOINT_FUNCTIONS):
+                checkpoint = vars(owner)[name]
+                tiled = tiles.in_checkpoint(prefix, checkpoint) if tiles else []
+                found.append((owner, name, checkpoint_with(checkpoint, everywhere + inside + tiled)))
+        return found
+
+    @functools.cached_property
+    def tileable_mlps(self) -> dict[str, tiling.Mlp]:
+        found = {}
+        for name, module in self._modules.items():
+            if tiling.can_be_tiled(module):
+                forward = (
+                    self._by_name[name][0][2]
+                    if name in self._by_name
+                    else getattr(module, forward_name(module))
+                )
+                layer = self._modules.get(name.rpartition(".")[0])
+                found[name] = tiling.Mlp(module, forward, self._within(f"{name}."), layer)
+        return found
 
     def cast_once(self) -> list[Override]:
         # Autocast keeps the same copies, of the weights that train, but only until the end of each pass.
         trained = [m for m in self._linears if m.weight.requires_grad and m.weight.dtype == torch.float32]
         linears: list[Override] = [(m, forward_name(m), CastLinear(m)) for m in trained]
-        return linears + [(group, "cast_factors", {}) for group in self._groups]
+        return linears + [(group, name, {}) for group in self._groups for name in ("cast_factors", "norms")]
+
+
+def _may_checkpoint(module: nn.Module) -> bool:
+    return hasattr(module, "gradient_checkpointing") or CHECKPOINT_FUNCTIONS[1] in vars(module)
 
 
 class CastLinear:
@@ -138,13 +177,13 @@ class CastLinear:
 
     def __init__(self, module: nn.Linear) -> None:
         self._module = module
-        self._casts: dict[torch.dtype, lora.Frozen] = {}
+        self._casts: dict[torch.dtype, Frozen] = {}
 
     def __call__(self, hidden: Tensor) -> Tensor:
         return nn.functional.linear(hidden, *self.weights())
 
-    def weights(self) -> lora.Frozen:
+    def weights(self) -> Frozen:
         weight, bias, dtype = self._module.weight, self._module.bias, compute_dtype(self._module.weight)
         if dtype not in self._casts:
-            self._casts[dtype] = lora.Frozen(weight.to(dtype), None if bias is None else bias.to(dtype))
+            self._casts[dtype] = Frozen(weight.to(dtype), None if bias is None else bias.to(dtype))
         return self._casts[dtype]

@@ -110,7 +110,7 @@ class _Trial:
 
 
 def _try_variants(module: nn.RMSNorm) -> Variant | None:
-    (size,) = module.weight.shape
+    (size,) = getattr(module.weight, "ds_shape", module.weight.shape)  # ZeRO-3 leaves the weight itself empty
     ((name, epsilon),) = ((key, x) for key, x in vars(module).items() if "eps" in key and type(x) is float)
     spreads = torch.tensor([[epsilon**0.5], [1.0], [100.0]])  # in the first row, epsilon is half the sum
     hidden, weight = (torch.randn(2, 3, size) + 0.5) * spreads, nn.Parameter(torch.randn(size))

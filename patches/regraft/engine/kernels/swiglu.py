@@ -8,11 +8,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from regraft.core.changes import overriding_all
+from regraft.core.changes import overriding, overriding_all
 from regraft.engine.device import kernels_of
 from regraft.engine.kernels import Context, Function, selfcheck
 from regraft.engine.kernels.selfcheck import agrees, recognise
 from regraft.engine.model import structure
+from regraft.engine.model.wrappers import forward_name
 
 Activation = tuple[float, float]  # a and b in x * sigmoid(a x + b x^3)
 
@@ -44,7 +45,11 @@ def reference(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
 def fused_forward(module: nn.Module) -> Callable[..., Tensor] | None:
     """A `forward` for this module, if it is a gated MLP."""
     found = wiring_of(module)
-    return None if found is None else functools.partial(_forward, module, *found)
+    if found is None:
+        return None
+    others = (child for child in module.children() if child not in found[1])
+    traced = next((child for child in others if not structure.can_be_bypassed(child)), None)
+    return functools.partial(_forward, module, *found, traced)
 
 
 def wiring_of(module: nn.Module) -> tuple[Activation, list[nn.Module]] | None:
@@ -53,7 +58,7 @@ def wiring_of(module: nn.Module) -> tuple[Activation, list[nn.Module]] | None:
     others = [child for child in module.children() if child not in projections]
     if len(projections) != 3 or module._parameters or module._buffers or len(others) > 1:
         return None
-    if any(other._parameters or other._modules or not structure.can_be_bypassed(other) for other in others):
+    if any(other._parameters or other._modules or not structure.only_zero_watches(other) for other in others):
         return None
     return recognise(_wiring, module, projections)
 
@@ -69,8 +74,8 @@ def _wiring(module: nn.Module, projections: list[nn.Module]) -> tuple[Activation
         return outputs[projection].clone()
 
     children = {
-        name: functools.partial(planted, child) if child in outputs else child
-        for name, child in module._modules.items()
+        name: functools.partial(planted, child) if child in outputs else child.forward
+        for name, child in module.named_children()
     }
     with overriding_all([(module, "_modules", children), (module, "training", True)]):
         result = type(module).forward(module, hidden)
@@ -82,12 +87,21 @@ def _wiring(module: nn.Module, projections: list[nn.Module]) -> tuple[Activation
 
 
 def _forward(
-    module: nn.Module, activation: Activation, projections: list[nn.Module], *inputs: Tensor, **more: object
+    module: nn.Module,
+    activation: Activation,
+    projections: list[nn.Module],
+    traced: nn.Module | None,
+    *inputs: Tensor,
+    **more: object,
 ) -> Tensor:
     if len(inputs) != 1 or more:
         return type(module).forward(module, *inputs, **more)
     gate, up, down = projections
-    return down(swiglu(gate(*inputs), up(*inputs), activation))
+    if traced is None:
+        return down(swiglu(gate(*inputs), up(*inputs), activation))
+    # ZeRO-3 prefetches by the order of all modules' calls, and another rank may be fusing nothing.
+    with overriding(traced, forward_name(traced), lambda gates: gates):
+        return down(swiglu(traced(gate(*inputs)), up(*inputs), activation))
 
 
 def _self_check(device: torch.device, dtype: torch.dtype, activation: Activation) -> None:

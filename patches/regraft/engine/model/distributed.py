@@ -24,6 +24,12 @@ def gathers_weights(model: nn.Module) -> bool:
     return any(hasattr(w, "ds_id") or type(w).__name__ == "DTensor" for w in model.parameters())
 
 
+def gathers_plain_weights(model: nn.Module) -> bool:
+    """Whether FSDP2 or ZeRO-3 shards it. Inside a module's own call, those give it ordinary parameters."""
+    classes = {base.__name__ for cls in set(map(type, model.modules())) for base in cls.__mro__}
+    return "FSDPModule" in classes or any(hasattr(weight, "ds_id") for weight in model.parameters())
+
+
 def is_initialized() -> bool:
     """Whether this process is one of several ranks."""
     return dist.is_available() and dist.is_initialized()

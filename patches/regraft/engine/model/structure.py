@@ -9,7 +9,7 @@ from typing import TypeVar, cast
 
 from torch import Tensor, nn
 
-from regraft.core import state
+from regraft.core import authors, state
 from regraft.engine.model.protocols import LanguageModel
 from regraft.upstream import peft
 
@@ -128,11 +128,28 @@ def can_be_bypassed(module: nn.Module) -> bool:
     return runs_own_forward(module) and not any(hooks)
 
 
+def only_zero_watches(module: nn.Module) -> bool:
+    """As `can_be_bypassed`, but for the hooks that ZeRO-3 puts on every module."""
+    hooks = chain.from_iterable(vars(module)[name].values() for name in HOOK_TABLES)
+    is_zeros = all(authors.home(hook).startswith("deepspeed.runtime.zero.") for hook in hooks)
+    return is_zeros and runs_own_forward(module) and not any(GLOBAL_HOOKS)
+
+
 def is_plain_linear(module: nn.Module) -> bool:
     """Whether it is an `nn.Linear` with an ordinary weight, whose matmul may be done in its place."""
     if type(module) is not nn.Linear or not can_be_bypassed(module):
         return False
     return type(module.weight) is nn.Parameter and module.weight.is_floating_point()
+
+
+def is_plain_when_called(module: nn.Module) -> bool:
+    """As `is_plain_linear`, but FSDP2 may shard the weight outside the call of a module above."""
+    if type(module) is not nn.Linear or not can_be_bypassed(module):
+        return False
+    weight = module.weight
+    return is_plain_linear(module) or (
+        type(getattr(weight, "_local_tensor", None)) is Tensor and weight.is_floating_point()
+    )
 
 
 def _has_device_hook(module: nn.Module) -> bool:

@@ -12,8 +12,8 @@ from regraft.core.changes import overriding_all
 from regraft.engine.attention.dispatch import WINDOW_RULES
 from regraft.engine.kernels import fusion
 from regraft.engine.model import info
-from regraft.engine.model.distributed import gathers_weights, max_of_ranks
-from regraft.engine.model.wrappers import has_checkpoint_wrapper, wrapper_names
+from regraft.engine.model.distributed import gathers_plain_weights, gathers_weights, max_of_ranks
+from regraft.engine.model.wrappers import wrapper_names
 from regraft.engine.probe import agreement, leaks, readings, tokenwise
 from regraft.engine.probe.agreement import BALANCE, GRADIENT_ALLOWANCE, GRADIENTS, LOG_PROBS
 from regraft.engine.probe.readings import ClassifierReader, Reader, Reading, TrainersHead
@@ -223,12 +223,11 @@ class Search(Experiments):
 
     def _with_fused_layers(self, plan: Plan, own: _Own) -> Plan:
         reader = self.reader
-        # Sharding gathers weights in the calls of the submodules that a fused layer goes around.
-        if gathers_weights(reader.model):
-            notices.note(fusion.TOPIC, "nothing is fused, because the weights are sharded")
-            return plan
-        if has_checkpoint_wrapper(reader.language_model):
-            notices.note(fusion.TOPIC, "nothing is fused, because torch's own wrapper checkpoints the layers")
+        is_sharded = gathers_weights(reader.model)
+        if is_sharded and not gathers_plain_weights(reader.model):
+            notices.note(
+                fusion.TOPIC, "nothing is fused, because FSDP1 or tensor parallelism shards the weights"
+            )
             return plan
         everything = fusion.candidates(reader.language_model, reader.device, reader.own)
 
@@ -243,7 +242,8 @@ class Search(Experiments):
                     kinds = more
                 else:
                     notices.fallback(fusion.TOPIC, f"not fused: {kind}, because {self.failure}")
-        for kind, hub_is_faster in fusion.hub_races(reader.language_model, fusing(kinds).fusion).items():
+        timed = kinds & {fusion.ROPE} if is_sharded else kinds  # the others need whole weights
+        for kind, hub_is_faster in fusion.hub_races(reader.language_model, fusing(timed).fusion).items():
             theirs = 0 < self.error(hub_is_faster) < math.inf
             kinds -= {kind} if theirs else set()
             way = "runs, because it is faster than" if theirs else "is replaced, as it is no faster than"

@@ -87,7 +87,7 @@ def packed_inputs(
             always = plan.is_sharded or torch.is_grad_enabled()
             inputs |= stack.enter_context(encoding_once(model, prefix_keys, layout.tokens, always))
         if plan.fusion.kinds and (replay is None or replay.captures):
-            stack.enter_context(fusion.fused(model, plan.fusion))
+            stack.enter_context(fusion.fused(model, plan.fusion, len(layout.tokens)))
         if replay:
             stack.enter_context(overriding_all(replay.overrides))
         if plan.recurrent_layers:

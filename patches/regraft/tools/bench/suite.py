@@ -20,6 +20,7 @@ from regraft.tools.bench import (
     hub_kernels,
     images,
     limits,
+    long_rows,
     parity,
     precision,
     scripts,
@@ -40,7 +41,7 @@ SCHEMA = 1
 GPU_MINUTES = 8.5  # with the imports, and the step that is under way at the deadline, under ten
 _PACKAGES = ("regraft", "trl", "transformers", "peft", "accelerate", "torch", "triton")
 _PACKAGES_OF_PEERS = ("liger-kernel", "unsloth", "vllm")
-_CHECKS = ("parity", "launches", "head")
+_CHECKS = ("parity", "launches", "head", "long-rows")
 
 Jobs = dict[str, Case | Script | None]  # the checks have no case
 Document = dict[str, Any]
@@ -109,7 +110,7 @@ def run(
 ) -> Document:
     """`announce` hears each job's name before it starts, with the document so far."""
     document: Document = {"schema": SCHEMA, "machine": _machine(), "parity": [], "workloads": [], "heads": []}
-    document |= {"launches": None, "left_out": []}
+    document |= {"long_rows": [], "launches": None, "left_out": []}
     if document["machine"]["hub_kernels"]["used"]:
         jobs = {
             name: job.but(hub_kernels=True) if isinstance(job, Case) else job for name, job in jobs.items()
@@ -153,6 +154,10 @@ def _check(name: str, document: Document) -> None:
         document["launches"] = launches.run()
     elif name == "head":
         document["heads"] = [result for problem in heads.problems() for result in heads.compare(problem)]
+    elif name == "long-rows":
+        document["long_rows"] = [
+            way for problem in long_rows.problems() for way in long_rows.compare(problem)
+        ]
     else:
         try:
             document["parity"] = isolated("time", parity.check, document["machine"]["hub_kernels"]["used"])

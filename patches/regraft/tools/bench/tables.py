@@ -25,7 +25,9 @@ def show(document: dict[str, Any]) -> None:
         console.print(_parity(document["parity"]))
     sized = [result for result in document["workloads"] if result["limit_seconds"] or result["peers"]]
     timed = (_workloads, document["workloads"]), (_contenders, sized), (_heads, document["heads"])
-    for table in (make(results) for make, results in timed if results):
+    for table in (
+        make(results) for make, results in (*timed, (_long_rows, document["long_rows"])) if results
+    ):
         table.title = _where_timed(machine)
         console.print(table)
     if rates := machine["rates"]:
@@ -132,6 +134,21 @@ def _heads(results: Results) -> Table:
     return table
 
 
+def _long_rows(results: Results) -> Table:
+    table = _table(["weights", "layer"], ["ms", "added MiB", "gradient error", "agrees"])
+    table.caption = "One checkpointed layer, {tokens:,} tokens, width {hidden}".format(**results[0])
+    for result in results:
+        seconds = result.get("seconds")
+        table.add_row(
+            *("LoRA" if result["lora"] else "all", result["way"]),
+            "did not run" if "error" in result else _formatted(seconds and 1000 * seconds, "{:,.1f}"),
+            _mebibytes(result.get("added_bytes")),
+            _formatted(result.get("gradient_error"), "{:.0e}"),
+            _AGREE[result["agree"]] if "agree" in result else "",
+        )
+    return table
+
+
 def _counts(launches: dict[str, Any]) -> Table:
     columns = [("launches", side) for side in _SIDES]
     columns += [("kernels", "patched"), ("waits", "stock"), ("waits", "patched")]
@@ -199,6 +216,9 @@ def _remarks(document: dict[str, Any]) -> Iterator[str]:
     if error := (document["launches"] or {}).get("error"):
         yield f"launches: not counted: {error}"
     yield from (f"{result['head']}: {result['error']}" for result in document["heads"] if "error" in result)
+    yield from (
+        f"{result['way']}: {result['error']}" for result in document["long_rows"] if "error" in result
+    )
 
 
 def _is_explained(result: dict[str, Any]) -> bool:

@@ -78,6 +78,8 @@ def command(
       TRAINER-SIZE
     To try the GPU's workloads anywhere:
       TRAINER-tiny
+    The memory of one layer on a row of 32,768 tokens:
+      long-rows
     These download a model:
       smollm2-grpo smollm2-dpo
 
@@ -134,7 +136,7 @@ def _save(document: dict[str, Any], folder: Path | None) -> None:
         return
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        if document["parity"] or document["workloads"] or document["heads"] or document["launches"]:
+        if any(document[part] for part in ("parity", "workloads", "heads", "long_rows", "launches")):
             (folder / "bench.json").write_text(_as_json(document) + "\n", "utf-8")
             (folder / "bench.svg").write_text(chart.svg(document), "utf-8")
     except OSError as error:
@@ -143,6 +145,7 @@ def _save(document: dict[str, Any], folder: Path | None) -> None:
 
 def _status(document: dict[str, Any], is_default: bool) -> int:
     checks = document["parity"] + [result for result in document["heads"] if result["head"] == "regraft"]
+    checks += [result for result in document["long_rows"] if result["way"] == "tiled"]
     if any(result.get("agree") is False for result in checks + document["workloads"]):
         return _DIFFER
     runs = [result[side] for result in document["workloads"] for side in ("stock", "patched")]
