@@ -21,7 +21,7 @@ from regraft.engine.isolation import save_rng
 Result = TypeVar("Result")
 
 VARIABLE, TOPIC = "REGRAFT_SPARE_MEMORY", "gpu"
-_DEFAULT_SHARE = 0.5
+DEFAULT_SHARE = 0.5
 
 
 class Holder(Protocol):
@@ -81,7 +81,7 @@ def share(device: torch.device) -> float:
     """The user's setting, or less once it has run out. Raises ValueError unless that is from 0 to 1."""
     text = os.environ.get(VARIABLE, "").strip()
     try:
-        chosen = float(text or _DEFAULT_SHARE)
+        chosen = float(text or DEFAULT_SHARE)
     except ValueError:
         chosen = math.nan
     if not 0 <= chosen <= 1:
@@ -195,6 +195,11 @@ def spend(device: torch.device, size: int) -> None:
     account = _accounts[device]
     account.most_spent = max(account.most_spent, size + account.held)
     _training.is_spending = True
+
+
+def most_spent(device: torch.device) -> int:
+    """The most that training has taken at once in this run."""
+    return _accounts[device].most_spent
 
 
 def hold(device: torch.device, holder: Holder) -> None:

@@ -58,8 +58,17 @@ def test_vllm_takes_as_long_on_every_side_and_about_what_was_published():
 
 
 def test_a_step_that_waits_for_the_host_takes_the_measured_time_and_not_that_of_its_launches():
-    found = seconds(Side.PATCHED, STEPS["dpo"], dpo=9000, between=1000)
+    found = seconds(Side.PATCHED, STEPS["sft"], packed_sft=9000, between=1000)
     assert found == pytest.approx(10_000 * 18e-6)
+
+
+def test_small_passes_are_replayed_and_joined_only_with_memory_to_spare():
+    host = {"dpo": 9000, "replayed_dpo": 500, "joined_dpo": 100}
+    full = replace(ASSUMED, gpu_bytes=0)
+    assert seconds(Side.PATCHED, STEPS["dpo-batch-2"], **host) == pytest.approx(500 * 18e-6)
+    assert seconds(Side.PATCHED, STEPS["dpo-batch-2"], assumed=full, **host) == pytest.approx(9000 * 18e-6)
+    assert seconds(Side.PATCHED, STEPS["dpo-batch-2x8"], **host) == pytest.approx((9000 + 7 * 100) * 18e-6)
+    assert seconds(Side.STOCK, STEPS["dpo-batch-2x8"], **host) == pytest.approx(8 * 9000 * 18e-6)
 
 
 @pytest.mark.parametrize(

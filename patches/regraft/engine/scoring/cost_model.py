@@ -19,7 +19,7 @@ from regraft.engine.scoring.lm_head import SLICE
 # Assumed for an H100 in half precision. On a slower GPU arithmetic weighs more, so this errs towards stock.
 _SECONDS_PER_LAUNCH = 12e-6
 _SECONDS_PER_FUSED_LAUNCH = 30e-6  # more Python runs for each
-_FLOPS = 650e12
+_FLOPS, _BYTES_A_SECOND = 650e12, 2.6e12
 
 # In each layer.
 _PASS_LAUNCHES = 35  # a fused pass without gradients
@@ -98,10 +98,19 @@ class Sizes:
         recomputed = stock_tokens + spare // self.pass_bytes(layer_bytes, with_gradients)
         return max(stock_tokens, kept, min(recomputed, self.host_bound_tokens))
 
+    def kept_layers(self, spare: int, tokens: int, stock_tokens: int) -> int:
+        """A prediction of how many of a pass's layers are not recomputed. The last one never is."""
+        more = max(0, tokens - stock_tokens) * self.pass_bytes(self.layer_bytes, with_gradients=True)
+        fitting = max(0, spare - more) // (tokens * self.layer_bytes)
+        return min(self.layers, 1 + fitting) if self.checkpoints else self.layers
+
     @property
     def host_bound_tokens(self) -> int:
         """With fewer tokens than this, a GPU may finish a layer before the host has launched the next."""
-        return int(_PASS_LAUNCHES * _SECONDS_PER_FUSED_LAUNCH / self._seconds(1))
+        moving = (
+            4 * self.layer_bytes / _BYTES_A_SECOND
+        )  # what it keeps, and as much that it does not, each way
+        return int(_PASS_LAUNCHES * _SECONDS_PER_FUSED_LAUNCH / (self._seconds(1) + moving))
 
     def kv_bytes(self, tokens: int) -> int:
         return tokens * self.layers * 2 * self.keys * self.stored

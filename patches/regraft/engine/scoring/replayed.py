@@ -28,7 +28,7 @@ from regraft.engine.model.settings import Settings
 from regraft.engine.model.wrappers import forward_name
 from regraft.engine.packing.prefix_tree import Layout, Row, pack
 from regraft.engine.scoring import headroom
-from regraft.engine.scoring.buckets import Demand
+from regraft.engine.scoring.buckets import MOST_COST, Demand
 from regraft.engine.scoring.plan import Plan
 
 CAPTURES, REPLAYS = "passes captured", "passes replayed"  # keys of the report
@@ -153,6 +153,9 @@ class Replay:
         timing = captured.check(run, load, embedded, plan.tolerance)
         if timing and (cost := timing.replayed / timing.from_python) > 0.5:  # less says little of larger ones
             role.demand.busy_tokens = min(role.demand.busy_tokens, bucket.tokens / cost)
+            if cost > MOST_COST:
+                notices.note(headroom.TOPIC, f"a CUDA graph of {bucket.tokens:,} tokens saves no time")
+                return role.release()
         role.nbytes += _bytes(self._model, role, bucket)
         role.graphs[bucket] = _Graph(tables, captured, signature, types[0])
         memory.hold(device, role)

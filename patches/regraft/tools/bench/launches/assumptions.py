@@ -19,6 +19,8 @@ class Assumptions:
     memory_bytes: float = 2.6e12
     decoding_bytes: float = 2.3e12  # of weights and KV cache
 
+    gpu_bytes: float = 79 * 2**30
+    vllm_share: float = 0.3  # of them, when it is colocated
     capture_steps: int = 5  # what a capture and its check cost, in passes without gradients
     vllm_layer_kernels: int = 12
 
@@ -44,6 +46,9 @@ class Assumptions:
             "In regraft the host takes that time while the replay runs. Sampling's kernels and logits count "
             "on the GPU, and a group's prompt is read once. Its one capture in a rollout costs "
             f"{self.capture_steps} passes without gradients.",
+            f"regraft spends its default share of what is free of {self.gpu_bytes / 2**30:g} GiB, less "
+            f"{self.vllm_share:.0%} with vLLM. Its own rules say which micro-batches are joined, which "
+            "layers are not recomputed, and which passes are replayed.",
             "A range covers all combinations of the values in brackets, and the quartiles of the host times.",
         ]
 

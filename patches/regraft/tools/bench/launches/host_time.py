@@ -25,14 +25,20 @@ from torch import Tensor
 import regraft
 from regraft import trials
 from regraft.emulation import attention, kernels
-from regraft.engine import device
+from regraft.emulation.graph import OperatorList
+from regraft.engine import device, memory
 from regraft.engine.device import torch_rms_norm
 from regraft.tools.bench.launches import narrow, parts, sides
 from regraft.tools.bench.launches.sides import Side
 from regraft.upstream.trainers import GRPOTrainer
 
 ROUNDS = 13
-BETWEEN = "between"  # two micro-batches of DPO: clipping, the optimizer, logging and the next batch
+BETWEEN = "between"  # two steps of DPO: clipping, the optimizer, logging and the next batch
+NAMES = {
+    f"{narrow.REPLAYED}_dpo": "DPO micro-batch, where regraft replays it",
+    f"{narrow.JOINED}_dpo": "DPO micro-batch, where regraft has joined it to an earlier one",
+    BETWEEN: "Between two of DPO's steps",
+}
 
 Seconds = dict[str, float]  # by part
 
@@ -50,7 +56,7 @@ def measure(
 ) -> dict[Side, dict[str, Ratio]]:
     """`processes` each call a function in that side's process."""
     found: dict[Side, dict[str, Ratio]] = {side: {} for side in processes}
-    for run in narrow.PREDICTED_RUNS:
+    for run in narrow.TIMED_RUNS:
         for side, call in processes.items():
             call(_prepare, side, run, layers)
         timed = [{side: call(_time) for side, call in processes.items()} for _ in range(rounds)]
@@ -97,7 +103,7 @@ class _Stopwatch(transformers.TrainerCallback):
                 trainer = trials.build(self._case, Path(folder), patched=self._side is Side.PATCHED).trainer
                 around_loss = trainer.compute_loss_context_manager
                 trainer.compute_loss_context_manager = self._marking("start", around_loss)
-                trainer.accelerator.backward = self._marking("end", trainer.accelerator.backward)
+                trainer.training_step = self._marking("end", trainer.training_step)
                 trainer.add_callback(self)
                 self._trainer = trainer
                 self._wait()
@@ -116,9 +122,10 @@ class _Stopwatch(transformers.TrainerCallback):
         return goes_on
 
     def _parts(self) -> Iterator[tuple[str, float]]:
-        (start,), (end,), name = self._marks["start"], self._marks["end"], self._case.trainer
+        middle, name = self._case.accumulation // 2, self._case.trainer  # neither pass is in a joined one
+        start, end = self._marks["start"][middle], self._marks["end"][middle]
         yield name, end - start
-        if name == "dpo":
+        if self._run == "dpo":
             yield BETWEEN, time.process_time() - self._resumed - (end - start)
         if name == "grpo":
             score = parts.scoring_without_gradients(cast(GRPOTrainer, self._trainer))
@@ -127,6 +134,8 @@ class _Stopwatch(transformers.TrainerCallback):
             yield "no_grad", time.process_time() - start
         if self._side is Side.PATCHED:
             parts.require_fast_paths(name, replays=False)
+            if self._run.startswith(narrow.REPLAYED) and self._trainer.state.global_step > 2:
+                parts.require_replayed_passes()
         elif draws := self._marks["draw"]:  # regraft's tokens are replayed, and a CPU cannot time that
             yield "token", (draws[-1] - draws[0]) / (len(draws) - 1)
 
@@ -144,8 +153,13 @@ class _Stopwatch(transformers.TrainerCallback):
         table = dataclasses.replace(
             kernels.kernels(torch.device("cpu")), varlen_attention=_flash_attention, rms_norm=torch_rms_norm
         )
+        replays = self._run.startswith(narrow.REPLAYED)
         with (
             sides.running(self._side),
+            # A replay takes the host no time, so only a graph's first one runs, for its check.
+            mock.patch.object(OperatorList, "replay", functools.cache(OperatorList.replay))
+            if replays
+            else mock.patch.object(memory, "steps_to_hold", lambda: 0),
             mock.patch.object(device, "_table", lambda *_: table),
             mock.patch.object(attention, "varlen", _flash_attention),  # stock's flash attention calls it
             mock.patch.object(torch, "multinomial", self._marking("draw", torch.multinomial)),
@@ -162,7 +176,8 @@ def _prepare(side: Side, run: str, layers: int) -> None:
         _stopwatch.close()
     torch.set_num_threads(1)  # a waiting thread's time would count
     _stopwatch = _Stopwatch(side, run, layers)
-    _stopwatch.step()  # holds the probe and the self-checks
+    for _ in range(3):  # they hold the probe, the self-checks and the captures
+        _stopwatch.step()
 
 
 def _time() -> Seconds:

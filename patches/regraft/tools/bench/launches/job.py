@@ -11,7 +11,7 @@ from regraft.tools.bench import shapes
 from regraft.tools.bench.isolation import Failed, host_process
 from regraft.tools.bench.launches import assumptions, host_time, narrow, parts, steps
 from regraft.tools.bench.launches.assumptions import Assumptions
-from regraft.tools.bench.launches.host_time import BETWEEN, Ratio
+from regraft.tools.bench.launches.host_time import Ratio
 from regraft.tools.bench.launches.predicting import Predictor
 from regraft.tools.bench.launches.sides import Side
 
@@ -26,7 +26,7 @@ class Measurements:
     def host_launches(self, side: Side, quartile: str) -> dict[str, float]:
         plain = self.counts[Side.PLAIN]
         return {
-            part: getattr(ratio, quartile) * plain["dpo" if part == BETWEEN else part]["launches"]
+            part: getattr(ratio, quartile) * plain[part if part in plain else "dpo"]["launches"]
             for part, ratio in self.host_times[side].items()
         }
 
@@ -66,12 +66,12 @@ def summary(measured: Measurements) -> dict[str, Any]:
             {"part": part, "title": title}
             | {side.value: _shown(counts[side], part) for side in Side if part in counts[side]}
             for part, title in parts.NAMES.items()
-            if part in counts[Side.STOCK]
+            if part in counts[Side.PATCHED]
         ],
         "host_times": [
             {"part": part, "title": title}
             | {side.value: times[side][part]._asdict() for side in Side if part in times[side]}
-            for part, title in (parts.NAMES | {BETWEEN: "Between two of DPO's micro-batches"}).items()
+            for part, title in (parts.NAMES | host_time.NAMES).items()
             if part in times[Side.STOCK]
         ],
         "predicted_for": "H100",

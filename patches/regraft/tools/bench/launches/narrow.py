@@ -17,6 +17,9 @@ LAYERS, HIDDEN, RANK, VOCABULARY = 28, 64, 16, 1009
 ROWS = 8
 SHAPE = Shape(LAYERS, HIDDEN, HIDDEN, 3 * HIDDEN, False, HIDDEN // 2, HIDDEN // 2, VOCABULARY)
 PREDICTED_RUNS = ("grpo", "dpo", "packed_sft", "dropout_grpo", "dropout_packed_sft")
+# Runs of regraft in which spare memory buys something else than the activations of all layers.
+RECOMPUTED, REPLAYED, JOINED = "recomputed", "replayed", "joined"
+TIMED_RUNS = (*PREDICTED_RUNS, f"{REPLAYED}_dpo", f"{JOINED}_dpo")
 DESCRIPTION = (
     f"Qwen3 of {LAYERS} layers and width {HIDDEN}, bfloat16, LoRA of rank {RANK} on all linear layers, "
     f"gradient checkpointing, batches of {ROWS}"
@@ -34,7 +37,7 @@ def case(run: str, layers: int, attention: str = "sdpa", rows: int = ROWS) -> Ca
         rows=_rows(trainer),
         rewards=[_alternating],
         batch=rows,
-        accumulation=1,
+        accumulation=3 if JOINED in variants else 1,
         generations=rows,
         seed=42,
         options={"bf16": True, "use_cpu": True, "gradient_checkpointing": True, "learning_rate": 1e-6},
@@ -97,7 +100,7 @@ def _rows(trainer: str) -> list[dict[str, Any]]:
             f" {word(draw.randrange(3, VOCABULARY))}" for _ in range(draw.randint(shortest, longest))
         )
 
-    for index in range(2 * ROWS):
+    for index in range(3 * ROWS):
         row: dict[str, Any] = {"prompt": text(7, 14).strip()}
         for column in TRAINERS[trainer].columns:
             row[column] = index % 2 == 0 if column == "label" else text(2, 8)

@@ -1,6 +1,7 @@
 """Count each part of a training step, once the probes and self-checks of the first step are over."""
 
 import itertools
+import os
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
@@ -13,7 +14,10 @@ import torch
 
 import regraft
 from regraft import trials
+from regraft.core import notices
 from regraft.emulation.counting import Counting, Counts
+from regraft.engine import memory
+from regraft.engine.scoring import headroom, replayed
 from regraft.tools.bench import fast_paths
 from regraft.tools.bench.launches import branches, narrow, sides
 from regraft.tools.bench.launches.sides import Side
@@ -28,6 +32,8 @@ NAMES = {
     "no_grad": "Pass without gradients",
     **{name: f"{spec.title} micro-batch" for name, spec in TRAINERS.items()},
     "packed_sft": "Packed SFT micro-batch",
+    f"{narrow.RECOMPUTED}_dpo": "DPO micro-batch, no spare memory",
+    f"{narrow.RECOMPUTED}_packed_sft": "Packed SFT micro-batch, no spare memory",
     "dropout_token": "Decoded token, dropout",
     "dropout_grpo": "GRPO micro-batch, dropout",
     "dropout_no_grad": "Pass without gradients, dropout",
@@ -68,6 +74,10 @@ def count_layers(side: Side, layers: int) -> Parts:
             if "grpo" in its:
                 its["token"] = _token(narrow.case(run, layers, side.attention), patched)
             found |= {narrow.part_of(run, part): counts for part, counts in its.items()}
+        for run in narrow.PREDICTED_RUNS if patched else ():
+            with mock.patch.dict(os.environ, {memory.VARIABLE: "0"}):
+                case = narrow.case(run, layers, side.attention)
+                found[f"{narrow.RECOMPUTED}_{run}"] = _passes(case, patched)[case.trainer]
         if counts_all:
             found["flash_token"] = _token(narrow.case("grpo", layers, "flash_attention_2"), patched)
             for model, case in narrow.other_models(layers).items():
@@ -97,6 +107,11 @@ def _built(case: Case, patched: bool) -> Iterator[Any]:
 def require_fast_paths(trainer: str, *, replays: bool, scores: bool = True) -> None:
     if not_run := fast_paths.not_run(trainer, replays=replays, scores=scores):
         raise FellBack("; ".join(not_run))
+
+
+def require_replayed_passes() -> None:
+    if not notices.counts[headroom.TOPIC][replayed.REPLAYS]:
+        raise FellBack("; ".join(notices.notes[headroom.TOPIC]) or "no training pass was replayed")
 
 
 def _token(case: Case, patched: bool) -> Counts:
@@ -132,28 +147,23 @@ def _token(case: Case, patched: bool) -> Counts:
 
 def _micro_batch(trainer: Trainer, counting: Counting) -> Counts:
     """The second step's loss and backward passes, without its generation."""
-    found, step, backward = Counts(), trainer.training_step, trainer.accelerator.backward
-    around_loss = trainer.compute_loss_context_manager
+    found, step, around_loss = Counts(), trainer.training_step, trainer.compute_loss_context_manager
 
     def training_step(*args: Any, **kwargs: Any) -> Any:
         if not trainer.state.global_step:
             return step(*args, **kwargs)
         with counting.installed(branches.trls_kernels()):
-            return step(*args, **kwargs)
+            loss = step(*args, **kwargs)
+            found.update(counting.counts)
+            return loss
 
     def counted_from_here() -> Any:
         counting.counts.clear()
         return around_loss()
 
-    def counted_backward(*args: Any, **kwargs: Any) -> None:
-        backward(*args, **kwargs)
-        found.update(counting.counts)
-
-    trainer.compute_loss_context_manager = regraft.harmless(
-        counted_from_here
-    )  # or optimizations would be off
+    # Declared harmless, or optimizations would be off.
+    trainer.compute_loss_context_manager = regraft.harmless(counted_from_here)
     trainer.training_step = regraft.harmless(training_step)
-    trainer.accelerator.backward = regraft.harmless(counted_backward)
     trainer.train()
     return found
 

@@ -7,6 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from regraft.emulation.counting import Counts
+from regraft.engine.attention.bucketed import Bucket
+from regraft.engine.memory import DEFAULT_SHARE
+from regraft.engine.scoring.buckets import Demand
+from regraft.engine.scoring.cost_model import Sizes
 from regraft.tools.bench.launches import narrow
 from regraft.tools.bench.launches.assumptions import Assumptions
 from regraft.tools.bench.launches.host_time import BETWEEN
@@ -14,8 +18,8 @@ from regraft.tools.bench.launches.sides import Side
 from regraft.tools.bench.launches.steps import Lengths, PackedText, Preferences, Rollouts, Step
 from regraft.tools.bench.shapes import Shape
 
-# Attention runs forward, again for checkpointing, and backward at 2.5 times the cost.
-_TRAINED_ATTENTION = 4.5
+# Attention runs forward, and backward at 2.5 times the cost.
+_TRAINED_ATTENTION = 3.5
 # Sampling reads or writes a float32 for each logit about twelve times.
 _LOGIT_BYTES = 48
 
@@ -59,7 +63,7 @@ class Predictor:
         prompts, groups = np.full((step.groups, 1, 1), float(step.prompt)), lengths.T[:, None]
         # Stock sorts a step's rows by length, and pads each micro-batch to its own longest.
         trained = groups if self.side is Side.PATCHED else lengths.reshape(groups.shape)
-        seconds = self._training(f"{prefix}grpo", self.batches(prompts, trained)).sum()
+        seconds = self._training(f"{prefix}grpo", self.batches(prompts, trained), vllm=step.vllm)
         if not (step.vllm or self.side is Side.TUNED):
             copies = 1 if self.side is Side.PATCHED else step.generations
             return seconds + self._prefill(prefix, step, copies) + self._decoding(prefix, step)
@@ -70,19 +74,58 @@ class Predictor:
         return seconds + rescoring.sum() + self._vllm(step)
 
     def _dpo(self, step: Preferences) -> float:
-        return self._training("dpo", self.batches(*step.lengths()), references=1).mean()
+        steps = np.reshape(self.batches(*step.lengths()), (3, -1, step.accumulation)).transpose(1, 0, 2)
+        return float(np.mean([self._training("dpo", Batches(*one), references=1) for one in steps]))
 
     def _sft(self, step: PackedText) -> float:
         tokens = np.array([float(step.tokens)])
         pairs = tokens * (step.document / 2 if self.side in (Side.TUNED, Side.PATCHED) else step.tokens)
-        return self._training("dropout_" * step.dropout + "packed_sft", Batches(tokens, pairs, tokens)).sum()
+        return self._training("dropout_" * step.dropout + "packed_sft", Batches(tokens, pairs, tokens))
 
-    def _training(self, part: str, batches: Batches, references: int = 0) -> Lengths:
+    def _training(self, part: str, batches: Batches, references: int = 0, vllm: bool = False) -> float:
+        """Of one optimizer step's micro-batches."""
+        if self.side is not Side.PATCHED:
+            host = self._host(part, self.assumed.launch_seconds)
+            return np.maximum(self._trained(part, batches, references, recomputes=True), host).sum()
+        sizes, largest = self._sizes, int(batches.tokens.max())
+        peak = self.shape.weight_bytes + largest * sizes.pass_bytes(sizes.layer_bytes, with_gradients=True)
+        spare = int(
+            DEFAULT_SHARE * max(0, self.assumed.gpu_bytes * (1 - vllm * self.assumed.vllm_share) - peak)
+        )
+        most, seconds, first = sizes.most_tokens(spare, largest, sizes.layer_bytes, True), 0.0, 0
+        while first < len(batches.tokens):
+            count = int((batches.tokens[first:].cumsum() < most + 1).sum())
+            joined = Batches(*np.array(batches)[:, first : first + count].sum(1, keepdims=True))
+            seconds += self._own_pass(part, joined, references, spare, largest, may_hold=not vllm)
+            # TRL's loss waits for the pass, so the GPU idles while the other micro-batches take theirs.
+            seconds += (count - 1) * self._host(
+                f"{narrow.JOINED}_dpo", self.assumed.launch_seconds, layers=False
+            )
+            first += count
+        return seconds
+
+    def _own_pass(
+        self, part: str, work: Batches, references: int, spare: int, stock_tokens: int, may_hold: bool
+    ) -> float:
+        sizes, tokens, launch = self._sizes, int(work.tokens[0]), self.assumed.launch_seconds
+        need = Bucket(tokens, 1, 0, tokens)
+        bucket = Demand(sizes.host_bound_tokens, 0).serving(need, [need.rounded(1)])
+        held = bucket and 2 * bucket.tokens * sizes.pass_bytes(sizes.layer_bytes, True, keeps_all=True)
+        if bucket and held and may_hold and held <= spare:
+            device = self._trained(part, work._replace(tokens=np.array([float(bucket.tokens)])), references)
+            return device[0] + self._host(f"{narrow.REPLAYED}_dpo", launch, layers=False)
+        share = (sizes.layers - sizes.kept_layers(spare, tokens, stock_tokens)) / (sizes.layers - 1)
+        again = f"{narrow.RECOMPUTED}_{part}"
+        kept, recomputed = self._trained(part, work, references), self._trained(again, work, references, True)
+        launches = max(1, self.counts[again]["launches"]) / max(1, self.counts[part]["launches"])
+        host = self._host(part, launch) * (1 + share * (launches - 1))
+        return max(host, (kept + share * (recomputed - kept))[0])
+
+    def _trained(self, part: str, batches: Batches, references: int, recomputes: bool = False) -> Lengths:
         """TRL's head computes the logits again in its backward pass, and regraft's frozen head does not."""
         head = (2 if self.side is Side.PATCHED else 3) + references
-        repeats = np.array([1 + references, _TRAINED_ATTENTION + references, head])
-        device = self._device(part, Batches(*(repeats[:, None] * batches)))
-        return np.maximum(device, self._host(part, self.assumed.launch_seconds))
+        repeats = np.array([1 + references, _TRAINED_ATTENTION + recomputes + references, head])
+        return self._device(part, Batches(*(repeats[:, None] * batches)))
 
     def _scoring(self, part: str, batches: Batches) -> Lengths:
         return np.maximum(self._device(part, batches), self._host(part, self.assumed.decoding_launch_seconds))
@@ -136,8 +179,15 @@ class Predictor:
         read = self.shape.token_bytes + cached_tokens * self.shape.cache_bytes
         return read / self.assumed.decoding_bytes
 
-    def _host(self, part: str, launch_seconds: float) -> float:
-        return self.host_launches[part] * self._depth * launch_seconds
+    def _host(self, part: str, launch_seconds: float, layers: bool = True) -> float:
+        """With `layers`, the part's time grows with their number."""
+        return self.host_launches[part] * (self._depth if layers else 1) * launch_seconds
+
+    @property
+    def _sizes(self) -> Sizes:
+        shape = self.shape
+        widths = shape.vocabulary, shape.hidden, shape.queries, shape.keys, shape.mlp
+        return Sizes(shape.layers, *widths, stored=2, checkpoints=True)
 
     @property
     def _depth(self) -> float:

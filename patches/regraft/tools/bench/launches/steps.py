@@ -33,6 +33,7 @@ class Preferences:
 
     title: str
     batch: int
+    accumulation: int = 1
     median_prompt: int = 100
     median_completion: int = 220
     max_length: int = 1024
@@ -71,6 +72,7 @@ STEPS: dict[str, Step] = {
     "grpo-vllm-dropout": replace(_WITH_VLLM, title=_DROPOUT.format(_WITH_VLLM.title), dropout=True),
     "dpo": Preferences("DPO, batch 8", batch=8),
     "dpo-batch-2": Preferences("DPO, batch 2", batch=2),
+    "dpo-batch-2x8": Preferences("DPO, batch 2 x 8", batch=2, accumulation=8),
     "sft": _PACKED,
     "sft-dropout": replace(_PACKED, title=_DROPOUT.format(_PACKED.title), dropout=True),
 }
