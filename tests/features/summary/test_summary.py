@@ -36,6 +36,27 @@ def test_a_run_says_what_is_on_logs_its_savings_and_sums_up(tmp_path, capsys):
     assert run.logs[0]["regraft/tokens_saved"] != run.logs[1]["regraft/tokens_saved"]
 
 
+def test_the_first_line_says_what_spare_memory_bought(capsys, as_gpu, monkeypatch):
+    case = Case("dpo", steps=2, accumulation=3).with_options(gradient_checkpointing=True)
+    train(case, patched=True)
+    assert said(capsys)[0].endswith("MiB): 3 micro-batches share a pass; no layer is recomputed.")
+    monkeypatch.setenv("REGRAFT_SPARE_MEMORY", "0")
+    train(case, patched=True)
+    assert "pare memory" not in said(capsys)[0]
+
+
+def test_a_run_that_is_stopped_after_one_step_still_has_both_lines(tmp_path, capsys, as_gpu):
+    class Stop(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop = True
+
+    run = build(Case("sft", steps=3), tmp_path, patched=True)
+    run.trainer.add_callback(Stop())
+    run.trainer.train()
+    first, last = said(capsys)
+    assert "On: packing" in first and "is done" in last
+
+
 def test_a_run_that_gains_nothing_says_so_and_why(capsys):
     run = train(Case("dpo", steps=1, options={"neftune_noise_alpha": 5.0}), patched=True)
     first, last = said(capsys)[-2:]

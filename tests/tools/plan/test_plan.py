@@ -42,6 +42,19 @@ def test_full_training_holds_two_models_gradients_and_two_moments():
     assert run("model --trainer dpo --card h100").exit_code == 1
 
 
+def test_it_says_what_more_memory_would_buy_and_on_such_a_gpu_it_is_bought():
+    job = f"--trainer dpo {LORA} --set per_device_train_batch_size=2 --set gradient_accumulation_steps=4"
+    found = plan(f"{job} --card 24")
+    spare = found["spare"]
+    assert found["peak_bytes"] < spare["bytes_to_keep_all_layers"] < spare["bytes_to_join_all_passes"]
+    assert (spare["passes"], spare["joined_passes"]) == (4, 1) and 1 < spare["kept_layers"] < 28
+    for key, joined in (("bytes_to_keep_all_layers", 1), ("bytes_to_join_all_passes", 4)):
+        there = plan(f"{job} --card {spare[key] / GIB + 0.01:.2f}")["spare"]
+        assert there["joined_passes"] == joined and there["kept_layers"] >= 27
+    assert "a step's 4 passes are joined into one. On this GPU, 1" in run(f"model {job} --card 24").output
+    assert plan(f"{job} --set use_cpu=true")["spare"] is None
+
+
 def test_an_adapter_has_the_size_that_peft_gives_it():
     parts = plan(f"--trainer dpo {LORA} --set lora_r=8")["parts"]
     adapter = 28 * 8 * (3584 + 3584 + 3584 + 512)  # on the query and value projections

@@ -11,7 +11,7 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 from regraft.core import notices
 from regraft.features import kinds
 from regraft.features.bookkeeping import never_fatal
-from regraft.features.summary import figures, ledger, lines
+from regraft.features.summary import figures, ledger, lines, spare
 from regraft.trainers import TrainerSpec
 from regraft.upstream.trainers import Trainer
 
@@ -34,8 +34,10 @@ def summed_up(trainer: Trainer, training_loop: Callable[..., object]) -> Callabl
         account = ledger.of(trainer)
         account.at_start = account.at_last_log = account.totals()
         account.earlier_notes = frozenset(notices.notes[spec.name])
-        account.owes_first_line = True
+        account.owes_first_line, account.after_first_step = True, None
         result = training_loop(*args, **kwargs)
+        if account.owes_first_line and account.after_first_step:  # it was stopped before its second step
+            _say_first_line(trainer, spec)
         if not account.owes_first_line:  # a finished run that is resumed makes no step
             with never_fatal(PATCH, "sum up the run"):
                 totals = account.totals().since(account.at_start)
@@ -48,11 +50,30 @@ def summed_up(trainer: Trainer, training_loop: Callable[..., object]) -> Callabl
 
 @never_fatal(PATCH, "say what is on")
 def after_step(trainer: Trainer) -> None:
-    if (spec := kinds.of_trainer(trainer)) and (account := ledger.of(trainer)).owes_first_line:
-        account.owes_first_line = False
-        notes = [note for note in list(notices.notes[spec.name]) if note not in account.earlier_notes]
-        if not _is_stock(trainer, spec, totals := account.totals().since(account.at_start)):
-            _say(trainer, lines.first(trainer, spec, totals, notes))
+    """The first line comes after the first step, or after the second if that may use spare memory."""
+    if not ((spec := kinds.of_trainer(trainer)) and (account := ledger.of(trainer)).owes_first_line):
+        return
+    step, device = trainer.state.global_step, trainer.accelerator.device
+    if (
+        account.after_first_step is None
+        and step < trainer.state.max_steps
+        and spare.is_possible(spec, device)
+    ):
+        account.after_first_step = step, account.totals()
+    elif account.after_first_step is None:
+        _say_first_line(trainer, spec)
+    elif step > account.after_first_step[0]:  # the end of an epoch comes here too
+        second_step = account.totals().since(account.after_first_step[1])
+        _say_first_line(trainer, spec, spare.sentence(spec, device, second_step))
+
+
+@never_fatal(PATCH, "say what is on")
+def _say_first_line(trainer: Trainer, spec: TrainerSpec, *more: str) -> None:
+    account = ledger.of(trainer)
+    account.owes_first_line = False
+    notes = [note for note in list(notices.notes[spec.name]) if note not in account.earlier_notes]
+    if not _is_stock(trainer, spec, totals := account.totals().since(account.at_start)):
+        _say(trainer, " ".join([lines.first(trainer, spec, totals, notes), *more]))
 
 
 @never_fatal(PATCH, "add the regraft/... metrics")

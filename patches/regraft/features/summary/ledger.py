@@ -34,6 +34,7 @@ class Ledger:
     at_last_log: Totals = field(default_factory=Totals)
     earlier_notes: frozenset[str] = frozenset()  # of its kind of trainer, at that start
     owes_first_line: bool = False
+    after_first_step: tuple[int, Totals] | None = None  # with that step's number
 
     def totals(self) -> Totals:
         _turn.settle()

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from regraft.tools.plan import estimate, shape, teachers, weights
+from regraft.tools.plan import estimate, shape, spare, teachers, weights
 from regraft.tools.plan.estimate import Job
 from regraft.tools.plan.settings import Settings
 from regraft.trials.gpu import total_bytes
@@ -60,6 +60,7 @@ def plan(
         "peak_at": moment,
         "parts": parts,
         "card_bytes": gpu_bytes,
+        "spare": spare.gains(job, sum(parts.values()) + _CUDA_CONTEXT, gpu_bytes),
     }
     document |= dict.fromkeys(("verdict", "suggestion", "tight_split", "remedy", "largest_batch_size"))
     if gpu_bytes is None:

@@ -76,6 +76,15 @@ def peak(job: Job) -> tuple[str, Parts]:
     return moment, {name: size for name, size in (step.always() | moments[moment]).items() if size}
 
 
+def passes_of(job: Job) -> tuple[cost_model.Sizes, int, int]:
+    """The model's sizes, the packed tokens of one pass with gradients, and how many of those a step has."""
+    step = _Step(job)
+    rows = (
+        job.settings.per_device_train_batch_size * job.settings.gradient_accumulation_steps * step.passes.rows
+    )
+    return step._sizes(), step.tokens, math.ceil(rows * (1 + step.joins) / step.rows)
+
+
 class _Step:
     def __init__(self, job: Job) -> None:
         self.job, self.shape, self.settings = job, job.shape, job.settings

@@ -24,12 +24,29 @@ def lines(document: dict[str, Any]) -> Iterator[str]:
     yield f"  {'peak':<18}{document['peak_bytes'] / 2**30:>8.2f} GiB, in {document['peak_at']}"
     yield ""
     yield from document["notes"]
+    if document["spare"]:
+        yield from _spare(document["spare"], document["verdict"] not in (None, "too big"))
     if document["verdict"] is None:
         yield "Name a GPU with --card for a verdict and a batch size."
         return
     without = f", without counting {', '.join(document['ignored'])}" if document["ignored"] else ""
     yield f"On {document['card_bytes'] / 2**30:.3g} GiB: {document['verdict']}{without}."
     yield from _advice(document)
+
+
+def _spare(spare: Mapping[str, Any], fits: bool) -> Iterator[str]:
+    buys = spare["bytes_to_keep_all_layers"] or spare["bytes_to_join_all_passes"]
+    yield "That peak is the least that the run needs." + " More memory makes it faster:" * bool(buys)
+    if size := spare["bytes_to_keep_all_layers"]:
+        here = (
+            f" On this GPU, {spare['layers'] - spare['kept_layers']} of {spare['layers']} are."
+            if fits
+            else ""
+        )
+        yield f"  With {size / 2**30:,.1f} GiB, no layer of a micro-batch is recomputed.{here}"
+    if size := spare["bytes_to_join_all_passes"]:
+        here = f" On this GPU, {spare['joined_passes']} are joined at a time." if fits else ""
+        yield f"  With {size / 2**30:,.1f} GiB, a step's {spare['passes']} passes are joined into one.{here}"
 
 
 def _advice(document: dict[str, Any]) -> Iterator[str]:
