@@ -75,6 +75,24 @@ def _rms_norm_backward(grad: Tensor, hidden: Tensor, weight: Tensor | None, epsi
     return torch.addcmul(grad, normed, along, value=-1 / hidden.shape[-1]).mul_(factor).to(hidden.dtype)
 
 
+@replays(_rms_norm_backward)
+def _replay_rms_norm_backward(
+    grad: Tensor, hidden: Tensor, weight: Tensor | None, epsilon: float, out: Tensor
+) -> list[Call]:
+    size = hidden.shape[-1]
+    rows, grad, out = (x.view(-1, 1, size) for x in (hidden, grad, out))
+    (squares, along), least = rows.new_empty(2, len(rows), 1, 1), rows.new_full((), epsilon)
+    return [
+        functools.partial(torch.mul, grad, 1 if weight is None else weight, out=out),
+        functools.partial(torch.baddbmm, least, rows, rows.mT, alpha=1 / size, out=squares),
+        functools.partial(torch.bmm, out, rows.mT, out=along),
+        functools.partial(along.div_, squares),
+        functools.partial(out.addcmul_, rows, along, value=-1 / size),
+        squares.rsqrt_,
+        functools.partial(out.mul_, squares),
+    ]
+
+
 @reference("rms_norm_weight_backward(Tensor grad, Tensor hidden, float epsilon) -> Tensor")
 def _rms_norm_weight_backward(grad: Tensor, hidden: Tensor, epsilon: float) -> Tensor:
     return (

@@ -5,6 +5,7 @@ import random
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -83,13 +84,15 @@ def draw_detector(device: torch.device) -> Callable[[], bool]:
 
 
 @contextmanager
-def watching_draws(model: nn.Module, device: torch.device) -> Iterator[Callable[[], bool]]:
+def watching_draws(modules: Sequence[nn.Module], device: torch.device) -> Iterator[Callable[[], bool]]:
     """Gives a function that says if the block has drawn random numbers so far.
 
     Python's generator, NumPy's and the layers' own are put back afterwards. torch's are left to `save_rng`.
     """
-    attributes = (value for module in model.modules() for value in vars(module).values())
-    own = [value for value in attributes if type(value) is torch.Generator]
+    values = list(chain.from_iterable(map(dict.values, map(vars, modules))))
+    own = (
+        [x for x in values if type(x) is torch.Generator] if torch.Generator in set(map(type, values)) else []
+    )
 
     def now() -> tuple[list[Tensor], bytes]:
         others = pickle.dumps((random.getstate(), np.random.get_state()))

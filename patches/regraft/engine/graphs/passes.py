@@ -206,8 +206,8 @@ def _compare_gradients(found: Grads, wanted: Grads, tolerance: float) -> None:
         raise selfcheck.Mismatch("a replay gives gradients to other weights")
     ours, theirs = ([grad for grad in grads if grad is not None] for grads in (found, wanted))
     errors, sizes = (
-        torch.stack(torch.ops.aten._foreach_norm(x)).float()
-        for x in (torch.ops.aten._foreach_sub(ours, theirs), theirs)
+        torch.stack(torch.ops.aten._foreach_norm.Scalar(x)).float()
+        for x in (torch.ops.aten._foreach_sub.List(ours, theirs), theirs)
     )
     if not (error := float((errors / (sizes + sizes.mean()).clamp(min=1e-30)).max())) <= tolerance:
         raise selfcheck.Mismatch(f"the error in a replay's gradients is {error:.1e}")

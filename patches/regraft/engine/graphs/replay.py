@@ -4,6 +4,7 @@ The step reads and writes tensors that stay where they are. Its Python does not 
 value is frozen and a replaced tensor is not seen. It must not read from the device or upload to it.
 """
 
+import gc
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -60,7 +61,14 @@ def capture(
 
     if (make_graph := kernels_of(device).capture) is None:
         raise NotCapturable("the device has no CUDA graphs")
-    return make_graph(with_its_own_casts, device, earlier, purpose)
+    # Collecting an old graph would end this capture, and take the workspace that it uses.
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        return make_graph(with_its_own_casts, device, earlier, purpose)
+    finally:
+        if collects:
+            gc.enable()
 
 
 class GraphRunner:

@@ -125,9 +125,10 @@ def without_dropout(modules: Sequence[nn.Module]) -> list[Override]:
     """Overrides that set each rate to zero, in the layers and in their configs."""
     configs = {id(config): config for module in modules if (config := vars(module).get("config")) is not None}
     overrides: list[Override] = [(m, "p", 0.0) for m in modules if isinstance(m, _DropoutNd)]
-    for owner in (*modules, *filter(lambda config: hasattr(config, "__dict__"), configs.values())):
-        rates = (name for name, value in vars(owner).items() if type(value) is float and value > 0)
-        overrides += [(owner, name, 0.0) for name in rates if _DROPOUT_RATE.search(name)]
+    owners = [*modules, *filter(lambda config: hasattr(config, "__dict__"), configs.values())]
+    for name in filter(_DROPOUT_RATE.search, set().union(*map(vars, owners))):
+        rates = ((owner, vars(owner).get(name)) for owner in owners)
+        overrides += [(owner, name, 0.0) for owner, rate in rates if type(rate) is float and rate > 0]
     return overrides
 
 

@@ -87,19 +87,19 @@ def custom_forwards(model: nn.Module) -> frozenset[object]:
 
 
 @contextmanager
-def hidden(model: nn.Module) -> Iterator[None]:
+def hidden(model: nn.Module, modules: Sequence[nn.Module]) -> Iterator[None]:
     """Inside the block the model runs only its own code and the libraries'. Observers are hidden too.
 
     A wrapper around the whole model's `forward` stays, for the libraries' own lie under it. Such a model is
     probed only if the user has declared that wrapper harmless.
     """
-    outer, modules = outer_modules(model), list(model.modules())
+    outer = outer_modules(model)
     tables = [*structure.GLOBAL_HOOKS, *(vars(m)[name] for m in modules for name in structure.HOOK_TABLES)]
     with ExitStack() as stack:
-        for table in tables:
+        for table in filter(None, tables):
             if not all(map(authors.is_library_code, table.values())):
                 stack.enter_context(_only_libraries(table))
-        for module in modules:
+        for module in (m for m in modules if m in outer or "forward" in vars(m)):
             for name in vars(module).keys() & (_GENERATION if module in outer else (forward_name(module),)):
                 is_wrapped = not all(_is_its_own(code, module) for code in _with_wrapped(vars(module)[name]))
                 own = getattr(type(module), name, nn.Module.forward)

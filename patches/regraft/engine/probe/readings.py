@@ -73,15 +73,17 @@ def undisturbed(
     modules = list(model.modules())
     buffers = [(m, name, b, b.clone()) for m in modules for name, b in m._buffers.items() if _is_state(b)]
     # Dynamic RoPE remembers the longest batch so far.
-    lengths = [(m, name, vars(m)[name]) for m in modules for name in vars(m).keys() & {"max_seq_len_cached"}]
+    lengths = [
+        (m, name, vars(m)[name]) for name in ["max_seq_len_cached"] for m in modules if name in vars(m)
+    ]
     calm = info.without_dropout(modules) if keeps_mode else eval_overrides(model)
     restore_rng = save_rng(device)
     try:
         with (
             dynamo_paused(),
-            user_hooks.hidden(model),
+            user_hooks.hidden(model, modules),
             overriding_all([*calm, *lengths]),
-            watching_draws(model, device) as has_drawn,
+            watching_draws(modules, device) as has_drawn,
         ):
             yield has_drawn
     finally:
