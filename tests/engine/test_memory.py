@@ -60,6 +60,57 @@ def test_running_out_repeats_the_work_with_the_same_random_numbers_and_halves_th
         memory.spending(device, "the test", lambda _: allocate(65))
 
 
+class Held:
+    def __init__(self, device, mebibytes):
+        self.tensor, self.nbytes = allocate(mebibytes), mebibytes * MIB
+        memory.hold(device, self)
+
+    def release(self):
+        self.tensor, self.nbytes = None, 0
+
+
+def second_step(peak):
+    device = torch.device("cuda:0")
+    torch.cuda.reset_peak_memory_stats()
+    memory.start_step(0)
+    allocate(peak)
+    assert for_training(device) == 0
+    memory.start_step(1)
+    return device
+
+
+def for_training(device):
+    with memory.recoverable():
+        return round(memory.for_training(device) / MIB)
+
+
+@small_gpu
+def test_what_training_spends_does_not_count_as_stocks_peak_but_what_comes_to_stay_does():
+    device = second_step(peak=24)
+    assert for_training(device) == 20 and memory.for_training(device) == 0
+    memory.spend(device, 20 * MIB)
+    allocate(44)
+    memory.start_step(2)
+    assert for_training(device) == 20
+    staying = allocate(10)
+    memory.start_step(3)
+    assert for_training(staying.device) == 15
+
+
+@small_gpu
+def test_what_is_held_goes_when_less_is_free_and_before_the_first_evaluation():
+    device = second_step(peak=24)
+    held = Held(device, 12)
+    assert for_training(device) == 0  # it was allocated in this step, as a pass's activations are
+    memory.start_evaluation()
+    assert held.tensor is None
+    held = Held(device, 12)
+    memory.start_evaluation()
+    assert for_training(device) == 8
+    allocate(50)
+    assert for_training(device) < 12 and held.tensor is None
+
+
 @pytest.mark.parametrize("text", ["50%", "2", "-0.1", "nan"])
 def test_a_setting_that_is_no_share_is_refused(text, monkeypatch):
     monkeypatch.setenv(memory.VARIABLE, text)

@@ -37,9 +37,12 @@ class _Account:
     """Of one device. Like a kernel's verdict, it outlasts `unpatch()`."""
 
     most_share: float = 1.0  # lowered each time that memory runs out
-    stock_peak: int = 0  # the highest peak of this run, less what spare memory held
+    stock_peak: int = 0  # the highest peak of this run, less what spare memory held at the time
+    seen_peak: int = 0
+    recently_spent: int = 0  # the most at once, since `settle`
     most_spent: int = 0
-    between_steps: int | None = None  # allocated when this step first asked
+    between_steps: int = 0  # allocated as this step began
+    most_between_steps: float = math.inf  # once the optimizer has its state
     holders: weakref.WeakSet[Holder] = field(default_factory=weakref.WeakSet)
 
     @property
@@ -47,14 +50,30 @@ class _Account:
         return sum(holder.nbytes for holder in self.holders)
 
     def free_at_peak(self, usage: MemoryUsage) -> int:
-        self.stock_peak = max(self.stock_peak, usage.peak - self.most_spent)
+        if usage.peak != self.seen_peak:
+            self.stock_peak, self.seen_peak = (
+                max(self.stock_peak, usage.peak - self.recently_spent),
+                usage.peak,
+            )
         return max(0, usage.limit - self.stock_peak)
+
+    def settle(self, usage: MemoryUsage) -> None:
+        """While no pass is under way. What has come to stay since will be there at the next peak too."""
+        self.between_steps, lasting = usage.allocated, max(0, usage.allocated - self.held)
+        growth = max(0, lasting - self.most_between_steps)
+        self.stock_peak += int(growth)
+        self.most_between_steps = (
+            lasting if growth or math.isinf(self.most_between_steps) else self.most_between_steps
+        )
+        self.free_at_peak(usage)
+        self.recently_spent = self.held
 
 
 @dataclass
 class _Training:
     step: int | None = None
     is_measured: bool = False  # a whole optimizer step of this run has run at stock's size
+    has_evaluated: bool = False
     is_spending: bool = False
     is_recoverable: bool = False
     steps_to_hold: int = 0
@@ -141,17 +160,32 @@ def start_step(step: int, steps_to_hold: int = 0) -> None:
     elif step != _training.step or not step:
         end_run()
         changes.record(VARIABLE, "", end_run)
-    for account in _accounts.values():
-        account.between_steps = None
+    if _training.is_measured:
+        _settle()
     _training.step, _training.is_spending, _training.steps_to_hold = step, False, steps_to_hold
 
 
 def end_run() -> None:
     """Free what is held, and forget the run's peak."""
     give_back()
-    _training.step, _training.is_measured = None, False
-    for account in _accounts.values():
-        account.stock_peak = account.most_spent = 0
+    _training.step, _training.is_measured, _training.has_evaluated = None, False, False
+    for device, account in list(_accounts.items()):
+        _accounts[device] = _Account(account.most_share)
+
+
+def start_evaluation() -> None:
+    """The first evaluation may have a higher peak than any step, so nothing is held until that is known."""
+    _settle()
+    if not _training.has_evaluated:
+        give_back()
+        _settle()
+    _training.has_evaluated = True
+
+
+def _settle() -> None:
+    for device, account in list(_accounts.items()):
+        if usage := memory_usage(device):
+            account.settle(usage)
 
 
 def recoverable() -> AbstractContextManager[None]:
@@ -184,16 +218,17 @@ def for_training(device: torch.device) -> int:
     if not (own := share(device)) or (usage := memory_usage(device)) is None:
         return 0
     account = _accounts[device]
-    spare = int(own * account.free_at_peak(usage)) - account.held
-    if account.between_steps is None:
-        account.between_steps = usage.allocated
+    if account.held > (spare := int(own * account.free_at_peak(usage))):  # less is free than there was
+        give_back()
+    spare -= account.held
     return max(0, spare - max(0, usage.allocated - account.between_steps)) if may_spend(device) else 0
 
 
 def spend(device: torch.device, size: int) -> None:
     """Record that a pass has taken so many bytes of those."""
     account = _accounts[device]
-    account.most_spent = max(account.most_spent, size + account.held)
+    account.recently_spent = max(account.recently_spent, size + account.held)
+    account.most_spent = max(account.most_spent, account.recently_spent)
     _training.is_spending = True
 
 

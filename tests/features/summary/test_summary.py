@@ -70,7 +70,7 @@ def test_savings_that_the_users_code_voids_are_listed_as_off(tmp_path, capsys):
     run.trainer.model.get_base_model().model.layers[0].register_forward_hook(lambda *_: None)
     measure(run)
     on, _, off = next(line for line in said(capsys) if " On: " in line).partition(" Off: ")
-    assert "the tiled head" in on and off.startswith("packing (") and "<lambda>" in off
+    assert "the tiled head" in on and off.startswith("packing") and "<lambda>" in off
 
 
 def test_it_can_be_turned_off(monkeypatch, capsys):

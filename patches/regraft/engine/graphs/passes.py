@@ -21,8 +21,6 @@ from regraft.engine.kernels import Context, Function, selfcheck
 Grads = Sequence[Tensor | None]
 Load = Callable[[], None]  # fills the tables that a pass reads
 
-_STREAM = "training"
-
 
 class Pool:
     """What the graphs of one set of weights share. Its memory has the activations of one pass at a time."""
@@ -107,8 +105,9 @@ class CapturedPass:
         if self._pool.trained or self._input_needs_grad:
             self._grad_output, self._grad_input = map(torch.zeros_like, (self._output, self._input))
             steps.append(backward)
+        purpose = "training" if len(steps) > 1 else "scoring"  # so that neither can break the other's graphs
         for step in steps:
-            self._pool.newest, _ = replay.capture(step, self._device, self._pool.newest, _STREAM)
+            self._pool.newest, _ = replay.capture(step, self._device, self._pool.newest, purpose)
             self._graphs.append(self._pool.newest)
 
     def check(
@@ -188,6 +187,8 @@ class _Replay(Function):
     @staticmethod
     def backward(ctx: Context, *grads: Tensor) -> tuple[Tensor | None, ...]:
         captured: CapturedPass = ctx.captured
+        if not captured.is_intact():  # whoever lets a pass use spare memory repeats it after such an error
+            raise MemoryError("the cuBLAS workspace of a CUDA graph was freed before its backward pass")
         if captured._pool.occupant is not ctx.token:  # another pass has come between, or a backward pass
             restore_rng = save_rng(captured._device)
             ctx.restore_rng()

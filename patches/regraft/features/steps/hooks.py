@@ -33,6 +33,10 @@ def start(trainer: Trainer, micro_batches: list[Inputs]) -> None:
         memory.start_step(step, steps_to_hold=0 if has_vllm else last - step)  # vLLM needs it when it wakes
 
 
+def evaluate() -> None:
+    memory.start_evaluation()
+
+
 def loss(trainer: Trainer, model: nn.Module, compute: Callable[[], Result]) -> Result:
     if (step := steps.of(trainer)) is None:
         return compute()

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from regraft.features.entries import on_entry
 from regraft.rewriting import Patch, Rule
 from regraft.trainers import TRAINERS
 
@@ -27,6 +28,7 @@ STEPS = Patch(
             replacement="_regraft.steps.start(self, $batches)\n$MATCH",
             why="All of the step's micro-batches are known before the first is scored.",
         ),
+        on_entry("steps", "evaluation_loop", "evaluate()", "Its peak may be higher than any step's."),
         _rule(
             name="steps-loss",
             target=f"{_TRAINER}.training_step",
