@@ -32,14 +32,7 @@ def test_experts_are_replayed_where_their_grouped_matmul_makes_a_host_sync(gpu, 
     assert patched.report["grpo-rollouts"].counts["replayed steps"]
 
 
-@pytest.mark.slow
-@pytest.mark.gpu
-def test_a_gpu_that_is_just_large_enough_for_stock_trains_an_agent(references, monkeypatch):
-    pytest.importorskip("transformers", "5")
-    case = workloads.with_settings(workloads.rollouts()["agent-tiny"], {"max_steps": 2})
-    case = agents.with_tool(
-        case.with_options(max_tool_calling_iterations=3, generation_kwargs={"max_new_tokens": 8})
-    )
+def counts_on_a_gpu_of_stocks_size(case):
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
     trials.train(case, patched=False)
@@ -48,10 +41,30 @@ def test_a_gpu_that_is_just_large_enough_for_stock_trains_an_agent(references, m
         torch.cuda.max_memory_reserved() / torch.cuda.mem_get_info()[1]
     )
     try:
-        counts = trials.train(case, patched=True).report["grpo-rollouts"].counts
+        return trials.train(case, patched=True).report["grpo-rollouts"].counts
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_a_gpu_that_is_just_large_enough_for_stock_trains_an_agent(references):
+    pytest.importorskip("transformers", "5")
+    case = workloads.with_settings(workloads.rollouts()["agent-tiny"], {"max_steps": 2})
+    case = agents.with_tool(
+        case.with_options(max_tool_calling_iterations=3, generation_kwargs={"max_new_tokens": 8})
+    )
+    counts = counts_on_a_gpu_of_stocks_size(case)
     assert counts["replayed steps"] and counts["turns that kept their KV cache"]
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_a_gpu_that_is_just_large_enough_for_stocks_kv_cache_trains(references):
+    """Many rows are sampled and one is scored at a time, so stock's peak is its cache."""
+    sizes = {"batch": 1, "accumulation": 16, "generations": 2, "prompt": (4, 8), "completion": (96, 96)}
+    case = Case("grpo", traits={"head_dim": 64}, layers=6, steps=1, **sizes)
+    assert counts_on_a_gpu_of_stocks_size(case.with_options(gradient_checkpointing=True))["replayed steps"]
 
 
 @pytest.mark.gpu

@@ -26,7 +26,7 @@ from features.controls.oracle import (
 from regraft.engine.kernels.selfcheck import recognise
 from regraft.features.controls.background import BackgroundTask
 from regraft.features.controls.snapshot import Snapshot
-from regraft.trials import measure
+from regraft.trials import Case, measure, train
 
 PATIENCE = 60  # seconds; only a failing test waits this long
 
@@ -138,6 +138,20 @@ def test_sampling_in_the_background_has_a_stream_of_its_own(has_own_stream):
     )
     assert first == second and (first != torch.cuda.current_stream()) == has_own_stream
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_prefetched_rollouts_are_sampled_on_that_stream(references):
+    seen = set()
+
+    def reward(completions, **_):
+        seen.add((is_background(), torch.cuda.current_stream() != torch.cuda.default_stream()))
+        return list(map(float, range(len(completions))))
+
+    case = Case("grpo", layers=1, completion=(4, 4), accumulation=1, rewards=[reward])
+    train(case.with_options(async_grpo_prefetch=True), patched=True)
+    assert seen == {(False, False), (True, True)}
 
 
 def test_a_reward_function_in_the_background_can_load_a_model_and_seed_its_own_numbers():
