@@ -2,8 +2,11 @@
 
 import pytest
 import torch
+from accelerate.utils.other import has_compiled_regions
 from transformers import TrainerCallback
 
+import regraft
+import tiny
 from regraft.trials import Case, build, differences, measure
 
 CASE = Case("sft", steps=4).with_options(max_grad_norm=0.05)
@@ -67,6 +70,23 @@ def test_a_mode_or_a_weight_that_changes_between_steps_is_seen(tmp_path):
         return modes
 
     assert [run.seen for run in both(change, tmp_path)] == [[True] * 5] * 2
+
+
+def test_checkpointing_is_switched_on_every_module_that_has_the_flag():
+    def flags():
+        model = tiny.model(lora={})
+        model.gradient_checkpointing_enable()
+        layer = model.get_base_model().model.layers[0]
+        layer.mlp.gradient_checkpointing = False
+        layer.added = type("Own", (torch.nn.Identity,), {"gradient_checkpointing": False})()
+        layer.compiled = torch.compile(torch.nn.Identity(), backend="eager")
+        model.gradient_checkpointing_enable()
+        found = [name for name, module in model.named_modules() if vars(module).get("gradient_checkpointing")]
+        return found, len(model.get_input_embeddings()._forward_hooks), has_compiled_regions(model)
+
+    stock = flags()
+    assert regraft.patch()["loop"].state == "applied"
+    assert flags() == stock and any(name.endswith("added") for name in stock[0]) and stock[2]
 
 
 def test_a_layers_own_train_is_called_before_each_micro_batch(tmp_path):

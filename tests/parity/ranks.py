@@ -14,8 +14,10 @@ from transformers import TrainerCallback
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from parity.checks import TRAINERS, tier
+from parity.failing import running_out
 from parity.traits import DELTA_NET
 from parity.vision import with_images
+from regraft.engine import memory
 from regraft.engine.kernels import tiling
 from regraft.trials import Case, build, differences, measure
 from regraft.trials.data import EOS
@@ -86,6 +88,10 @@ def clamp_gradients_on_second_rank(trainer):
             weight.register_hook(lambda gradient: gradient.clamp(-1e-2, 1e-2))
 
 
+def second_rank_runs_out(where):
+    return lambda trainer: running_out(trainer, where) if RANK else None
+
+
 # Each is a case, a change to its trainer, and the tier that both ranks must use, or each.
 SCENARIOS = {
     **{
@@ -126,8 +132,30 @@ SCENARIOS = {
     "fused-dora": (Case("sft", lora_options={"use_dora": True}, options=CHECKPOINTING), None, "packed"),
     "fused-rollouts": (Case("grpo", "qwen3", lora=False, options=REENTRANT), None, "packed"),
     "long-row": (Case("sft", lora=False, options=CHECKPOINTING), None, "packed"),
+    "one-row": (
+        Case("grpo", batch=1, accumulation=4, prompt=(40, 48), options=CHECKPOINTING),
+        None,
+        "packed",
+    ),
 }
+WITH_SPARE_MEMORY = {
+    "joined": (Case("kto", batch=2, accumulation=3, steps=3), None, "packed"),
+    "joined-on-one-rank": (Case("dpo", batch=2, steps=3), clamp_gradients_on_second_rank, "packed"),
+    "out-of-memory": (
+        Case("dpo", batch=2, accumulation=3, steps=3, options=CHECKPOINTING),
+        second_rank_runs_out("backward"),
+        "packed",
+    ),
+    "out-of-memory-full": (
+        Case("sft", accumulation=1, steps=3, lora=False, options=REENTRANT),
+        second_rank_runs_out("backward"),
+        "packed",
+    ),
+    "out-of-memory-forward": (Case("dpo", steps=3, lora=False), second_rank_runs_out("reference"), "packed"),
+}
+SCENARIOS |= WITH_SPARE_MEMORY
 AS_GPU = {"fused-lora", "fused-dora", "fused-rollouts", "long-row"}  # a CPU has no kernel for the MLP
+AS_GPU |= WITH_SPARE_MEMORY.keys()
 
 
 def launch_options(launch):
@@ -172,6 +200,14 @@ def run_scenario(name, launch, folder):
     kinds = "norms, rotary embedding" + ", gated MLPs" * (name in AS_GPU)
     is_fused = f"fused: {kinds}" + ", LoRA" * (name in AS_GPU and case.lora and launch != "zero3") in said
     is_tiled = ("run in tiles" in said) == (name == "long-row" and launch != "zero3" and not RANK)
+    spends = name in AS_GPU and launch == "ddp" and not (RANK and name == "joined-on-one-rank")
+    assert ("passes with spare memory" in report[case.trainer].counts) == spends
+    ran_out = "gpu" in report and any("ran out of memory" in note for note in report["gpu"].notes)
+    assert ran_out == (spends and RANK == 1 and name.startswith("out-of-memory"))
+    assert ("prompts shared by passes" in report[case.trainer].counts) >= (
+        name == "one-row" and launch == "ddp"
+    )
+    memory._accounts.clear()  # a share that has run out stays lowered
     return {
         "ranks": trainer.accelerator.num_processes,
         "wrapped": WRAPPERS[launch] in [base.__name__ for base in type(trainer.model_wrapped).__mro__],

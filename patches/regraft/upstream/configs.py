@@ -1,9 +1,12 @@
 """Views of the trainers' configs, as `trainer.args`."""
 
 from collections.abc import Callable
-from typing import Annotated, Protocol
+from typing import TYPE_CHECKING, Annotated, Protocol
 
 from regraft.upstream.views import VersionRange, view
+
+if TYPE_CHECKING:
+    import torch
 
 
 @view("transformers.TrainingArguments")
@@ -13,6 +16,7 @@ class Args(Protocol):
     per_device_train_batch_size: int
     gradient_accumulation_steps: int
     optim: object
+    device: "torch.device"
     bf16: bool
     fp16: bool
     tf32: bool | None

@@ -35,6 +35,8 @@ class Batch:
     support_ids: Tensor | None = None  # [rows, last columns, K]: each token's candidates, padded with -1
     stock_tokens: int | None = None  # of stock's padded pass, if that is not this batch
     prefix_keys: PrefixKeys | None = None  # of its media, for packing
+    # If it holds several micro-batches that each have a balancing loss: how many attended rows each has.
+    parts: tuple[int, ...] = ()
 
     @cached_property
     def host(self) -> HostBatch:
@@ -63,6 +65,11 @@ class Batch:
     def keys(self) -> np.ndarray:
         """[rows, width]: the ids, in which the tokens of different images differ."""
         return self.prefix_keys.table if self.prefix_keys else self.host.input_ids
+
+    @property
+    def needed(self) -> np.ndarray:
+        """[rows]: those that have a scored token, or one that a balancing loss counts."""
+        return np.asarray((self.host.attended if self.aux_loss else self.host.predicts).any(1))
 
     def with_tables(self, host: HostBatch) -> "Batch":
         """A batch like this one, with other rows. Its images and candidates are left to the caller."""
@@ -149,9 +156,10 @@ def stack(batches: Sequence[Batch], stock_tokens: int) -> Batch:
     host = HostBatch._make([*map(stacked, tables), np.concatenate(no_grad_rows)])
     keys = first.prefix_keys and replace(first.prefix_keys, table=stacked(batch.keys for batch in batches))
     support_ids = _stacked_candidates(batches, width)
-    return replace(first, support_ids=support_ids, stock_tokens=stock_tokens, prefix_keys=keys).with_tables(
-        host
-    )
+    parts = tuple(int(batch.needed.sum()) for batch in batches) if first.aux_loss else ()
+    return replace(
+        first, support_ids=support_ids, stock_tokens=stock_tokens, prefix_keys=keys, parts=parts
+    ).with_tables(host)
 
 
 def _stacked_candidates(batches: Sequence[Batch], width: int) -> Tensor | None:
@@ -181,7 +189,7 @@ class Scores:
     tier: str
     reason: str = ""  # why the tier is no better
     vocabulary: int = 0
-    aux_loss: Tensor | None = None
+    aux_loss: Tensor | None = None  # [parts], if the batch has such
     prefix_cache: PrefixCache | None = None
     tokens: int = 0  # through the layers
     no_grad_rows: int = 0  # scored without a backward pass
@@ -189,3 +197,13 @@ class Scores:
     def __getitem__(self, name: str) -> Tensor:
         """[rows, columns - 1]: the value for each token after the first."""
         return self.values[name][self.slots[:, :-1]]
+
+
+def concatenated(parts: Sequence[Scores]) -> Scores:
+    """The scores of batches of one width, as those of all their rows."""
+    starts = np.cumsum([0, *(len(part.values["log_probs"]) for part in parts)]).tolist()
+    slots = torch.cat(
+        [part.slots + start * (part.slots != 0) for part, start in zip(parts, starts, strict=False)]
+    )
+    values = {name: torch.cat([part.values[name] for part in parts]) for name in parts[0].values}
+    return replace(parts[0], values=values, slots=slots, tokens=sum(part.tokens for part in parts))

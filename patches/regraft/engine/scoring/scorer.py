@@ -16,6 +16,7 @@ from regraft.engine.kernels.logprobs import Request, Values
 from regraft.engine.model.distributed import any_rank
 from regraft.engine.model.protocols import Inputs
 from regraft.engine.model.wrappers import unwrap, without_ddp
+from regraft.engine.packing import balancing
 from regraft.engine.packing.images import TOKEN_TYPES
 from regraft.engine.packing.prefix_tree import Layout, Row, number_prefixes, pack, prefixes_to_cache
 from regraft.engine.packing.tokenwise import DistinctTokens, TokenwiseModules
@@ -63,7 +64,7 @@ def score(
         scores = _assemble(plan, batch, [_padded_pass(model, plan, batch, request, tokenwise)], "rows")
         return replace(scores, tier="packed" if tokenwise else "rows", reason=reason)
 
-    needed = np.asarray((batch.host.attended if batch.aux_loss else batch.host.predicts).any(1))
+    needed = batch.needed
     reuse = reuse if reuse and reuse.pixels is _pixels(batch) else None
     if not splits:
         layout = layout_of(plan, batch, needed, reuse)
@@ -127,9 +128,18 @@ def _packed_pass(
     **caches: PrefixCache | None,
 ) -> _Part:
     places, device = np.stack([np.zeros_like(layout.outputs), layout.outputs]), batch.input_ids.device
-    with forward.packed_inputs(
-        unwrap(model), plan, layout, device, aux_loss=batch.aux_loss, prefix_keys=batch.prefix_keys, **caches
-    ) as inputs:
+    with (
+        forward.packed_inputs(
+            unwrap(model),
+            plan,
+            layout,
+            device,
+            aux_loss=batch.aux_loss,
+            prefix_keys=batch.prefix_keys,
+            **caches,
+        ) as inputs,
+        overriding_all(balancing.by_parts(unwrap(model), layout, batch.parts, device) if batch.parts else []),
+    ):
         return _run(model, plan, batch, chosen, inputs, places, request)
 
 

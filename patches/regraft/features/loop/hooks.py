@@ -1,8 +1,9 @@
 """What `train`, `parameters`, `zero_grad` and `num_parameters` would do, from a list of the modules."""
 
+import sys
 from collections.abc import Callable, Iterable
-from itertools import chain
-from operator import itemgetter
+from itertools import chain, compress, repeat
+from operator import contains, itemgetter, or_
 
 from torch import Tensor, nn
 
@@ -20,10 +21,11 @@ class _Listing:
 
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
+        self.submodules = modules[1:]
         self.attributes = [vars(module) for module in modules[1:]]
         self.snapshot = Snapshot([module._modules for module in modules], [], [])
         self._tables = [module._parameters for module in modules]
-        classes, own = set(map(type, modules)), set(chain.from_iterable(map(vars, modules)))
+        classes, own = {type(x) for x in modules}, set(chain.from_iterable(map(vars, modules)))
         # Another `train` may do more than set a flag, and may mean to do it before each micro-batch.
         self.sets_only_flags = "train" not in own and all(authors.is_library_code(x.train) for x in classes)
         self.is_plain = (
@@ -42,12 +44,18 @@ class _Listing:
         return list(by_identity.values())  # type: ignore[arg-type]
 
 
+class _Searched(_Listing):
+    """For code outside the training loop, which may list a model before the user has finished with it."""
+
+
 def _listing(trainer: Trainer, model: nn.Module) -> _Listing | None:
-    if kinds.of_trainer(trainer) is None:
-        return None
-    if not state.part(model, _Listing, model).snapshot.is_current():
-        state.drop(model, _Listing)
-    listing = state.part(model, _Listing, model)
+    return _current(model, _Listing) if kinds.of_trainer(trainer) else None
+
+
+def _current(model: nn.Module, kind: type[_Listing]) -> _Listing | None:
+    if not state.part(model, kind, model).snapshot.is_current():
+        state.drop(model, kind)
+    listing = state.part(model, kind, model)
     return listing if listing.is_plain else None
 
 
@@ -78,3 +86,24 @@ def count(trainer: Trainer, model: nn.Module, num_parameters: Callable[[], int])
     if listing.counted is None or listing.counted[0] != sizes:
         listing.counted = sizes, num_parameters()
     return listing.counted[1]
+
+
+def instances(model: nn.Module, kind: type) -> Iterable[nn.Module]:
+    """`modules()`, for a loop that passes over all but the instances of a class."""
+    if (listing := _current(model, _Searched)) is None:
+        return model.modules()
+    return [model, *compress(listing.submodules, map(isinstance, listing.submodules, repeat(kind)))]
+
+
+def owners(model: nn.Module, name: str) -> Iterable[nn.Module]:
+    """`modules()`, for a loop that passes over those that lack an attribute."""
+    if (listing := _current(model, _Searched)) is None:
+        return model.modules()
+    classes: list[type[nn.Module]] = list(map(type, listing.submodules))
+    may_have = {x for x in set(classes) if hasattr(x, name) or x.__getattr__ is not nn.Module.__getattr__}
+    found = map(or_, map(may_have.__contains__, classes), map(contains, listing.attributes, repeat(name)))
+    return [model, *compress(listing.submodules, found)]
+
+
+def is_imported(package: str) -> bool:
+    return sys.modules.get(package) is not None

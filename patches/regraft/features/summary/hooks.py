@@ -53,7 +53,7 @@ def after_step(trainer: Trainer) -> None:
     """The first line comes after the first step, or after the second if that may use spare memory."""
     if not ((spec := kinds.of_trainer(trainer)) and (account := ledger.of(trainer)).owes_first_line):
         return
-    step, device = trainer.state.global_step, trainer.accelerator.device
+    step, device = trainer.state.global_step, trainer.args.device
     if (
         account.after_first_step is None
         and step < trainer.state.max_steps

@@ -51,7 +51,7 @@ def _batch(
     ids, mask = (torch.cat([part[f"prompt_{x}"], part[f"completion_{x}"]], dim=1) for x in ("ids", "mask"))
     scored = nn.functional.pad(part["completion_mask"], (part["prompt_ids"].shape[1], 0))
     idle = no_grad_rows(spec, trainer, assumptions, part)
-    batch = Batch(ids, mask, scored, first.media, no_grad_rows=idle, support_ids=part.get("sampling_mask"))
+    batch = Batch(ids, mask, scored, first.media, first.aux_loss, idle, part.get("sampling_mask"))
     if first.prefix_keys is None:
         return batch
     if images.RAW in part:

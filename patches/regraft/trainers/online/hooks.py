@@ -1,6 +1,7 @@
 """The model calls of a trainer that samples: for the policy, the old policy and the reference."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -13,11 +14,13 @@ from regraft.engine.device import upload
 from regraft.engine.errors import Unsupported
 from regraft.engine.kernels.logprobs import Request
 from regraft.engine.model.distributed import min_of_ranks
+from regraft.engine.model.wrappers import find_language_model
 from regraft.engine.packing.images import MEDIA_INPUTS
 from regraft.engine.probe import images as image_probe
 from regraft.engine.probe import live
-from regraft.engine.scoring import scorer
-from regraft.engine.scoring.batch import Batch
+from regraft.engine.scoring import headroom, scorer
+from regraft.engine.scoring.batch import Batch, HostBatch, Scores, concatenated
+from regraft.engine.scoring.job import Job
 from regraft.engine.scoring.plan import Plan
 from regraft.trainers.online import foresight, images, micro_batches, progress, regrouping
 from regraft.trainers.online.regrouping import before_micro_batch as before_micro_batch
@@ -27,7 +30,7 @@ from regraft.trainers.online.rollouts import episode as episode
 from regraft.trainers.online.rollouts import generate as generate
 from regraft.trainers.online.spec import OnlineSpec
 from regraft.trainers.online.stock_metrics import logged_as_stock as logged_as_stock
-from regraft.trainers.shared import calls
+from regraft.trainers.shared import calls, steps
 from regraft.trainers.shared.assumptions import Assumptions
 from regraft.upstream import releases
 from regraft.upstream.trainers import Inputs, OnlineTrainer
@@ -84,12 +87,15 @@ def rows_per_pass(
     support: Tensor | None,
     arguments: Inputs,
 ) -> int:
-    """Without gradients, score as many micro-batches at once as pack into the tokens of one.
+    """Without gradients, score as many micro-batches at once as pack into the tokens of one, or fit.
 
     `arguments` are those of TRL's method. Releases differ in which images and token types it takes.
     """
-    most = min(len(ids), trainer.num_generations)
-    if torch.is_grad_enabled() or 2 * rows > most or micro_batches.balances_experts(trainer):
+    if torch.is_grad_enabled() or 2 * rows > len(ids) or micro_batches.balances_experts(trainer):
+        return rows
+    step = steps.of(trainer) if find_language_model(model) else None
+    has_spare = step is not None and calls.on_any_rank(model, steps.has_spare_memory(model))
+    if 2 * rows > (most := len(ids) if has_spare else min(len(ids), trainer.num_generations)):
         return rows
     call = _call(spec, trainer, model, {"input_ids": ids}, entropy=False)
     try:
@@ -125,9 +131,12 @@ def rows_per_pass(
         and not _padding_may_be_read(spec, trainer, call.assumptions)
         and scorer.obstacle(plan, batch) is None
     ):
-        count = batch.token_counter(ids.shape[1] - completion_width)
+        count, limit = batch.token_counter(ids.shape[1] - completion_width), rows * ids.shape[1]
+        if step and not (media or has_raw_images) and steps.may_spend(step, call.assumptions, model, plan):
+            with step.allowing(True):
+                limit = headroom.most_tokens(model, limit)
         for size in range(2 * rows, most + 1, rows):
-            if all(count(slice(at, at + size)) <= rows * ids.shape[1] for at in range(0, len(ids), size)):
+            if all(count(slice(at, at + size)) <= limit for at in range(0, len(ids), size)):
                 best = size
     return min_of_ranks(best) if plan.is_sharded else best
 
@@ -202,9 +211,28 @@ def _run(spec: OnlineSpec, trainer: OnlineTrainer, call: calls.Call) -> object:
         regrouping.undo_unless_packed(trainer)
     if job is None:
         return call.stock()
-    if inputs is None:  # `rows_per_pass` may have joined several of stock's passes
-        stock_tokens = (
-            min(len(job.batch.input_ids), trainer.args.per_device_train_batch_size) * job.batch.width
+    if inputs is not None:
+        return call.answer(job, call.score(job, coming))
+    rows = min(len(job.batch.input_ids), trainer.args.per_device_train_batch_size)  # of stock's pass
+    job = job._replace(batch=dataclasses.replace(job.batch, stock_tokens=rows * job.batch.width))
+    step = steps.of(trainer)
+    if step is None or step.is_in_loss or torch.is_grad_enabled() or job.batch.media:
+        return call.answer(job, call.score(job))
+    spends = steps.may_spend(step, call.assumptions, job.model, job.plan)
+    return call.answer(job, step.recovering(job.score, functools.partial(_in_passes_of, rows, job), spends))
+
+
+def _in_passes_of(rows: int, job: Job) -> Scores:
+    """For what `rows_per_pass` has joined, after it has run out of memory."""
+    batch, parts = job.batch, []
+    if batch.aux_loss or scorer.obstacle(job.plan, batch):  # then nothing was joined
+        return job.score()
+    for start in range(0, len(batch.input_ids), rows):
+        chosen = slice(start, start + rows)
+        part = dataclasses.replace(
+            batch, support_ids=None if batch.support_ids is None else batch.support_ids[chosen]
         )
-        job = job._replace(batch=dataclasses.replace(job.batch, stock_tokens=stock_tokens))
-    return call.answer(job, call.score(job, coming))
+        parts.append(
+            job._replace(batch=part.with_tables(HostBatch._make(x[chosen] for x in batch.host))).score()
+        )
+    return concatenated(parts)

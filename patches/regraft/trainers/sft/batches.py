@@ -77,7 +77,7 @@ class Scoring:
         other = replace(self, inputs=own, labels=micro_batch["labels"])
         inputs, scored = other._rows(other._documents(), other.labels != IGNORED)
         ids, size = inputs["input_ids"].to(self.labels.device), other.labels.numel()
-        return Batch(ids, inputs["attention_mask"], scored, stock_tokens=size)
+        return Batch(ids, inputs["attention_mask"], scored, aux_loss=like.aux_loss, stock_tokens=size)
 
     def _documents(self) -> Documents | None:
         ids, positions = self.inputs["input_ids"], self.inputs.get("position_ids")

@@ -5,6 +5,7 @@ weights that the failed pass had not reached take their gradient. No loss, metri
 """
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -20,6 +21,11 @@ from regraft.engine.kernels import Context
 
 Seeds = list[tuple[Tensor, Tensor]]  # a pass's outputs, each with its gradient
 Table = dict[Any, Any]  # a module's `_parameters`, or other leaves that collect gradients
+
+_IN_PARTS = (
+    "A backward pass ran out of memory and cannot be completed, because reentrant checkpointing gives a "
+    "weight that layers share its gradient in parts. Set use_reentrant=False, or REGRAFT_SPARE_MEMORY=0."
+)
 
 
 @dataclass
@@ -52,24 +58,30 @@ class Accumulated:
         The seeds that it returns add zeros to those leaves. Only then do their hooks fire, DDP's among them.
         """
         done = {leaf for leaf, version in self._before.items() if _version(leaf) != version}
-        with self._substituted(done) as reached:
+        reached: dict[Tensor, None] = {}
+        with self._substituted(done) as arrivals:
             for seeds in passes:
                 run(seeds)
+                if any(times > 1 and leaf in done for leaf, times in arrivals.items()):
+                    raise torch.OutOfMemoryError(_IN_PARTS)
+                reached |= dict.fromkeys(leaf for leaf in arrivals if leaf not in done)
+                arrivals.clear()
         if not reached:
             return []
         output = _Zeros.apply(*reached)
         return [(output, torch.zeros_like(output))]
 
     @contextmanager
-    def _substituted(self, done: set[Tensor]) -> Iterator[dict[Tensor, None]]:
+    def _substituted(self, done: set[Tensor]) -> Iterator[Counter[Tensor]]:
         """Each substitute accumulates in its leaf's own gradient, so that no second copy exists."""
-        reached: dict[Tensor, None] = {}
+        arrivals: Counter[Tensor] = Counter()
 
         def arrive(leaf: Tensor, substitute: Tensor) -> None:
+            arrivals[leaf] += 1
             if leaf in done:
                 substitute.grad = None
             else:
-                leaf.grad, reached[leaf] = substitute.grad, None
+                leaf.grad = substitute.grad
 
         substitutes = {leaf: nn.Parameter(leaf.detach()) for leaf in self._before}
         for leaf, substitute in substitutes.items():
@@ -79,7 +91,7 @@ class Accumulated:
         try:
             for table, key, leaf in places:
                 table[key] = substitutes[leaf]
-            yield reached
+            yield arrivals
         finally:
             for table, key, leaf in places:
                 table[key], substitutes[leaf].grad = leaf, None

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +19,8 @@ from regraft.engine.attention.packed import TrainedPrefix
 from regraft.engine.device import autocast_as_now
 from regraft.engine.errors import Unsupported
 from regraft.engine.model.distributed import any_rank, min_of_ranks
-from regraft.engine.model.wrappers import without_ddp
+from regraft.engine.model.wrappers import unwrap, without_ddp
+from regraft.engine.packing import balancing
 from regraft.engine.packing.images import MEDIA_INPUTS
 from regraft.engine.packing.prefix_tree import TokenCounter
 from regraft.engine.probe import live
@@ -114,6 +114,9 @@ class _Pass:
         if len(self._parts) > 1:
             start = sum(len(part.input_ids) for part in self._parts[: index - self.first])
             scores = replace(scores, slots=scores.slots[start : start + len(batch.input_ids), : batch.width])
+            scores = replace(
+                scores, aux_loss=None if scores.aux_loss is None else scores.aux_loss[index - self.first]
+            )
         self._served[index] = batch, scores.slots
         return scores
 
@@ -134,20 +137,21 @@ class _Pass:
         """Rows that begin alike share slots. Each takes an equal share of such a slot's gradient."""
         everywhere = torch.cat([slots.flatten() for _, slots in self._served.values()])
 
-        def seeds(batch: Batch, slots: Tensor) -> backward.Seeds:
+        def seeds(index: int, batch: Batch, slots: Tensor) -> backward.Seeds:
             with self._autocast:
                 job = self.job._replace(batch=replace(batch, no_grad_rows=None))
                 scores = job.score(self._cache)
             found = []
             for name, grad in grads.items():
                 if name == _AUX_LOSS:
-                    found.append((_tensors(scores)[name], grad))
+                    own = grad[index - self.first] if len(self._parts) > 1 else grad
+                    found.append((_tensors(scores)[name], own))
                 else:
                     shares = grad.transpose(0, -1) / everywhere.bincount(minlength=len(grad)).clamp(min=1)
                     found.append((scores.values[name][scores.slots], shares.transpose(0, -1)[slots]))
             return found
 
-        return (seeds(*served) for served in self._served.values())
+        return (seeds(index, *served) for index, served in self._served.items())
 
 
 def _tensors(scores: Scores) -> dict[str, Tensor]:
@@ -177,17 +181,19 @@ def score(assumptions: Assumptions, job: Job, foresight: Foresight | None = None
         return None
     if earlier := _earlier_pass(step, job):
         return earlier.serve(step.index, job.batch)
-    spends, around_ddp = steps.may_spend(step, assumptions, job), job._replace(model=without_ddp(job.model))
+    spends, around_ddp = (
+        steps.may_spend(step, assumptions, job.model, job.plan),
+        job._replace(model=without_ddp(job.model)),
+    )
     run = _choose(step, assumptions, around_ddp, foresight, spends)
     if not (spends or step.spends or run.prompt or len(run.parts) > 1):
         return None
     backward.enter_ddp(job.model, step.device)
 
     def joined() -> _Pass:
-        with step.allowing(spends):
-            if foresight and foresight.score:
-                return _Pass(run, step.index, foresight.score(run.job, step.coming[1 : len(run.parts)]))
-            return _Pass(run, step.index, run.job.score(run.cache))
+        if foresight and foresight.score:
+            return _Pass(run, step.index, foresight.score(run.job, step.coming[1 : len(run.parts)]))
+        return _Pass(run, step.index, run.job.score(run.cache))
 
     def alone() -> _Pass:
         own = _Run(around_ddp, [job.batch], run.prompt)
@@ -264,8 +270,8 @@ def _may_join(assumptions: Assumptions, job: Job, foresight: Foresight) -> bool:
     if optimization is None or scorer.obstacle(plan, job.batch):  # which the call itself tells
         return False
     reason = steps.why_not_deferred(assumptions.trainer)
-    if job.batch.aux_loss:
-        reason = "the experts' balancing loss is taken per micro-batch"
+    if job.batch.aux_loss and not balancing.can_split(unwrap(job.model)):
+        reason = "the model computes its experts' balancing loss in its own way"
     elif plan.info.has_layerdrop:
         reason = "the model draws a random number in each pass"
     elif plan.info.width_matters(job.batch.width):
@@ -306,7 +312,7 @@ def _fitting(
     parts: list[Batch] = []
     rows = width = attended = 0
     for part in coming:
-        own = part.rows(np.asarray(part.host.predicts.any(1)), plan.counts_padding(part.width))
+        own = part.rows(part.needed, plan.counts_padding(part.width))
         pays = limit > stock_tokens or not own or any(map(counter.has_context_of, own))
         counter.add(own)
         rows, width = rows + len(part.input_ids), max(width, part.width)

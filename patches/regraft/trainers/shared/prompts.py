@@ -88,7 +88,7 @@ class SharedPrompt:
 
     def _score(self, cache: TrainedPrefix, span: slice) -> Scores:
         batch = replace(self._job.batch, no_grad_rows=None, support_ids=None)
-        number = int(batch.host.predicts.any(1).argmax())
+        number = int(batch.needed.argmax())
         ids, attended, _, _ = (table[number : number + 1] for table in batch.host)
         predicts = np.arange(batch.width)[None] == attended.argmax() + span.stop - 1
         job = self._job._replace(
@@ -130,7 +130,7 @@ def share(
     room, reason = stock_tokens - cost(len(job.batch.input_ids)), refusal.reason
     if plan.is_sharded:
         reason = "a sharded model's ranks must all make the same passes"
-    elif plan.recurrent_layers or plan.info.has_dynamic_rope or job.batch.media:
+    elif plan.recurrent_layers or plan.info.has_dynamic_rope or job.batch.media or job.batch.aux_loss:
         reason = "the model needs more of it than its keys and values"
     elif room < max(*completions, length / _MOST_SPANS):
         reason = "its keys and values and their gradients would need more memory than stock's pass"
@@ -152,7 +152,7 @@ def share(
 
 
 def _rows(job: Job, batch: Batch) -> list[Row]:
-    return batch.rows(np.asarray(batch.host.predicts.any(1)), job.plan.counts_padding(batch.width))
+    return batch.rows(batch.needed, job.plan.counts_padding(batch.width))
 
 
 def _begins_with(prompt: Row, row: Row) -> bool:

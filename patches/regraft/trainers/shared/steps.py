@@ -23,7 +23,7 @@ from regraft.engine.isolation import save_rng
 from regraft.engine.model import structure
 from regraft.engine.model.wrappers import outer_modules, unwrap, wrapper_names
 from regraft.engine.scoring import headroom
-from regraft.engine.scoring.job import Job
+from regraft.engine.scoring.plan import Plan
 from regraft.trainers.shared import backward
 from regraft.trainers.shared.assumptions import Assumptions
 from regraft.upstream.trainers import Inputs, Trainer
@@ -45,7 +45,7 @@ class Pending(Protocol):
 
 @dataclass
 class Step:
-    device: torch.device
+    device: torch.device  # with its index, which the accelerator's own can lack
     micro_batches: list[Inputs]
     index: int = 0  # of the one in progress
     is_in_loss: bool = False
@@ -77,7 +77,7 @@ class Step:
         self._hold_back_ddp(True)
 
     def end_early(self, pending: Pending) -> None:
-        """In a loss, for something whose gradients are all there although its micro-batches did not come."""
+        """Send back what it has collected, although some of its micro-batches did not come."""
         with without_autocast(self.device):
             self._send(pending, reduces=False)
         self._hold_back_ddp(bool(self.pending))
@@ -99,13 +99,17 @@ class Step:
     def recovering(
         self, work: Callable[[], Result], at_stock_size: Callable[[], Result], spends: bool = False
     ) -> Result:
-        """A forward pass. If it runs out of memory in a step that spends, all that is spent is given up."""
+        """A forward pass, with spare memory if it `spends`.
+
+        If it runs out of memory in a step that has spent any, all of that is given up.
+        """
         self.spends |= spends
         if not self.spends:
             return work()
         restore_rng = save_rng(self.device)
         try:
-            return work()
+            with self.allowing(spends):
+                return work()
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -155,10 +159,16 @@ class Step:
 @dataclass
 class _Slot:
     step: Step | None = None
+    run: object = None  # the trainer's state, which each start of the training loop makes anew
 
 
 def start(trainer: Trainer, micro_batches: list[Inputs]) -> None:
-    state.part(trainer.accelerator, _Slot).step = Step(trainer.accelerator.device, list(micro_batches))
+    slot = state.part(trainer.accelerator, _Slot)
+    # If a callback has ended an epoch within a step, stock adds the gradients so far to the next one's.
+    if slot.step and slot.run is trainer.state:
+        for pending in list(slot.step.pending):
+            slot.step.end_early(pending)
+    slot.step, slot.run = Step(trainer.args.device, list(micro_batches)), trainer.state
 
 
 def end(trainer: Trainer) -> None:
@@ -176,12 +186,12 @@ def in_loss(trainer: Trainer) -> Step | None:
     return step if step and step.is_in_loss else None
 
 
-def may_spend(step: Step, assumptions: Assumptions, job: Job) -> bool:
+def may_spend(step: Step, assumptions: Assumptions, model: nn.Module, plan: Plan) -> bool:
     """Whether there is spare memory for this pass, and running out of it could be recovered from."""
     trainer, optimization = assumptions.trainer, assumptions.spec.spare_memory
-    if optimization is None or step.has_run_out or not has_spare_memory(job.model):
+    if optimization is None or step.has_run_out or not has_spare_memory(model):
         return False
-    if reason := why_not_deferred(trainer) or _why_not_repeated(trainer, job):
+    if reason := why_not_deferred(trainer) or _why_not_repeated(trainer, plan):
         notices.note(optimization.patch, f"updates use no spare memory, because {reason}")
         return False
     return assumptions.hold(optimization)
@@ -205,9 +215,9 @@ def why_not_deferred(trainer: Trainer) -> str | None:
     return "apex runs the backward pass" if vars(trainer).get("use_apex") else None
 
 
-def _why_not_repeated(trainer: Trainer, job: Job) -> str | None:
+def _why_not_repeated(trainer: Trainer, plan: Plan) -> str | None:
     model = trainer.model_wrapped
-    if job.plan.is_sharded or trainer.is_fsdp_enabled:
+    if plan.is_sharded or trainer.is_fsdp_enabled:
         return "one rank of a sharded model could not repeat a pass that runs out of memory"
     if isinstance(model, DistributedDataParallel) and model.gradient_as_bucket_view:
         return "with gradient_as_bucket_view, a pass that runs out of memory could not be completed"
