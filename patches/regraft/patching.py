@@ -114,7 +114,8 @@ def report(trainer: object = None) -> Report:
     own = None if trainer is None or isinstance(trainer, str) else ledger.of(trainer).totals()
     declared = {patch.name: patch for patch in PATCHES}
     chosen = [name for name, patch in declared.items() if kind is None or kind in patch.trainers]
-    parts = [name for name, notes in notices.notes.items() if notes and name not in (*declared, "trl")]
+    heard = (name for table in (notices.notes, notices.counts) for name, found in table.items() if found)
+    parts = [name for name in dict.fromkeys(heard) if name not in (*declared, "trl")]
     entries = []
     for name in (*chosen, *parts):  # a part, such as the GPU kernels, serves several patches
         state, reason = outcomes.get(name, ("applied" if name in parts else "not applied", ""))

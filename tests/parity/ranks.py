@@ -140,6 +140,8 @@ SCENARIOS = {
 }
 WITH_SPARE_MEMORY = {
     "joined": (Case("kto", batch=2, accumulation=3, steps=3), None, "packed"),
+    "replayed": (Case("dpo", batch=2, steps=4, options=CHECKPOINTING), None, "packed"),
+    "replayed-full": (Case("sft", accumulation=1, steps=4, lora=False, options=REENTRANT), None, "packed"),
     "joined-on-one-rank": (Case("dpo", batch=2, steps=3), clamp_gradients_on_second_rank, "packed"),
     "out-of-memory": (
         Case("dpo", batch=2, accumulation=3, steps=3, options=CHECKPOINTING),

@@ -168,7 +168,7 @@ def start_step(step: int, steps_to_hold: int = 0) -> None:
 def end_run() -> None:
     """Free what is held, and forget the run's peak."""
     give_back()
-    _training.step, _training.is_measured, _training.has_evaluated = None, False, False
+    vars(_training).update(vars(_Training()))
     for device, account in list(_accounts.items()):
         _accounts[device] = _Account(account.most_share)
 
