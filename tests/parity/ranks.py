@@ -19,6 +19,7 @@ from parity.traits import DELTA_NET
 from parity.vision import with_images
 from regraft.engine import memory
 from regraft.engine.kernels import tiling
+from regraft.engine.scoring import buckets
 from regraft.trials import Case, build, differences, measure
 from regraft.trials.data import EOS
 from regraft.trials.models import model_folder
@@ -204,6 +205,8 @@ def run_scenario(name, launch, folder):
     is_tiled = ("run in tiles" in said) == (name == "long-row" and launch != "zero3" and not RANK)
     spends = name in AS_GPU and launch == "ddp" and not (RANK and name == "joined-on-one-rank")
     assert ("passes with spare memory" in report[case.trainer].counts) == spends
+    replays = report["spare-memory"].counts.get("passes replayed") if "spare-memory" in report else 0
+    assert bool(replays) == (spends and "replayed" in name)
     ran_out = "gpu" in report and any("ran out of memory" in note for note in report["gpu"].notes)
     assert ran_out == (spends and RANK == 1 and name.startswith("out-of-memory"))
     assert ("prompts shared by passes" in report[case.trainer].counts) >= (
@@ -235,6 +238,7 @@ def run_job(job, folder):
     with ExitStack() as stack:
         if name in AS_GPU:
             stack.enter_context(mock.patch.dict(os.environ, REGRAFT_AS_GPU="1"))
+        stack.enter_context(mock.patch.object(buckets, "CAPTURE_COST", 0.1 if "replayed" in name else 1000))
         if name == "long-row" and not RANK:
             stack.enter_context(mock.patch.multiple(tiling, TILE=16, LONG_ROW=32))
         return run_scenario(name, launch, folder)

@@ -1,6 +1,7 @@
 """Packed attention for a CUDA graph: a layout is filled up to fixed sizes, in static tables.
 
-The filler tokens come last. No real token attends to them, and their outputs get a gradient of exactly zero.
+The filler tokens come last, and are copies of the first token. No real token attends to them, and their
+outputs get a gradient of exactly zero.
 """
 
 import math
@@ -97,7 +98,7 @@ class Tables:
         lengths[:, 1 : len(paths) + 1] = [*map(len, layout.segments), *map(len, parts[0])], [*map(len, paths)]
         _, until, depth = layout.visibility()
         tables = [
-            *(np.pad(table, (0, len(filler)), "edge") for table in (layout.tokens, layout.positions)),
+            *(np.append(table, table[:1].repeat(len(filler))) for table in (layout.tokens, layout.positions)),
             *(until, filler + 1, depth, np.zeros_like(filler), lengths.cumsum(1).ravel()),
             *(Gather.tables(np.concatenate(paths), None, bucket.tokens) if bucket.copies else ()),
         ]

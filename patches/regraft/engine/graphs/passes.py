@@ -88,7 +88,7 @@ class CapturedPass:
     def capture(self, run: Callable[[Tensor], Tensor]) -> None:
         """On whatever the tables hold. Raises NotCapturable."""
         with torch.no_grad():  # the kernels' self-checks wait for the device
-            self._output = torch.empty_like(run(self._input))
+            self._output = torch.empty_like(run(self._input.clone()))
         waiting: deque[Callable[[], Grads]] = deque()  # a step runs once before it is captured
 
         def forward() -> Tensor:
@@ -150,7 +150,7 @@ class CapturedPass:
         """The output, and a function for the gradients of the input and of the trained weights."""
         given = self._input.detach().requires_grad_(self._input_needs_grad)
         with self._pool.new_leaves() as leaves:
-            output = run(given)
+            output = run(given.clone())  # some models scale it in place
 
         def backward() -> Grads:
             inputs = [given] * self._input_needs_grad + leaves
@@ -163,12 +163,14 @@ class CapturedPass:
 
     def _forward(self, load: Load, given: Tensor, occupant: object) -> None:
         load()
-        _fill(self._input, given)
+        self._input[:, : given.shape[1]].copy_(given.detach())
+        self._input[:, given.shape[1] :].copy_(given.detach()[:, :1])  # at zeros, a length has no gradient
         self._pool.occupant = occupant
         self._graphs[0].replay()
 
     def _backward(self, grad_output: Tensor) -> list[Tensor | None]:
-        _fill(self._grad_output, grad_output)
+        self._grad_output[:, : grad_output.shape[1]].copy_(grad_output.detach())
+        self._grad_output[:, grad_output.shape[1] :].zero_()
         self._pool.occupant = None  # the backward pass overwrites the activations
         self._graphs[1].replay()
         grad_input = self._grad_input[:, : grad_output.shape[1]].clone() if self._input_needs_grad else None
@@ -195,11 +197,6 @@ class _Replay(Function):
             captured._forward(ctx.load, ctx.saved_tensors[0], None)
             restore_rng()
         return None, None, *captured._backward(grads[0])
-
-
-def _fill(static: Tensor, given: Tensor) -> None:
-    static[:, : given.shape[1]].copy_(given.detach())
-    static[:, given.shape[1] :].zero_()
 
 
 def _compare_gradients(found: Grads, wanted: Grads, tolerance: float) -> None:

@@ -105,6 +105,8 @@ def packed_inputs(
             stack.enter_context(swap)
         yield inputs
     attention.end_forward()
+    if replay:
+        replay.end()
     if not (attention.calls or plan.recurrent_layers or (replay and replay.has_run)):
         raise Unsupported("its attention goes through neither transformers' interface nor SDPA")
 

@@ -78,16 +78,21 @@ class Replay:
     def __init__(self, model: LanguageModel, plan: Plan, layout: Layout, role: _Role, bucket: Bucket) -> None:
         self._model, self._plan, self._layout, self._role, self._bucket = model, plan, layout, role, bucket
         self.captures, self.has_run = bucket not in role.graphs, False
-        backbone = model.base_model
+        backbone, self._is_called = model.base_model, False
         self._own_forward: Forward = getattr(backbone, forward_name(backbone))
         self.overrides: list[Override] = [(backbone, forward_name(backbone), self._forward)]
 
+    def end(self) -> None:
+        if not self._is_called:
+            self._role.refuse("the model calls its layers in a way of its own")
+
     def _forward(self, *args: Tensor, **kwargs: object) -> Output:
+        self._is_called = True
         inputs: Inputs = dict(zip(["input_ids"], args, strict=False)) | kwargs
         options = {name: value for name, value in inputs.items() if name not in _OWN_INPUTS}
-        is_plain = all(value is None or type(value) is bool for value in options.values())
+        is_plain = all(value is None or type(value) in (bool, int) for value in options.values())
         if not (is_plain and len(args) <= 1 and all(isinstance(inputs.get(x), Tensor) for x in _OWN_INPUTS)):
-            self._role.refuse("the model gives its layers more than the tokens and their positions")
+            self._role.refuse("the model gives its layers other inputs than the tokens and their positions")
             return self._own_forward(*args, **kwargs)
         embedded = self._model.get_input_embeddings()(inputs["input_ids"])
         signature = (
