@@ -68,10 +68,11 @@ def test_on_a_gpus_branches(trainer, row, monkeypatch):
 @pytest.mark.skipif(str(TRL) != "1.15.0", reason="only this release needs Triton")
 def test_patched_needs_no_triton(row):
     row.update(trainer="all", name="without triton")
+    names = [name for name, spec in TRAINERS.items() if not spec.has_teacher]  # TRL's divergence needs it
     script = (
         "import sys; sys.modules['triton'] = None\n"
         "from regraft.trials import Case, train\n"
-        f"for name in {list(TRAINERS)}:\n"
+        f"for name in {names}:\n"
         "    run = train(Case(name), patched=True)\n"
         "    assert run.update.norm() > 0 and run.report[name].counts['packed']\n"
     )

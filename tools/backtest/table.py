@@ -67,9 +67,9 @@ def markdown(rows: Rows) -> str:
 
 
 def _marks(row: dict[str, Any], trainer: str) -> list[str]:
-    standing, outcome = row["trainers"][trainer], row["trained"].get(trainer, {})
+    standing, outcome = row["trainers"].get(trainer), row["trained"].get(trainer, {})
     marks = {
-        "The rules fit": standing != "refused",
+        "The rules fit": standing not in (None, "refused"),  # None before regraft has the trainer
         "The source was known": standing == "known source",
         "Trained": outcome.get("run") in ("same", "differs"),
         "Stayed packed": outcome.get("run") == "same" and outcome["tier"] == "packed",
