@@ -132,6 +132,7 @@ SCENARIOS = {
     "fused-lora": (Case("dpo", "qwen3", options=CHECKPOINTING), None, "packed"),
     "fused-dora": (Case("sft", lora_options={"use_dora": True}, options=CHECKPOINTING), None, "packed"),
     "fused-rollouts": (Case("grpo", "qwen3", lora=False, options=REENTRANT), None, "packed"),
+    "torchs-checkpoints": (Case("sft", "qwen3", options=CHECKPOINTING), None, "packed"),
     "long-row": (Case("sft", lora=False, options=CHECKPOINTING), None, "packed"),
     "one-row": (
         Case("grpo", batch=1, accumulation=4, prompt=(40, 48), options=CHECKPOINTING),
@@ -157,8 +158,8 @@ WITH_SPARE_MEMORY = {
     "out-of-memory-forward": (Case("dpo", steps=3, lora=False), second_rank_runs_out("reference"), "packed"),
 }
 SCENARIOS |= WITH_SPARE_MEMORY
-AS_GPU = {"fused-lora", "fused-dora", "fused-rollouts", "long-row"}  # a CPU has no kernel for the MLP
-AS_GPU |= WITH_SPARE_MEMORY.keys()
+# A CPU has no kernel for the MLP.
+AS_GPU = {"fused-lora", "fused-dora", "fused-rollouts", "torchs-checkpoints", "long-row", *WITH_SPARE_MEMORY}
 
 
 def launch_options(launch):
@@ -190,9 +191,12 @@ def allow_fsdp_on_a_cpu():
 def run_scenario(name, launch, folder):
     case, change, tiers = SCENARIOS[name]
     expected = tiers if isinstance(tiers, str) else tiers[RANK]
-    runs = []
+    runs, options = [], launch_options(launch)
+    if name == "torchs-checkpoints" and launch == "fsdp2":
+        options["fsdp_config"] |= {"activation_checkpointing": True}
+        options["gradient_checkpointing"] = False
     for patched in (False, True):
-        built = build(case.with_options(**launch_options(launch)), folder / "output", patched=patched)
+        built = build(case.with_options(**options), folder / "output", patched=patched)
         if change:
             change(built.trainer)
         runs.append(measure(built))

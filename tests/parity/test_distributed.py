@@ -5,7 +5,7 @@ from parity.ranks import SCENARIOS
 # In the default test run; the rest are slow. ZeRO's all run where DeepSpeed is installed.
 QUICK = {
     "ddp": {"small-batches", "other-tier", "out-of-memory"},
-    "fsdp2": {"grpo-lora", "kto-full", "live-check", "fused-lora"},
+    "fsdp2": {"grpo-lora", "kto-full", "live-check"},
     "zero2": SCENARIOS,
     "zero3": SCENARIOS,
 }

@@ -35,6 +35,7 @@ def outputs_and_gradients(model, plan, seed=0):
     return logits.detach(), tiny.gradient(model, logits.sin().sum(2), torch.ones((), device=model.device))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("gpu", "01")
 @pytest.mark.parametrize(
     ("lora", "checkpoints"),
@@ -106,6 +107,7 @@ def test_the_launches_that_a_checkpointed_layer_takes_beyond_plain_loras(lora, m
 
 
 @pytest.mark.usefixtures("as_gpu")
+@pytest.mark.sampled
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("lora", [DROPOUT, DORA, DORA | DROPOUT], ids=str)
 def test_half_precision_is_as_close_as_pefts(lora, autocast):
@@ -174,3 +176,25 @@ def test_the_kernel_for_doras_norms_compiles(capability, monkeypatch, tmp_path):
     )
     kernel.row_norms(*(torch.empty(shape, dtype=dtype) for shape in ((64, 4096), (64, 4096), (64, 64))), 2.0)
     assert made[0].spilled_bytes == 0
+
+
+def test_a_model_may_change_a_fused_layers_output_in_place():
+    model = moved(tiny.model(lora={}))
+    model.get_decoder().layers[0].self_attn.v_proj.register_forward_hook(lambda *seen: seen[2].clamp_(-1, 1))
+    assert "lora.layer" not in assert_as_its_own(model)
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+@pytest.mark.parametrize("checkpoints", [False, True])
+@pytest.mark.parametrize("lora", [DROPOUT, DORA, DORA | DROPOUT], ids=str)
+def test_the_fused_layers_peak_below_pefts(lora, checkpoints, references, simulator):
+    model, peaks = moved(tiny.model(lora=lora, intermediate_size=96)).cuda(), []
+    if checkpoints:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    plan = fusion.candidates(model.base_model.model, model.device, lambda: model(input_ids=IDS.cuda()))
+    for chosen in (plan, plan, fusion.FusionPlan()):  # the first pass checks the kernels
+        torch.cuda.reset_peak_memory_stats()
+        outputs_and_gradients(model, chosen)
+        peaks.append(torch.cuda.max_memory_allocated())
+    assert peaks[1] < peaks[2]

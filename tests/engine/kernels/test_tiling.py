@@ -8,11 +8,13 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import tiny
 from engine.kernels.test_fusion import DeepSpeedEngine, Matmuls, assert_as_its_own, score, trained
+from parity.checks import tier
 from regraft.core import notices
 from regraft.engine.kernels import tiling
 from regraft.engine.kernels.logprobs import Request
 from regraft.engine.probe import planner
 from regraft.engine.scoring import scorer
+from regraft.trials import Case, differences, train
 from tiny import CPU, assert_near
 
 pytestmark = pytest.mark.usefixtures("as_gpu")
@@ -58,6 +60,7 @@ def weighed(model):
     return seen
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("kind", "lora", "reentrant"),
     [
@@ -133,3 +136,36 @@ def test_under_zero_two_gradients_come_in_the_order_of_a_rank_with_a_short_row()
             "log_probs"
         ].sum().backward()
     assert order[0] == order[1] != []
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("trainer", "lora", "checkpoints"), [("sft", True, True), ("dpo", False, True), ("kto", True, False)]
+)
+def test_trls_activation_offloading_keeps_the_fast_path_and_its_saving(
+    trainer, lora, checkpoints, references, simulator, monkeypatch
+):
+    monkeypatch.delenv("REGRAFT_SPARE_MEMORY")
+    monkeypatch.setenv("REGRAFT_STRICT", "1")
+    monkeypatch.setattr(tiling, "TILE", 48)
+    case = Case(trainer, "qwen3", lora=lora, layers=3, accumulation=1, batch=4, steps=3, prompt=(30, 40))
+    case, runs, peaks = (
+        case.with_options(activation_offloading=True, gradient_checkpointing=checkpoints),
+        [],
+        [],
+    )
+    for patched in (False, True):
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        with simulator.counting() as counts:
+            runs.append(train(case, patched=patched))
+        peaks.append(torch.cuda.max_memory_allocated() - before)
+    report = runs[1].report
+    assert differences(*runs) == [] and tier(runs[1]) == "packed"
+    assert "fused: norms" in report["layers"].notes[0] and "run in tiles" in report["layers"].notes[1]
+    # At least the input of each layer but the last has left the GPU, and spare memory kept nothing more.
+    assert counts.bytes_downloaded >= 2 * report[trainer].counts["computed tokens"] // 3 * case.hidden * 4
+    assert "spare-memory" not in report or not report["spare-memory"].counts
+    assert peaks[1] <= peaks[0], peaks

@@ -4,7 +4,7 @@ One matmul serves all their A's, one copy casts all their factors, one kernel dr
 and every sum is formed inside a matmul. Autograd sees one node, and none for a view or a cast.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -83,9 +83,7 @@ class _Updates(Function):
         call.matrices, saved = _updates(lora_input, call.factors, layers)
         ctx.save_for_backward(call.factors.buffer, *saved)
         ctx.layers, ctx.shape = layers, hidden.shape
-        return tuple(
-            map(Tensor.detach, _shaped(call.matrices, hidden))
-        )  # a view could not be changed in place
+        return _shaped(call.matrices, hidden)
 
     @staticmethod
     def backward(ctx: Context, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
@@ -100,8 +98,8 @@ class _Updates(Function):
             for part, grad, b in zip(_by_layer(grad_low_rank, layers), grads, factors.all_b, strict=True):
                 part.addmm_(grad, b, beta=0, alpha=layers.scale)
             if any(needs_grad[2:]):
-                pairs = [(grad_low_rank, inputs), *zip(grads, _by_layer(low_rank, layers), strict=True)]
-                grad_weights = _grad_factors(pairs, factors, layers)
+                pairs = zip(grads, _by_layer(low_rank, layers), strict=True)
+                grad_weights = _grad_factors(grad_low_rank, inputs, pairs, factors, layers)
             if needs_grad[0]:
                 grad_input = _grad_lora_input(grad_low_rank, factors.stacked_a, masks, layers.dropout)
                 for grad, base in zip(flat, layers.bases, strict=False):
@@ -150,20 +148,28 @@ def _grad_lora_input(
     return each.sum(0) if count > 1 else each[0]
 
 
-def _grad_factors(pairs: list[tuple[Tensor, Tensor]], factors: Factors, layers: Layers) -> Sequence[Tensor]:
-    """The A's and the B's gradients. The first pair multiplies to all the A's, each other to one B's."""
-    all_a, (grad_low_rank, inputs) = list(layers.all_a), pairs[0]
+def _grad_factors(
+    grad_low_rank: Tensor,
+    inputs: Tensor,
+    pairs: Iterable[tuple[Tensor, Tensor]],
+    factors: Factors,
+    layers: Layers,
+) -> Sequence[Tensor]:
+    """The A's and the B's gradients. Each pair is a layer's output gradient and its low-rank input."""
+    all_a = layers.all_a
     if factors.buffer is None:
-        grad_a, *grad_bs = [torch.matmul(left.mT, right) for left, right in pairs]
-        is_one = len(all_a) == 1 and grad_a.ndim == 2
-        return [*([grad_a] if is_one else _views(grad_a.view(-1), all_a)), *grad_bs]
+        if layers.dropout:
+            grad_as = torch.bmm(grad_low_rank.mT, inputs).unbind()
+        else:
+            grad_as = _by_rank(torch.mm(grad_low_rank.t(), inputs), all_a, 0)
+        return [*grad_as, *[torch.mm(grad.t(), low_rank) for grad, low_rank in pairs]]
     buffer = torch.empty_like(factors.buffer)  # so that one copy casts all
     grad_a, *grad_bs = _views(buffer, [factors.stacked_a, *factors.all_b])
-    if inputs.ndim == 2:
-        torch.mm(grad_low_rank.t(), inputs, out=grad_a)
-    else:
+    if layers.dropout:
         torch.bmm(grad_low_rank.mT, inputs, out=grad_a.view(len(all_a), *all_a[0].shape))
-    for (grad, low_rank), out in zip(pairs[1:], grad_bs, strict=True):
+    else:
+        torch.mm(grad_low_rank.t(), inputs, out=grad_a)
+    for (grad, low_rank), out in zip(pairs, grad_bs, strict=True):
         torch.mm(grad.t(), low_rank, out=out)
     return _views(buffer.to(all_a[0].dtype), [*all_a, *layers.all_b])
 
@@ -188,16 +194,18 @@ def _in_buffer(buffer: Tensor, layers: Layers) -> tuple[Factors, list[Tensor]]:
     return Factors(buffer.as_strided((ranks, width), (width, 1)), copies[count:], buffer), copies
 
 
-def _by_layer(low_rank: Tensor, layers: Layers) -> Sequence[Tensor]:
-    if layers.dropout:
-        return low_rank.unbind()
-    all_a = layers.all_a
-    return (low_rank,) if len(all_a) == 1 else low_rank.split_with_sizes([a.shape[0] for a in all_a], 1)
+def _by_layer(low_rank: Tensor, layers: Layers) -> tuple[Tensor, ...]:
+    return low_rank.unbind() if layers.dropout else _by_rank(low_rank, layers.all_a, 1)
 
 
-def _shaped(matrices: list[Tensor], like: Tensor) -> list[Tensor]:
+def _by_rank(joined: Tensor, all_a: Sequence[Tensor], axis: int) -> tuple[Tensor, ...]:
+    return (joined,) if len(all_a) == 1 else joined.split_with_sizes([a.shape[0] for a in all_a], axis)
+
+
+def _shaped(matrices: list[Tensor], like: Tensor) -> tuple[Tensor, ...]:
+    """Autograd must not know them as views, or a model could not change them in place."""
     *leading, _ = like.shape
-    return [matrix.view(*leading, matrix.shape[1]) for matrix in matrices]
+    return tuple([matrix.view(*leading, matrix.shape[1]).detach() for matrix in matrices])
 
 
 def _as_type(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -131,7 +131,7 @@ def can_be_bypassed(module: nn.Module) -> bool:
 def only_zero_watches(module: nn.Module) -> bool:
     """As `can_be_bypassed`, but for the hooks that ZeRO-3 puts on every module."""
     hooks = chain.from_iterable(vars(module)[name].values() for name in HOOK_TABLES)
-    is_zeros = all(authors.home(hook).startswith("deepspeed.runtime.zero.") for hook in hooks)
+    is_zeros = all(authors.home(hook).startswith("deepspeed.") for hook in hooks)
     return is_zeros and runs_own_forward(module) and not any(GLOBAL_HOOKS)
 
 

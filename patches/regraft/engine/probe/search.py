@@ -235,6 +235,12 @@ class Search(Experiments):
             return replace(plan, fusion=replace(everything, kinds=kinds))
 
         kinds = everything.kinds
+        if (
+            is_sharded
+            and fusion.LORA not in kinds
+            and any(x.peft_type == "LORA" for x in peft.configs(reader.model))
+        ):
+            notices.note(fusion.TOPIC, "LoRA is not fused, because each factor is gathered in its own call")
         if not self._holds(fusing(kinds), own):
             kinds = frozenset()
             for kind in fusion.KINDS:  # the same number of tries on every rank
