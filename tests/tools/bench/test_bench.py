@@ -11,8 +11,8 @@ from click.testing import CliRunner
 from torch.utils.checkpoint import checkpoint
 
 from regraft import trials
-from regraft.engine.kernels import logprobs, selfcheck
-from regraft.tools.bench import chart, comparing, heads, isolation, runs, texts, workloads
+from regraft.engine.kernels import logprobs, selfcheck, tiling
+from regraft.tools.bench import chart, comparing, heads, isolation, long_rows, runs, texts, workloads
 from regraft.tools.bench.matmuls import MatmulClock
 from regraft.trainers import TRAINERS
 from regraft.trials import Case
@@ -223,3 +223,15 @@ def test_replayed_tokens_are_counted_in_every_run_of_a_process(as_gpu):
     assert second.report["grpo-rollouts"].counts["replayed steps"]
     assert first.step_tokens == second.step_tokens
     assert second.tokens > second.report["grpo-rollouts"].counts["computed tokens"]
+
+
+def test_a_long_row_is_measured_in_three_ways_that_agree(monkeypatch):
+    monkeypatch.setattr(long_rows, "isolated", lambda _, function, *arguments: function(*arguments))
+    monkeypatch.setattr(tiling, "LONG_ROW", 64)
+    monkeypatch.setattr(tiling, "TILE", 32)
+    calls, by_tile = [], tiling._checkpointed_by_tile
+    monkeypatch.setattr(tiling, "_checkpointed_by_tile", lambda *given: calls.append(1) or by_tile(*given))
+    found = [
+        (x["way"], x["agree"], bool(calls)) for x in long_rows.compare(long_rows.Problem(True, 32, 96, 16))
+    ]
+    assert found == [("stock", True, False), ("untiled", True, False), ("tiled", True, True)]
