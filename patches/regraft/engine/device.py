@@ -130,7 +130,8 @@ def memory_usage(device: torch.device) -> MemoryUsage | None:
         return None
     cuda = torch.cuda
     free, total = cuda.mem_get_info(device)
-    limit = min(free + cuda.memory_reserved(device), total * cuda.get_per_process_memory_fraction(device))
+    cap = total * cuda.get_per_process_memory_fraction(device.index)  # it refuses a device without an index
+    limit = min(free + cuda.memory_reserved(device), cap)
     return MemoryUsage(cuda.memory_allocated(device), cuda.max_memory_allocated(device), int(limit))
 
 

@@ -12,6 +12,7 @@ from engine.generation.test_graphs import WIDTH, same_as_stock
 from engine.generation.test_kv_cache import with_rows
 from parity.checks import same_run
 from regraft import trials
+from regraft.engine.device import memory_usage
 from regraft.engine.kernels import decode_attention
 from regraft.tools.bench import agents, workloads
 from regraft.trials import Case
@@ -120,3 +121,8 @@ def test_a_run_with_dropout_is_resumed_exactly(references, tmp_path):
     whole, resumed = trained(), trained(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
     assert torch.equal(*(trained_weights(run.trainer.model) for run in (resumed, whole)))
     assert resumed.update.any() and whole.report["grpo-rollouts"].counts["replayed steps"]
+
+
+@pytest.mark.gpu
+def test_memory_is_read_for_the_device_as_accelerate_names_it():
+    assert memory_usage(torch.device("cuda")) == memory_usage(torch.device("cuda:0")) is not None

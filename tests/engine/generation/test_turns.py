@@ -1,5 +1,6 @@
 """Episodes of several turns, through the functions that GRPO calls, against the model's own `generate`."""
 
+import itertools
 from types import SimpleNamespace
 from unittest import mock
 
@@ -143,6 +144,12 @@ def test_images_are_kept_and_a_tool_may_return_more(kind, first, is_replayed):
     assert (counts[CONTINUED], said()) == (TURNS - 1, "")
 
 
+def in_one_turn(change, turn):
+    """For `between`, which is called in stock's episode and then in ours."""
+    turns = itertools.cycle(range(TURNS))
+    return lambda model, rows: next(turns) == turn and change(model, rows)
+
+
 def retokenize(_, rows):
     for row in rows:
         row[-3:] = 9
@@ -158,7 +165,9 @@ def test_only_the_exact_prefix_is_reused(is_replayed):
 @pytest.mark.slow
 @pytest.mark.parametrize("model", [lambda: hybrid("lfm2"), lambda: tiny.model("mistral", sliding_window=6)])
 def test_states_that_cannot_be_rewound_are_prefilled_again(model):
-    assert same_episode(model(), between=retokenize)[0][PREFILLED_AGAIN]
+    after_the_prompt = in_one_turn(lambda _, rows: rows[-1].put(WIDTH, 5 + (rows[-1][WIDTH] == 5)), 1)
+    counts, _ = same_episode(model(), between=after_the_prompt)
+    assert (counts[CONTINUED], counts[PREFILLED_AGAIN]) == (TURNS - 2, 1)
 
 
 def up_projection(model):
@@ -176,8 +185,10 @@ def up_projection(model):
     ids=["a weight", "an adapter's scale", "a prompt"],
 )
 def test_after_a_change_the_turn_is_prefilled_again(change, is_replayed):
-    counts, _ = same_episode(tiny.model(lora={}), stock_model=tiny.model(lora={}), between=change)
-    assert (counts[CONTINUED], counts[PREFILLED_AGAIN]) == (0, TURNS - 1)
+    counts, _ = same_episode(
+        tiny.model(lora={}), stock_model=tiny.model(lora={}), between=in_one_turn(change, 1)
+    )
+    assert (counts[CONTINUED], counts[PREFILLED_AGAIN]) == (TURNS - 2, 1)
 
 
 def test_the_probe_finds_a_model_that_cannot_go_on(monkeypatch):
@@ -190,8 +201,8 @@ def test_the_probe_finds_a_model_that_cannot_go_on(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("share", ["0", "1e-7"])
-def test_a_gpu_frees_a_cache_beyond_its_share_while_tools_run(share, as_gpu, monkeypatch):
+@pytest.mark.parametrize(("share", "fits"), [("0.5", True), ("0", False), ("1e-7", False)])
+def test_a_gpu_frees_a_cache_beyond_its_share_while_tools_run(share, fits, as_gpu, monkeypatch):
     monkeypatch.setenv(memory.VARIABLE, share)
     held = []
 
@@ -199,7 +210,8 @@ def test_a_gpu_frees_a_cache_beyond_its_share_while_tools_run(share, as_gpu, mon
         held.append(getattr(rollouts._current.episode, "nbytes", 0))
 
     counts, _ = same_episode(tiny.model(), between=while_tools_run)
-    assert counts["packed"] == TURNS and memory.VARIABLE in said() and not any(held)
+    assert counts["packed"] == TURNS and (memory.VARIABLE in said()) != fits
+    assert (any(held), counts[CONTINUED]) == (fits, fits * (TURNS - 1))
 
 
 @pytest.mark.gpu
@@ -219,14 +231,8 @@ def test_on_cuda_a_graph_reads_nothing_that_was_freed_between_turns(model, refer
 @pytest.mark.gpu
 def test_a_graph_is_captured_again_after_a_tool_has_freed_its_workspace(references, simulator):
     """`torch.compile` does that whenever it records a graph."""
-
-    def in_one_turn(_, rows):
-        tool_calls.append(len(tool_calls) % TURNS)
-        if tool_calls[-1] == 1:
-            torch._C._cuda_clearCublasWorkspaces()
-
-    tool_calls = []
-    counts, _ = same_episode(tiny.model(num_hidden_layers=1).cuda(), between=in_one_turn, device="cuda")
+    clear = in_one_turn(lambda *_: torch._C._cuda_clearCublasWorkspaces(), 1)
+    counts, _ = same_episode(tiny.model(num_hidden_layers=1).cuda(), between=clear, device="cuda")
     assert (counts[CONTINUED], counts["recordings"], said()) == (TURNS - 1, 2, "")
 
 
