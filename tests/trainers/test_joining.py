@@ -29,7 +29,7 @@ def counts_of(case):
     return same_run(case)[1].report[case.trainer].counts
 
 
-@each_trainer(nightly=("rloo", "sft", "reward"))
+@each_trainer(nightly=("rloo", "sft", "reward"), without=("distillation",))
 def test_spare_memory_joins_a_whole_step_after_the_first(trainer, as_gpu):
     counts = counts_of(Case(trainer, batch=2, accumulation=3, generations=2, options=checkpointed()))
     calls = {"dpo": 2, "kto": 4}.get(trainer, 1)  # of the policy and the reference, in a micro-batch

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable
 from itertools import chain, compress, repeat
-from operator import contains, itemgetter, or_
+from operator import attrgetter, contains, or_
 
 from torch import Tensor, nn
 
@@ -13,7 +13,7 @@ from regraft.features import kinds
 from regraft.upstream.trainers import Trainer
 
 _OF_THE_MODEL = "parameters", "named_parameters", "zero_grad"
-_TRAINING = itemgetter("training")
+_TRAINING = attrgetter("training")  # a compiled module keeps it on the one that it wraps
 
 
 class _Listing:
@@ -61,7 +61,7 @@ def _current(model: nn.Module, kind: type[_Listing]) -> _Listing | None:
 
 def train(trainer: Trainer, model: nn.Module) -> None:
     listing = _listing(trainer, model)
-    if listing and listing.has_trained and model.training and all(map(_TRAINING, listing.attributes)):
+    if listing and listing.has_trained and model.training and all(map(_TRAINING, listing.submodules)):
         return
     model.train()
     if listing:
