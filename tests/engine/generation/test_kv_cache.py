@@ -110,19 +110,17 @@ def test_a_rollout_of_qwen3_is_captured_at_most_three_times(rows, spare, capture
 
 @pytest.mark.slow
 @pytest.mark.gpu
-@pytest.mark.parametrize(("rows", "end"), [(8, None), (64, None), (128, 1), (256, None), (256, 1)])
-def test_captures_in_a_rollout_of_1024_tokens(rows, end, references, simulator, monkeypatch):
+@pytest.mark.parametrize(("rows", "ends"), [(8, False), (64, False), (128, True), (256, False), (256, True)])
+def test_captures_in_a_rollout_of_1024_tokens(rows, ends, references, simulator, monkeypatch):
     """A narrow model, whose spare memory holds as many tokens as 39 GiB do of Qwen3-0.6B's."""
     model = tiny.model(num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1).cuda()
     spare = 39 * 2**30 // (28 * 8 * 128 * 2) * (8 * 4)
     monkeypatch.setattr(memory.Budget, "spare_bytes", lambda _: spare)
     ids = torch.tensor([tiny.words(256, row // 8) for row in range(rows)], device="cuda")
-    arguments = inputs(max_new_tokens=1024, eos_token_id=end, sequence_bias=[[[1], -1.5]])
+    arguments = inputs(max_new_tokens=1024, eos_token_id=1, sequence_bias=[[[1], -1.5 if ends else -99.0]])
     with simulator.counting() as counts:
         result = ours(model, arguments | {"input_ids": ids, "attention_mask": torch.ones_like(ids)})
-    print(
-        f"{counts.captures} captures at {rows} rows, of which {int(result[:, -1].ne(0).sum())} ran to the end"
-    )
+    print(f"{counts.captures} captures at {rows} rows")
     assert result.shape[1] == 256 + 1024 and counts.replays > 1000 and counts.captures <= 3
 
 
