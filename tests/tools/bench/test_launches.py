@@ -84,7 +84,7 @@ def counts(countable):
 @pytest.fixture(scope="module")
 def measured(counts):
     """One side's counts for all, and host times that are made up, so that no test depends on a clock."""
-    timed = dict.fromkeys([*counts(Side.PATCHED), BETWEEN], Ratio(0.6, 0.7, 0.8))
+    timed = dict.fromkeys([*counts(Side.PATCHED), *host_time.NAMES], Ratio(0.6, 0.7, 0.8))
     return job.Measurements(dict.fromkeys(Side, counts(Side.PATCHED)), dict.fromkeys(Side, timed))
 
 
@@ -134,6 +134,12 @@ def test_budget(counts, part, what, most):
     assert 0 < counts(Side.PATCHED)[part][what] <= most
 
 
+def test_spare_memory_saves_the_recomputation(counts):
+    kept, recomputed = (counts(Side.PATCHED)[part] for part in ("packed_sft", "recomputed_packed_sft"))
+    assert kept["flops"] / kept["tokens"] == pytest.approx(2 * 2 * narrow.SHAPE.layer_weights, rel=0.03)
+    assert kept["launches"] < 0.8 * recomputed["launches"]
+
+
 def test_without_pillow_only_the_images_are_left_out(monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL", None)
     assert list(narrow.other_models(2)) == ["hybrid"]
@@ -165,7 +171,7 @@ def test_the_timed_flash_attention_is_the_real_one_in_a_single_call(as_gpu):
 def test_every_part_that_is_predicted_is_timed(counts):
     with isolation.host_process() as plain, isolation.host_process() as patched:
         found = host_time.measure({Side.PLAIN: plain, Side.PATCHED: patched}, layers=2, rounds=2)
-    assert found[Side.PLAIN].keys() == {*counts(Side.PLAIN), BETWEEN}
+    assert found[Side.PLAIN].keys() == {*counts(Side.PLAIN), *host_time.NAMES}
     assert found[Side.PATCHED].keys() == found[Side.PLAIN].keys() - {"token", "dropout_token"}
     assert found[Side.PLAIN]["dpo"] == (1, 1, 1) and min(found[Side.PATCHED].values()).low > 0
 

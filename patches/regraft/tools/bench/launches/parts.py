@@ -70,14 +70,13 @@ def count_layers(side: Side, layers: int) -> Parts:
     counts_all = side in (Side.STOCK, Side.PATCHED)
     with sides.running(side):
         for run in dict.fromkeys([*narrow.PREDICTED_RUNS, *(TRAINERS if counts_all else ())]):
-            its = _passes(narrow.case(run, layers, side.attention), patched)
+            steps = 3 if patched and run in narrow.PREDICTED_RUNS else 2
+            its = _passes(narrow.case(run, layers, side.attention).but(steps=steps), patched)
+            if narrow.RECOMPUTED in its:
+                found[f"{narrow.RECOMPUTED}_{run}"] = its.pop(narrow.RECOMPUTED)
             if "grpo" in its:
                 its["token"] = _token(narrow.case(run, layers, side.attention), patched)
             found |= {narrow.part_of(run, part): counts for part, counts in its.items()}
-        for run in narrow.PREDICTED_RUNS if patched else ():
-            with mock.patch.dict(os.environ, {memory.VARIABLE: "0"}):
-                case = narrow.case(run, layers, side.attention)
-                found[f"{narrow.RECOMPUTED}_{run}"] = _passes(case, patched)[case.trainer]
         if counts_all:
             found["flash_token"] = _token(narrow.case("grpo", layers, "flash_attention_2"), patched)
             for model, case in narrow.other_models(layers).items():
@@ -90,7 +89,7 @@ def _passes(case: Case, patched: bool) -> Parts:
     with _built(case, patched) as trainer:
         adapters = [weight for weight in trainer.model.parameters() if weight.requires_grad]
         counting = Counting(adapters, narrow.RANK, narrow.VOCABULARY)
-        found = {case.trainer: _micro_batch(trainer, counting)}
+        found = dict(zip((case.trainer, narrow.RECOMPUTED), _micro_batches(trainer, counting), strict=False))
         if case.trainer == "grpo":
             found["no_grad"] = _without_gradients(trainer, counting)
     if patched:
@@ -145,16 +144,17 @@ def _token(case: Case, patched: bool) -> Counts:
     return Counts({key: statistics.median_low(b[key] - a[key] for a, b in steps) for key in keys})
 
 
-def _micro_batch(trainer: Trainer, counting: Counting) -> Counts:
-    """The second step's loss and backward passes, without its generation."""
-    found, step, around_loss = Counts(), trainer.training_step, trainer.compute_loss_context_manager
+def _micro_batches(trainer: Trainer, counting: Counting) -> list[Counts]:
+    """The loss and backward passes of the second step, and of a third that has no spare memory."""
+    found, step, around_loss = list[Counts](), trainer.training_step, trainer.compute_loss_context_manager
 
     def training_step(*args: Any, **kwargs: Any) -> Any:
         if not trainer.state.global_step:
             return step(*args, **kwargs)
-        with counting.installed(branches.trls_kernels()):
+        without_spare = mock.patch.dict(os.environ, {memory.VARIABLE: "0"} if found else {})
+        with without_spare, counting.installed(branches.trls_kernels()):
             loss = step(*args, **kwargs)
-            found.update(counting.counts)
+            found.append(counting.counts.copy())
             return loss
 
     def counted_from_here() -> Any:
