@@ -9,6 +9,7 @@ from packaging.version import Version
 
 from parity.checks import TRAINERS, TRL, each_trainer, every_trainer, same_run
 from parity.pipeline import under_one_system_prompt
+from regraft.trainers.shared.optimizations import SHARED_PASSES, SPENDING_PASSES
 from regraft.trials import Case
 from regraft.trials.training import with_reward_model
 
@@ -61,6 +62,8 @@ def test_on_a_gpus_branches(trainer, row, monkeypatch):
     _, patched = same_run(Case(trainer, "qwen3", completion=(1, 32), options=checkpointing(False)), row=row)
     fused = "fused: norms, rotary embedding, gated MLPs"
     assert patched.report["layers"].notes == (f"{fused}, LoRA", *[fused] * TRAINERS[trainer].has_teacher)
+    if TRAINERS[trainer].spare_memory:
+        assert {SHARED_PASSES, SPENDING_PASSES} <= patched.report[trainer].counts.keys()
     if TRAINERS[trainer].samples:
         assert patched.report[f"{trainer}-rollouts"].counts["replayed steps"] > 10
 

@@ -12,7 +12,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple, cast
@@ -149,21 +149,21 @@ class _Stopwatch(transformers.TrainerCallback):
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        # The reference kernels run Python that a GPU's do not, and that would count as the host's time.
-        table = dataclasses.replace(
-            kernels.kernels(torch.device("cpu")), varlen_attention=_flash_attention, rms_norm=torch_rms_norm
-        )
-        replays = self._run.startswith(narrow.REPLAYED)
-        with (
-            sides.running(self._side),
+        changes: list[tuple[object, str, object]] = [
+            (attention, "varlen", _flash_attention),  # stock's flash attention calls it
+            (torch, "multinomial", self._marking("draw", torch.multinomial)),
+        ]
+        table = kernels.kernels(torch.device("cpu"))
+        if self._run.startswith(narrow.REPLAYED):
             # A replay takes the host no time, so only a graph's first one runs, for its check.
-            mock.patch.object(OperatorList, "replay", functools.cache(OperatorList.replay))
-            if replays
-            else mock.patch.object(memory, "steps_to_hold", lambda: 0),
-            mock.patch.object(device, "_table", lambda *_: table),
-            mock.patch.object(attention, "varlen", _flash_attention),  # stock's flash attention calls it
-            mock.patch.object(torch, "multinomial", self._marking("draw", torch.multinomial)),
-        ):
+            changes.append((OperatorList, "replay", functools.cache(OperatorList.replay)))
+        else:
+            # The reference kernels run Python that a GPU's do not, and that would count as the host's time.
+            table = dataclasses.replace(table, varlen_attention=_flash_attention, rms_norm=torch_rms_norm)
+            changes.append((memory, "steps_to_hold", lambda: 0))
+        with sides.running(self._side), ExitStack() as stack:
+            for change in (*changes, (device, "_table", lambda *_: table)):
+                stack.enter_context(mock.patch.object(*change))
             yield
 
 
