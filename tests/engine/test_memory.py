@@ -98,6 +98,19 @@ def test_what_training_spends_does_not_count_as_stocks_peak_but_what_comes_to_st
 
 
 @small_gpu
+@pytest.mark.parametrize(("activations", "peak"), [(24, 24 + 20), (8, 12 + 20)])
+def test_the_second_steps_passes_come_on_top_of_the_optimizers_state(activations, peak):
+    device = torch.device("cuda:0")
+    torch.cuda.reset_peak_memory_stats()
+    memory.start_step(0)
+    for_training(device), allocate(activations)
+    memory.end_backward()
+    state, _ = allocate(20), len(allocate(12))  # the optimizer's step has temporaries too
+    memory.start_step(1)
+    assert for_training(state.device) == (64 - peak) / 2
+
+
+@small_gpu
 def test_what_is_held_goes_when_less_is_free_and_before_the_first_evaluation():
     device = second_step(peak=24)
     held = Held(device, 12)

@@ -43,6 +43,7 @@ class _Account:
     most_spent: int = 0
     between_steps: int = 0  # allocated as this step began
     most_between_steps: float = math.inf  # once the optimizer has its state
+    least_before_passes: float = math.inf  # and before it has
     holders: weakref.WeakSet[Holder] = field(default_factory=weakref.WeakSet)
 
     @property
@@ -60,11 +61,10 @@ class _Account:
     def settle(self, usage: MemoryUsage) -> None:
         """While no pass is under way. What has come to stay since will be there at the next peak too."""
         self.between_steps, lasting = usage.allocated, max(0, usage.allocated - self.held)
-        growth = max(0, lasting - self.most_between_steps)
+        is_first = math.isinf(self.most_between_steps)
+        growth = max(0, lasting - (self.least_before_passes if is_first else self.most_between_steps))
         self.stock_peak += int(growth)
-        self.most_between_steps = (
-            lasting if growth or math.isinf(self.most_between_steps) else self.most_between_steps
-        )
+        self.most_between_steps = lasting if growth or is_first else self.most_between_steps
         self.free_at_peak(usage)
         self.recently_spent = self.held
 
@@ -165,6 +165,13 @@ def start_step(step: int, steps_to_hold: int = 0) -> None:
     _training.step, _training.is_spending, _training.steps_to_hold = step, False, steps_to_hold
 
 
+def end_backward() -> None:
+    """Read the first step's peak before the optimizer makes its state. Later passes come on top of that."""
+    for device, account in () if _training.is_measured else list(_accounts.items()):
+        if usage := memory_usage(device):
+            account.free_at_peak(usage)
+
+
 def end_run() -> None:
     """Free what is held, and forget the run's peak."""
     give_back()
@@ -218,6 +225,7 @@ def for_training(device: torch.device) -> int:
     if not (own := share(device)) or (usage := memory_usage(device)) is None:
         return 0
     account = _accounts[device]
+    account.least_before_passes = min(account.least_before_passes, usage.allocated)
     if account.held > (spare := int(own * account.free_at_peak(usage))):  # less is free than there was
         give_back()
     spare -= account.held

@@ -123,6 +123,17 @@ def test_the_allocators_cache_is_seldom_emptied(least_free, sweeps, buffer, monk
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("purpose", ["decoding", "scoring", "training"])
+def test_a_pass_is_not_captured_while_most_unused_memory_is_cached(purpose, buffer, monkeypatch):
+    monkeypatch.setattr(capture, "_LEAST_FREE_BYTES", 0)
+    monkeypatch.setattr(capture, "_pools", iter([1]))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 2**40)
+    with mock.patch.object(torch.cuda, "empty_cache") as empty_cache:
+        replay.capture(buffer.neg, buffer.device, purpose=purpose)
+    assert empty_cache.called == (purpose != "decoding")
+
+
+@pytest.mark.gpu
 def test_a_weight_that_autocast_has_cached_outlives_the_cache(buffer):
     layer = torch.nn.Linear(4, 4, device="cuda")
     with torch.autocast("cuda", torch.bfloat16):

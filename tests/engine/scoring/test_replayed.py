@@ -1,5 +1,7 @@
 """Training passes as CUDA graphs: emulated, and on the simulated device."""
 
+import threading
+
 import pytest
 import torch
 
@@ -222,3 +224,64 @@ def test_on_cuda_a_pass_is_two_launches_of_graphs_and_its_memory_is_given_back(d
     held = torch.cuda.memory_allocated() - before
     memory.end_run()
     assert torch.cuda.memory_allocated() - before < held
+
+
+@pytest.mark.gpu
+def test_autograds_own_thread_sees_whether_the_workspace_was_freed(references, monkeypatch):
+    """cuBLAS has a handle for each thread, and torch a workspace for each handle and stream."""
+    handle, others = torch.cuda.current_blas_handle, {}
+
+    def of_this_thread():
+        if threading.current_thread() is threading.main_thread():
+            return handle()
+        if (key := (threading.get_ident(), torch.cuda.current_stream())) not in others:
+            others[key] = torch.empty(1, device="cuda")
+
+    monkeypatch.setattr(torch.cuda, "current_blas_handle", of_this_thread)
+    spare.start(steps_to_hold=1000)
+    model, rows = checkpointed(tiny.model(lora={}).to("cuda:0")), batch(0, "cuda:0")
+    assert_is_own(model, rows)
+    loss = log_probs(model, rows).sum()
+    assert others and counts() == {CAPTURES: 1, REPLAYS: 2}
+    torch._C._cuda_clearCublasWorkspaces(), others.clear()
+    with pytest.raises(MemoryError, match="workspace"):
+        loss.backward()
+
+
+@pytest.mark.gpu
+def test_a_capture_that_is_dropped_does_not_count_as_stocks_peak(references, monkeypatch):
+    monkeypatch.setattr(passes.CapturedPass, "check", lambda *_: passes.Timing(1.0, 1.0))
+    model, rows = checkpointed(tiny.model(lora={}, num_hidden_layers=6).to("cuda:0")), batch(0, "cuda:0")
+    log_probs(model, rows, spends=False).sum().backward()
+    torch.cuda.reset_peak_memory_stats()
+    memory.start_step(0, 1000)
+    log_probs(model, rows).sum().backward()
+    peak = torch.cuda.max_memory_allocated()
+    memory.start_step(1, 1000)
+    log_probs(model, rows).sum().backward()
+    memory.start_step(2, 1000)
+    counted = memory._accounts[rows.input_ids.device].stock_peak
+    assert "saves no time" in spare.notes()
+    assert counted - peak < (torch.cuda.max_memory_allocated() - peak) / 4
+
+
+@pytest.mark.parametrize("steps_to_hold", [0, 1000])  # fused LoRA from Python, and a replay
+def test_each_gradient_counts_its_own_changes(steps_to_hold, model):
+    """By them a backward pass that runs out of memory tells which weights it has reached."""
+    spare.start(steps_to_hold)
+    with torch.autocast("cpu", torch.float16):
+        log_probs(model, batch(0)).sum().backward()
+    grads = [weight.grad for weight in model.parameters() if weight.requires_grad]
+    before = [grad._version for grad in grads]
+    for grad in grads:
+        grad.add_(1)
+    assert [grad._version - 1 for grad in grads] == before and counts()[REPLAYS] == bool(steps_to_hold)
+
+
+def test_a_model_may_go_on_to_a_longer_run(model):
+    spare.start(steps_to_hold=4)
+    log_probs(model, batch(0))
+    for steps in (5, 1000):
+        spare.start(steps_to_hold=steps)
+        assert_is_own(model, batch(0))
+    assert counts()[REPLAYS] == 1

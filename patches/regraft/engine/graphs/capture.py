@@ -28,7 +28,12 @@ _workspaces = Counter[torch.cuda.Stream]()  # how many each stream has had
 
 class CudaGraph:
     def __init__(
-        self, step: Callable[[], Tensor], device: torch.device, closed: Graph | None, workspace: int
+        self,
+        step: Callable[[], Tensor],
+        device: torch.device,
+        closed: Graph | None,
+        workspace: int,
+        least_free: int,
     ) -> None:
         torch.cuda.synchronize(device)
         self._stream, self._workspace = torch.cuda.current_stream(device), workspace
@@ -37,7 +42,7 @@ class CudaGraph:
         # A capture needs new blocks and cannot free cached ones, those of earlier pools among them.
         # But after the cache is emptied, training has to allocate all its memory again.
         is_due = shared is None and next(_pools) % _POOLS_PER_SWEEP == 0
-        if is_due or torch.cuda.mem_get_info(device)[0] < _LEAST_FREE_BYTES:
+        if is_due or torch.cuda.mem_get_info(device)[0] < least_free:
             torch.cuda.empty_cache()
         self._graph: torch.cuda.CUDAGraph = torch.cuda.CUDAGraph()
         # A pool can be joined only while one of its graphs exists. That one must outlive the later ones:
@@ -93,12 +98,30 @@ def capture(
     side.wait_stream(main)
     try:
         with torch.cuda.device(device), torch.cuda.stream(side):
+            if purpose == "training":  # its backward pass asks `is_intact`
+                _in_autograds_thread(functools.partial(_workspace_number, side), device)
             workspace = _workspace_number(side)  # one that the capture allocated would pin the pool for good
             with CudaGraph.same_branches(), _refusing_inner_syncs(), host_syncs.refused():
                 result = step()
-            return CudaGraph(step, device, closed, workspace), result
+            return CudaGraph(step, device, closed, workspace, _least_free(device, purpose)), result
     finally:
         main.wait_stream(side)
+
+
+def _least_free(device: torch.device, purpose: str) -> int:
+    """A whole pass may need half of what is unused, and the budget has counted the cached blocks as such."""
+    if purpose == "decoding":
+        return _LEAST_FREE_BYTES
+    return max(_LEAST_FREE_BYTES, torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device))
+
+
+def _in_autograds_thread(call: Callable[[], object], device: torch.device) -> None:
+    def hook(_: Tensor) -> None:
+        call()
+
+    leaf = torch.zeros((), device=device, requires_grad=True)
+    leaf.register_hook(hook)
+    leaf.backward()
 
 
 @functools.cache
@@ -112,6 +135,7 @@ def _workspace_number(stream: torch.cuda.Stream) -> int:
 
     A graph's matmuls know only its address, and `torch.compile` frees all workspaces whenever it records.
     torch does not show them, but asking for the handle allocates one that is missing.
+    Each thread has a handle and a workspace of its own, so its first call counts too. All are freed together.
     """
     with torch.cuda.device(stream.device), torch.cuda.stream(stream):
         before = torch.cuda.memory_allocated()

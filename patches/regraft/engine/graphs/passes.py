@@ -64,8 +64,11 @@ class Pool:
             )
 
     def copies(self) -> list[Tensor]:
-        """The gradients of `reached`. A weight may keep what it is given, so these are new tensors."""
-        return self._split(Tensor.clone)
+        """The gradients of `reached`. A weight may keep what it is given, so these are new tensors.
+
+        Unlike a view, each counts its own changes, by which a failed backward pass tells what it has reached.
+        """
+        return [part.data for part in self._split(Tensor.clone)]
 
     def _split(self, take: Callable[[Tensor], Tensor]) -> list[Tensor]:
         return [part for flat, like in self._buffers for part in _unflatten_dense_tensors(take(flat), like)]
@@ -87,8 +90,8 @@ class CapturedPass:
 
     def capture(self, run: Callable[[Tensor], Tensor]) -> None:
         """On whatever the tables hold. Raises NotCapturable."""
-        with torch.no_grad():  # the kernels' self-checks wait for the device
-            self._output = torch.empty_like(run(self._input.clone()))
+        # The kernels' self-checks wait for the device, and have variants with gradients.
+        self._output = torch.empty_like(self._from_python(run)[0])
         waiting: deque[Callable[[], Grads]] = deque()  # a step runs once before it is captured
 
         def forward() -> Tensor:

@@ -99,7 +99,8 @@ class _Updates(Function):
                 part.addmm_(grad, b, beta=0, alpha=layers.scale)
             if any(needs_grad[2:]):
                 pairs = zip(grads, _by_layer(low_rank, layers), strict=True)
-                grad_weights = _grad_factors(grad_low_rank, inputs, pairs, factors, layers)
+                views = _grad_factors(grad_low_rank, inputs, pairs, factors, layers)
+                grad_weights = [view.data for view in views]  # each `.grad` must count its own changes
             if needs_grad[0]:
                 grad_input = _grad_lora_input(grad_low_rank, factors.stacked_a, masks, layers.dropout)
                 for grad, base in zip(flat, layers.bases, strict=False):

@@ -14,10 +14,11 @@ _ROOM = 1.0, 1.25  # passes vary, and so far only a few may have been seen
 
 @dataclass
 class Demand:
-    """The passes of one kind that a run has made, and how much longer it goes on."""
+    """The passes of one kind that a model has made, and how much longer its run goes on."""
 
     busy_tokens: float  # a replay of so many takes as long as a pass from Python
-    first_steps_left: int
+    steps_left: int
+    steps: int = 1  # in which it has made them, over all its runs
     passes: int = 0
     recent: deque[Bucket] = field(default_factory=lambda: deque(maxlen=32))
 
@@ -31,6 +32,7 @@ class Demand:
     def worth_capturing(self, need: Bucket, captured: Collection[Bucket], steps_left: int) -> Bucket | None:
         """Count a pass. Returns a bucket for it, if the rest of the run is expected to repay a capture."""
         self.passes += 1
+        self.steps, self.steps_left = self.steps + max(0, self.steps_left - steps_left), steps_left
         self.recent.append(need)
         if self.cost(self.serving(need, captured)) <= self.cost(need) + _LEAST_COST:
             return None
@@ -45,7 +47,7 @@ class Demand:
         }
         candidates = {x for x in candidates if x not in captured and self.cost(x) <= MOST_COST}
         best = max(candidates, key=lambda bucket: (gain(bucket), bucket), default=None)
-        coming = self.passes / (self.first_steps_left - steps_left + 1) * steps_left
+        coming = self.passes / self.steps * steps_left
         return best if best and gain(best) * coming >= CAPTURE_COST else None
 
     def _around(self, need: Bucket, most_tokens: int) -> list[Bucket]:

@@ -132,6 +132,7 @@ class Replay:
 
     def _capture(self, embedded: Tensor, options: Inputs, signature: Hashable) -> None:
         role, bucket, device, plan = self._role, self._bucket, embedded.device, self._plan
+        memory.spend(device, _capture_bytes(self._model, role, bucket))  # or it would count as stock's peak
         tables, types = Tables(bucket, device), []
         switches = (m for m in role.modules if vars(m).get("gradient_checkpointing"))
         keeping: list[Override] = [(module, "gradient_checkpointing", False) for module in switches]
@@ -197,11 +198,10 @@ def for_pass(model: LanguageModel, plan: Plan, layout: Layout, device: torch.dev
         role.release()
     need = Bucket.of(layout)
     bucket = role.demand.worth_capturing(need, role.graphs, memory.steps_to_hold())
-    # The run before the capture has activations of its own.
     if (
         bucket
         and bucket.tokens <= role.most_tokens
-        and 2 * _bytes(model, role, bucket) <= headroom.spare_bytes(model)
+        and _capture_bytes(model, role, bucket) <= headroom.spare_bytes(model)
     ):
         if not (obstacle := _obstacle(model, role, device)):
             return Replay(model, plan, layout, role, bucket)
@@ -240,6 +240,11 @@ def _obstacle(model: LanguageModel, role: _Role, device: torch.device) -> str | 
     if any(weight.device != device for module in role.modules for weight in module.parameters(recurse=False)):
         return "its layers lie on several devices"
     return "the allocator is not torch's own" if has_pluggable_allocator(device) else None
+
+
+def _capture_bytes(model: LanguageModel, role: _Role, bucket: Bucket) -> int:
+    """The run before the capture has activations of its own."""
+    return 2 * _bytes(model, role, bucket)
 
 
 def _bytes(model: LanguageModel, role: _Role, bucket: Bucket) -> int:

@@ -48,3 +48,4 @@ def backward(trainer: Trainer, model: nn.Module, of_loss: Callable[[], None]) ->
     of_loss()
     if step := steps.of(trainer):
         step.end_micro_batch(model, trainer.accelerator.sync_gradients)
+        memory.end_backward()
