@@ -72,7 +72,7 @@ def test_adapters_in_a_recurrent_layer_get_their_gradients(checkpointing, as_gpu
     elif checkpointing == "torch":
         layers[0] = checkpoint_wrapper(layers[0])
     plan, _ = held_to_its_own(model)
-    assert ("LoRA" in plan.fusion.kinds) == (checkpointing != "torch")
+    assert "LoRA" in plan.fusion.kinds
 
 
 def test_a_recurrent_layers_projections_see_each_token_once(monkeypatch):

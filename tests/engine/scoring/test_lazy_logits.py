@@ -1,4 +1,5 @@
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,7 +13,9 @@ from regraft.trainers import TRAINERS
 from regraft.trainers.shared import hooks as readers
 from regraft.trainers.shared.calls import Call
 
-ALL_HOLD = SimpleNamespace(spec=TRAINERS["dpo"], hold=lambda _: True, run=SimpleNamespace(global_step=0))
+ALL_HOLD = SimpleNamespace(
+    spec=TRAINERS["dpo"], hold=lambda _: True, run=SimpleNamespace(global_step=0), trainer=Mock()
+)
 
 
 @pytest.fixture
