@@ -103,20 +103,35 @@ def test_a_call_that_was_not_foreseen_loses_no_gradient(as_gpu, monkeypatch):
 
 
 @pytest.mark.slow
-def test_an_epoch_that_a_callback_ends_within_a_step_loses_no_gradient(as_gpu, tmp_path):
+@pytest.mark.parametrize(
+    ("event", "flag"),
+    [
+        ("on_step_begin", "should_epoch_stop"),
+        ("on_step_begin", "should_training_stop"),
+        ("on_substep_end", "should_epoch_stop"),
+        ("on_substep_end", "should_training_stop"),
+    ],
+)
+def test_a_step_that_a_callback_cuts_short_has_its_gradient_as_the_epoch_ends(event, flag, as_gpu, tmp_path):
     class Ending(TrainerCallback):
-        has_ended = False
+        seen = None
 
-        def on_step_begin(self, _, state, control, **__):
-            if state.global_step == 1 and not self.has_ended:
-                control.should_epoch_stop = self.has_ended = True
+        def end(self, _, state, control, **__):
+            if state.global_step == 1 and self.seen is None:
+                setattr(control, flag, True)
 
-    runs = []
-    for patched in (False, True):
+        def on_epoch_end(self, *_, model, **__):
+            if self.seen is None:
+                self.seen = torch.cat([x.grad.flatten() for x in model.parameters() if x.requires_grad])
+
+    setattr(Ending, event, regraft.harmless(Ending.end))
+    runs, callbacks = [], [Ending(), Ending()]
+    for patched, callback in zip((False, True), callbacks, strict=True):
         run = build(DPO.but(rows=make_dataset(DPO).to_list(), steps=3), tmp_path, patched=patched)
-        run.trainer.add_callback(Ending)
+        run.trainer.add_callback(callback)
         runs.append(measure(run))
-    assert differences(*runs) == [] and run.report["dpo"].counts[SHARED_PASSES] >= 4
+    assert differences(*runs) == [] and run.report["dpo"].counts[SHARED_PASSES] >= 2
+    torch.testing.assert_close(callbacks[1].seen, callbacks[0].seen, rtol=1e-3, atol=1e-5)
 
 
 def test_code_between_micro_batches_turns_both_off_and_is_named(as_gpu, tmp_path):

@@ -33,6 +33,11 @@ def start(trainer: Trainer, micro_batches: list[Inputs]) -> None:
         memory.start_step(step, steps_to_hold=0 if has_vllm else last - step)  # vLLM needs it when it wakes
 
 
+def end_epoch(trainer: Trainer) -> None:
+    if step := steps.of(trainer):
+        step.end_epoch()
+
+
 def evaluate() -> None:
     memory.start_evaluation()
 

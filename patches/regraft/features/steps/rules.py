@@ -9,6 +9,18 @@ from regraft.trainers import TRAINERS
 _TRAINER = "transformers.Trainer"
 _rule = partial(Rule, version_range=">=4.52")
 
+
+def _end_of_epoch(name: str, method: str, version_range: str) -> Rule:
+    return Rule(
+        name=name,
+        target=f"{_TRAINER}.{method}",
+        version_range=version_range,
+        anchor="self.control = self.callback_handler.on_epoch_end($*_)",
+        replacement="_regraft.steps.end_epoch(self)\n$MATCH",
+        why="No backward pass may wait while callbacks and evaluation change the weights or the mode.",
+    )
+
+
 STEPS = Patch(
     name="steps",
     why="Joins an optimizer step's micro-batches, and lets its passes use spare memory.",
@@ -43,6 +55,8 @@ STEPS = Patch(
             replacement="_regraft.steps.backward(self, model, lambda: $MATCH)",
             why="The gradients that those values have collected go through the model.",
         ),
+        _end_of_epoch("steps-epoch-4.52", "_inner_training_loop", ">=4.52,<5.3.0"),
+        _end_of_epoch("steps-epoch", "_run_epoch", ">=5.3.0"),
     ),
 )
 

@@ -82,6 +82,12 @@ class Step:
             self._send(pending, reduces=False)
         self._hold_back_ddp(bool(self.pending))
 
+    def end_epoch(self) -> None:
+        """A callback can end one within a step. Stock then has the gradients so far, and keeps them."""
+        for pending in list(self.pending):
+            self.end_early(pending)
+        self.micro_batches, self.ahead = [], []
+
     def end_micro_batch(self, model: nn.Module, ends_step: bool) -> None:
         self._model = model
         due = [pending for pending in self.pending if ends_step or pending.until <= self.index]
@@ -159,16 +165,10 @@ class Step:
 @dataclass
 class _Slot:
     step: Step | None = None
-    run: object = None  # the trainer's state, which each start of the training loop makes anew
 
 
 def start(trainer: Trainer, micro_batches: list[Inputs]) -> None:
-    slot = state.part(trainer.accelerator, _Slot)
-    # If a callback has ended an epoch within a step, stock adds the gradients so far to the next one's.
-    if slot.step and slot.run is trainer.state:
-        for pending in list(slot.step.pending):
-            slot.step.end_early(pending)
-    slot.step, slot.run = Step(trainer.args.device, list(micro_batches)), trainer.state
+    state.part(trainer.accelerator, _Slot).step = Step(trainer.args.device, list(micro_batches))
 
 
 def end(trainer: Trainer) -> None:
