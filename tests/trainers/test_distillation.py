@@ -90,6 +90,20 @@ def test_the_live_check_sees_in_a_teacher_what_the_probe_cannot(tmp_path, caplog
     assert counts(run)["packed passes of the student"] == counts(run)["stock"] == 2
 
 
+def test_a_hook_on_a_teacher_is_said_to_cost_only_its_packing(tmp_path, caplog):
+    def pooling(_, __, states):
+        return states + states.mean(1, keepdim=True)
+
+    run = changed_alike(
+        CASE, lambda trainer: teacher_of(trainer).model.norm.register_forward_hook(pooling), tmp_path
+    )
+    assert (
+        "a forward hook on model.norm, in the teacher, these optimizations are off: packing." in caplog.text
+    )
+    assert counts(run)["packed passes of the student"] == counts(run)["stock"] == 2
+    assert run.report["distillation-rollouts"].counts["packed"] == 1
+
+
 @several
 def test_each_of_several_teachers_reads_its_own_rows():
     rows = [row | {"teacher_id": "ab"[index % 3 > 0]} for index, row in enumerate(make_rows(CASE, 8, seed=0))]

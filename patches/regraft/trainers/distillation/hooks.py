@@ -28,11 +28,26 @@ from regraft.trainers.distillation.views import DistillationTrainer
 from regraft.trainers.online import rollouts
 from regraft.trainers.shared import calls
 from regraft.trainers.shared.assumptions import Assumptions
+from regraft.trainers.spec import Optimization
 from regraft.upstream import releases
 
 Result = TypeVar("Result")
 
 _HANDLED = {"input_ids", "attention_mask", "use_cache", "logits_to_keep", *MEDIA_INPUTS}
+_STUDENT = "the student"
+
+
+class _OfTeacher(Assumptions):
+    """Code on a teacher costs only that teacher's packing: it does not generate, and the student is apart."""
+
+    def __init__(self, trainer: DistillationTrainer, model: nn.Module, role: str) -> None:
+        super().__init__(SPEC, trainer, model)
+        self._role = role
+
+    def announce(self, culprit: str, optimizations: list[Optimization]) -> None:
+        if culprit in (self._hooks.in_layers(), self._hooks.at_head()):
+            culprit, optimizations = f"{culprit}, in {self._role}", [SPEC.packing]
+        super().announce(culprit, optimizations)
 
 
 def episode(trainer: DistillationTrainer, sample: Callable[[], Result]) -> Result:
@@ -50,7 +65,7 @@ def packed(
     """The backbone's output in the columns that TRL keeps, or None if the call must be stock's."""
     selfcheck.at_step(trainer.state.global_step)
     role, model = _role(trainer, unwrapped)
-    assumptions = Assumptions(SPEC, trainer, model)
+    assumptions = Assumptions(SPEC, trainer, model) if role == _STUDENT else _OfTeacher(trainer, model, role)
     try:
         calls.refuse_together(model, _refusal(assumptions, model, inputs))
         scored = inputs["attention_mask"].clone()
@@ -92,7 +107,7 @@ def _role(trainer: DistillationTrainer, unwrapped: nn.Module) -> tuple[str, nn.M
     teachers = (
         trainer.teacher_models if releases.has(views.SEVERAL_TEACHERS) else {None: trainer.teacher_model}
     )
-    roles = [("the student", trainer.model_wrapped)]
+    roles = [(_STUDENT, trainer.model_wrapped)]
     roles += [("the teacher" + f" {name!r}" * (name is not None), model) for name, model in teachers.items()]
     own = find_language_model(unwrapped)
     known = (
