@@ -70,7 +70,7 @@ class _Rescaled(Function):
     ) -> tuple[Tensor, ...]:
         ctx.norms, biases = constants
         sums, magnitudes = tensors[: len(biases)], tensors[len(biases) :]
-        ctx.gains = torch._foreach_div(magnitudes, ctx.norms)
+        ctx.gains = torch.ops.aten._foreach_div.List(magnitudes, ctx.norms)
         ctx.save_for_backward(*sums)
         return tuple(map(_scaled, sums, ctx.gains, biases))
 
@@ -80,7 +80,7 @@ class _Rescaled(Function):
         if not any(ctx.needs_input_grad[1 + len(grads) :]):
             return None, *grad_sums, *[None] * len(grads)
         grad_magnitudes = list(map(_dot_by_column, grads, sums, ctx.norms))
-        torch._foreach_div_(grad_magnitudes, ctx.norms)
+        torch.ops.aten._foreach_div_.List(grad_magnitudes, ctx.norms)
         return None, *grad_sums, *grad_magnitudes
 
 

@@ -181,7 +181,7 @@ def _cast(layers: Layers) -> Factors:
         return Factors(all_a[0] if len(all_a) == 1 else torch.cat(weights[: len(all_a)]), layers.all_b, None)
     buffer = all_a[0].new_empty(sum(map(Tensor.numel, weights)), dtype=layers.lora_dtype)
     factors, copies = _in_buffer(buffer, layers)
-    torch._foreach_copy_(copies, weights)
+    torch._C._VariableFunctions._foreach_copy_(copies, weights)  # `torch.ops` takes longer to read lists
     return factors
 
 
