@@ -227,7 +227,7 @@ def test_two_runs_share_a_cache_and_each_keeps_to_eight_requests(project, index)
     publish_many(index)
     outcomes = [finish(process) for process in [project.start("check"), project.start("check")]]
     assert [len(outcome.with_status("ok")) for outcome in outcomes] == [60, 60]
-    index.delay, index.most_in_flight = 0.1, 0
+    index.delay, index.most_in_flight = 0.3, 0
     assert project.spawn("check", "--cache-dir", "fresh").status == 0
     assert 1 < index.most_in_flight <= 8
 

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from packaging.specifiers import SpecifierSet
 
 from regraft.patching import PATCHES
 from regraft_compat.claims import pins
@@ -67,6 +68,7 @@ def test_every_pin_without_a_version_range_can_fail(on_real_index, copy):
         p
         for p in for_checking().pins
         if p.group == "pins" and p.forms[0].module == "trl" and not p.version_range
+        if SpecifierSet(p.only).contains("1.0.0")  # the copy has no later trainer
     ]
     names = {pin.name: {form.symbol.rpartition(".")[2] for form in pin.forms} for pin in listed}
     sources = {path: path.read_text() for path in copy.rglob("*.py")}
