@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from types import FunctionType
 from typing import Any
@@ -53,6 +53,19 @@ def is_wrapper(function: object) -> bool:
 
 def unwrapped(function: Any) -> Any:
     return _under[function] if is_wrapper(function) else function
+
+
+@contextmanager
+def substituting(tables: Iterable[dict[Any, Any]], substitutes: Mapping[Any, Any]) -> Iterator[None]:
+    """Wherever one of these tables holds a key of `substitutes`, it holds that key's substitute instead."""
+    places = [(table, name, own) for table in tables for name, own in table.items() if own in substitutes]
+    try:
+        for table, name, own in places:
+            table[name] = substitutes[own]
+        yield
+    finally:
+        for table, name, own in places:
+            table[name] = own
 
 
 def overriding(owner: object, name: str, value: object) -> AbstractContextManager[None]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch._utils import _unflatten_dense_tensors
 
+from regraft.core.changes import substituting
 from regraft.engine.device import Graph, kernels_of, synchronize, without_autocast
 from regraft.engine.graphs import replay
 from regraft.engine.isolation import save_rng
@@ -26,11 +27,9 @@ class Pool:
     """What the graphs of one set of weights share. Its memory has the activations of one pass at a time."""
 
     def __init__(self, modules: Sequence[nn.Module], with_gradients: bool) -> None:
-        places = [(m._parameters, name, w) for m in modules for name, w in m._parameters.items()]
-        self._places = [
-            (t, name, w) for t, name, w in places if with_gradients and w is not None and w.requires_grad
-        ]
-        self.trained: list[Tensor] = list(dict.fromkeys(weight for _, _, weight in self._places))
+        self._tables = [module._parameters for module in modules if with_gradients]
+        weights = (w for table in self._tables for w in table.values() if w is not None and w.requires_grad)
+        self.trained: list[Tensor] = list(dict.fromkeys(weights))
         self.reached: list[Tensor] | None = None  # those of them that get a gradient
         self.newest: Graph | None = None
         self.occupant: object = None
@@ -40,13 +39,8 @@ class Pool:
     def new_leaves(self) -> Iterator[list[Tensor]]:
         """Put others on the trained weights' memory in their places, so that no hook of theirs is called."""
         leaves = {weight: nn.Parameter(weight.detach()) for weight in self.trained}
-        try:
-            for table, name, weight in self._places:
-                table[name] = leaves[weight]
+        with substituting(self._tables, leaves):
             yield list(leaves.values())
-        finally:
-            for table, name, weight in self._places:
-                table[name] = weight
 
     def store(self, grads: Grads) -> None:
         """Copy the gradients of `trained` to buffers that stay where they are."""

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from regraft.core.changes import substituting
 from regraft.engine.device import autocasts, upload_all
 from regraft.engine.kernels.logprobs import Request
 from regraft.engine.model.wrappers import unwrap
@@ -169,16 +170,13 @@ def _sketching(model: nn.Module) -> Iterator[dict[str, Tensor]]:
     }
     for weight, leaf in leaves.items():
         leaf.register_post_accumulate_grad_hook(functools.partial(reduce, trained[weight]))
-    tables = (module._parameters for module in model.modules())
-    swapped = [(table, name, w) for table in tables for name, w in table.items() if w in leaves]
     try:
-        for table, name, weight in swapped:
-            table[name] = leaves[weight]
+        for weight in leaves:
             weight.requires_grad_(False)  # a layer may hold it in another place too
-        yield sketches
+        with substituting((module._parameters for module in model.modules()), leaves):
+            yield sketches
     finally:
-        for table, name, weight in swapped:
-            table[name] = weight
+        for weight in leaves:
             weight.requires_grad_()
         torch.clear_autocast_cache()
 

@@ -7,14 +7,13 @@ _SPLIT_LOOP = ">=5.3.0"
 _MODEL = "transformers.modeling_utils.PreTrainedModel"
 
 
-def _walk(method: str, version_range: str, anchor: str, hook: str, hits: int | None = 1) -> Rule:
+def _walk(method: str, version_range: str, anchor: str, hook: str) -> Rule:
     return Rule(
         name=f"loop-{method.strip('_')}".replace("_", "-"),
         target=f"transformers.Trainer.{method}",
         version_range=version_range,
         anchor=anchor,
         replacement=f"_regraft.loop.{hook}",
-        hits=hits,
         why="The modules have been listed before, and seeing that they are the same takes no walk.",
     )
 

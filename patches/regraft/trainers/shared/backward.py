@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from regraft.core.changes import overriding
+from regraft.core.changes import overriding, substituting
 from regraft.engine.kernels import Context
 
 Seeds = list[tuple[Tensor, Tensor]]  # a pass's outputs, each with its gradient
@@ -87,14 +87,12 @@ class Accumulated:
         for leaf, substitute in substitutes.items():
             substitute.grad = None if leaf in done else leaf.grad
             substitute.register_post_accumulate_grad_hook(functools.partial(arrive, leaf))
-        places = [(table, key, x) for table in self._tables for key, x in table.items() if x in substitutes]
         try:
-            for table, key, leaf in places:
-                table[key] = substitutes[leaf]
-            yield arrivals
+            with substituting(self._tables, substitutes):
+                yield arrivals
         finally:
-            for table, key, leaf in places:
-                table[key], substitutes[leaf].grad = leaf, None
+            for substitute in substitutes.values():
+                substitute.grad = None
 
 
 def _version(leaf: Tensor) -> tuple[int, int] | None:
