@@ -22,10 +22,16 @@ def random_layout(rng):
     return pack([Row(np.array(rng.choice(stems) + end)) for end in ends])
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(("tokens", "taken"), [(1, 32), (65, 96), (2048, 2048), (2049, 2560), (5000, 5120)])
+def test_a_bucket_has_at_most_a_quarter_of_filler_and_a_full_pack_none(tokens, taken):
+    assert Bucket(tokens, 2, 0, min(tokens, 1024)).rounded(1).tokens == taken
+
+
+@pytest.mark.parametrize("seed", range(13))
 def test_any_layout_that_a_bucket_holds_attends_as_it_would_alone(seed, as_gpu):
     rng, window = random.Random(seed), [None, 9][seed % 2]
-    layouts = [random_layout(rng) for _ in range(3)]
+    full = [pack([Row(np.arange(40)), Row(np.arange(50, 74))])]
+    layouts = [random_layout(rng) for _ in range(3)] if seed < 12 else full
     bucket = Bucket(*map(max, zip(*map(Bucket.of, layouts), strict=True))).rounded(1 + seed % 3 / 4)
     tables, held = Tables(bucket, CPU), [x for x in layouts if bucket.holds(Bucket.of(x))]
     assert held

@@ -21,7 +21,7 @@ from regraft.engine.packing.gather import Gather
 from regraft.engine.packing.prefix_tree import Layout
 
 MOST_MASKED_TOKENS = 1024  # without a flash kernel, the work grows with their square
-_LEAST_TOKENS, _LEAST_LONGEST = 32, 128
+_TOKEN_MULTIPLE, _LEAST_LONGEST = 32, 128
 _KERNEL = "flash attention on a filled layout"
 
 
@@ -42,12 +42,12 @@ class Bucket(NamedTuple):
         """A bucket that holds this one, with `room` times its tokens. The other sizes cost less to exceed."""
         copies = _next_size(2 * self.copies) if self.copies else 0
         longest = _next_size(max(2 * self.longest, _LEAST_LONGEST))
-        tokens = _next_size(max(room * self.tokens, self.tokens + 1, _LEAST_TOKENS))
+        tokens = _next_tokens(room * self.tokens)
         while True:
             segments = _next_size(2 * self.segments) + math.ceil((tokens + copies) / longest)
             if (bucket := Bucket(tokens, segments, copies, longest)).holds(self):
                 return bucket
-            tokens = _next_size(tokens + 1)
+            tokens = _next_tokens(tokens + 1)
 
     def holds(self, other: "Bucket") -> bool:
         fillers = self.filler_segments(other)
@@ -56,8 +56,13 @@ class Bucket(NamedTuple):
 
     def filler_segments(self, other: "Bucket") -> int:
         """They take the keys that are left over, and each needs a query."""
-        keys = self.tokens + self.copies - other.tokens - other.copies
-        return max(1, math.ceil(keys / self.longest))
+        return math.ceil((self.tokens + self.copies - other.tokens - other.copies) / self.longest)
+
+
+def _next_tokens(least: float) -> int:
+    """Four sizes to each doubling, since a filler token costs as much as a real one."""
+    step = max(_TOKEN_MULTIPLE, 2 ** math.ceil(math.log2(least)) // 8)
+    return step * math.ceil(least / step)
 
 
 def _next_size(least: float) -> int:
@@ -92,7 +97,7 @@ class Tables:
         filler, count = np.arange(own.tokens, bucket.tokens), bucket.filler_segments(own)
         surplus = np.arange(bucket.copies - own.copies) % bucket.tokens  # spread, so that no sum is long
         # Evenly, the longer parts of the one beside the shorter parts of the other.
-        parts = np.array_split(filler, count), np.array_split(surplus, count)[::-1]
+        parts = (np.array_split(filler, count), np.array_split(surplus, count)[::-1]) if count else ([], [])
         paths = [*map(layout.path, layout.segments), *map(np.concatenate, zip(*parts, strict=True))]
         lengths = np.zeros((2, bucket.segments + 1), np.int64)  # the sequences that are left over are empty
         lengths[:, 1 : len(paths) + 1] = [*map(len, layout.segments), *map(len, parts[0])], [*map(len, paths)]
