@@ -3,13 +3,15 @@
 import pytest
 import torch
 
-from regraft.emulation import graph
+from regraft.emulation import graph, kernels
 from regraft.engine.graphs import replay
 from regraft.engine.graphs.host_syncs import NotCapturable
+from regraft.engine.kernels import swiglu
 from tiny import CPU
 
 pytestmark = pytest.mark.usefixtures("as_gpu")
 
+GELU = max(swiglu.ACTIVATIONS)
 STEPS = {
     "matmuls": lambda x: torch.addmm(x[0], x, x.T.contiguous(), alpha=2).softmax(-1),
     "written after it is made": lambda x: torch.zeros(4, 4).add_(x).mul_(2) + torch.arange(4),
@@ -19,6 +21,12 @@ STEPS = {
     "indices": lambda x: x[x.argmax(0)].index_put_((torch.arange(2),), x[:2] * 3),
     "a view of the input": lambda x: x.T[1:],
     "random": lambda x: torch.nn.functional.dropout(x, 0.5) + torch.rand(4),
+    "a gated MLP": lambda x: torch.cat(
+        [kernels.swiglu(x, x.T, 1, 0), *kernels.swiglu_backward(x, x.T, -x, 1, 0)]
+    ),
+    "with GELU": lambda x: torch.cat(
+        [kernels.swiglu(x, x.T, *GELU), *kernels.swiglu_backward(x, x.T, -x, *GELU)]
+    ),
     "a number made a tensor": lambda x: x * torch.tensor(3.0),
 }
 

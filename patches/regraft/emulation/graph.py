@@ -72,8 +72,8 @@ class OperatorList:
             return
         writes = operator._schema.is_mutable
         # Aliases, because a tensor's own shape may yet be changed in place.
-        args, result, kwargs = _aliased(args), _aliased(result), {k: _aliased(v) for k, v in kwargs.items()}
-        made = [] if writes else _tensors(result)
+        args, kwargs = _aliased(args), {k: _aliased(v) for k, v in kwargs.items()}
+        made = [] if writes else _aliased(_tensors(result))
         if not writes and _places(made) <= _places(_tensors(args)):
             return  # a view that the schema does not declare, or no tensor at all
         self._held += sum(tensor.nbytes for tensor in made)
@@ -108,8 +108,7 @@ def _is_exact(tensor: Tensor) -> bool:
 
 @functools.cache
 def _computes_nothing(operator: OpOverload) -> bool:
-    is_view = operator.is_view or torch.Tag.inplace_view in operator.tags
-    return is_view or operator.overloadpacket.__name__ in _ALLOCATIONS
+    return torch.Tag.inplace_view in operator.tags or operator.overloadpacket.__name__ in _ALLOCATIONS
 
 
 def _copying(targets: list[Tensor], operator: Callable, /, *args: object, **kwargs: object) -> None:
@@ -138,9 +137,9 @@ def _argument_names(operator: OpOverload) -> dict[str, str]:
 
 def _aliased(value: Value) -> Value:
     """Operators take and return only tensors, numbers and lists of them; torch's pytrees take far longer."""
-    if isinstance(value, _LISTS) and type(value) in _LISTS:
-        return cast(Value, type(value)(map(_aliased, value)))
-    return cast(Value, value.detach()) if isinstance(value, Tensor) else value
+    if isinstance(value, Tensor):
+        return cast(Value, value.detach())
+    return cast(Value, list(map(_aliased, value))) if isinstance(value, _LISTS) else value
 
 
 def _tensors(value: object) -> list[Tensor]:

@@ -140,8 +140,9 @@ def swiglu(gate: Tensor, up: Tensor, a: float, b: float) -> Tensor:
 
 @replays(swiglu)
 def _replay_swiglu(gate: Tensor, up: Tensor, a: float, b: float, out: Tensor) -> list[Call]:
-    activate = ACTIVATIONS[a, b]
-    return [lambda: torch.mul(activate(gate), up, out=out)]
+    aten = torch.ops.aten
+    activate = functools.partial(aten.gelu.out, approximate="tanh") if b else aten.silu.out
+    return [functools.partial(activate, gate, out=out), functools.partial(out.mul_, up)]
 
 
 @reference("gated_backward(Tensor grad, Tensor gate, Tensor up, float a, float b) -> (Tensor, Tensor)")
@@ -153,6 +154,19 @@ def swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor, a: float, b: float) 
         grad_gate = torch.ops.aten.silu_backward(grad_activation, exact)
     del grad_activation  # the kernel has no such tensor, and this is often a layer's peak
     return grad_gate.to(gate.dtype), ACTIVATIONS[a, b](exact).mul_(grad).to(gate.dtype)
+
+
+@replays(swiglu_backward)
+def _replay_swiglu_backward(
+    grad: Tensor, gate: Tensor, up: Tensor, a: float, b: float, grad_gate: Tensor, grad_up: Tensor
+) -> list[Call]:
+    aten, options = torch.ops.aten, {"approximate": "tanh"} if b else {}
+    backward = (aten.gelu_backward if b else aten.silu_backward).grad_input
+    return [
+        functools.partial(torch.mul, grad, up, out=grad_gate),
+        functools.partial(backward, grad_gate, gate, **options, grad_input=grad_gate),
+        *_replay_swiglu(gate, grad, a, b, grad_up),
+    ]
 
 
 @reference("addmm_float32(Tensor(a!) total, Tensor left, Tensor right) -> ()")

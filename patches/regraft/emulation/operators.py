@@ -9,6 +9,7 @@ import torch
 from torch._ops import OpOverload
 
 Call = Callable[[], object]
+Replay = Callable[..., list[Call]]
 
 _library = torch.library.Library("regraft", "FRAGMENT")
 
@@ -17,7 +18,7 @@ _library = torch.library.Library("regraft", "FRAGMENT")
 class Reference:
     operator: OpOverload
     function: Callable
-    replay: Callable[..., list[Call]] | None = None
+    replay: Replay | None = None
 
     def __call__(self, *arguments: object) -> Any:
         # The way through torch's dispatcher and back to Python costs as much as a small kernel.
@@ -41,12 +42,17 @@ def reference(schema: str) -> Callable[[Callable], Reference]:
     return define
 
 
-def replays(kernel: Reference) -> Callable[[Callable[..., list[Call]]], None]:
+def replays(kernel: Reference) -> Callable[[Replay], Replay]:
     """For a function from a captured call's float32 arguments and results to the calls that redo it.
 
     A replay's tensors stay where they are, so views and temporaries can be made once.
     """
-    return functools.partial(setattr, kernel, "replay")
+
+    def register(replay: Replay) -> Replay:
+        kernel.replay = replay
+        return replay
+
+    return register
 
 
 def _without_autocast(function: Callable, *arguments: object) -> object:

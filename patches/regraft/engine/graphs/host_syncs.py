@@ -27,7 +27,7 @@ class NotCapturable(Exception):
 
 @contextmanager
 def refused(listener: Listener | None = None) -> Iterator[None]:
-    """Raise NotCapturable at a host sync. `listener` hears each operator, its arguments and its result."""
+    """Raise NotCapturable at a host sync. `listener` hears each operator but views, and what it returns."""
     operators = _Operators(listener)
     with _Functions(operators.refuse), operators:
         yield
@@ -72,13 +72,15 @@ class _Operators(TorchDispatchMode):
         if torch.is_inference_mode_enabled() and _is_composite(operator):
             with self:
                 return operator._op_dk(_COMPOSITE, *args, **kwargs)
-        if _syncs(operator, name, args, kwargs):
-            self.refuse(f"it reads a tensor on the host ({name})")
         if name == "lift_fresh" and args[0].ndim:  # a lone number becomes a kernel's argument
             self.refuse("it uploads from the host")
+        if operator.is_view:  # most operators are
+            return operator._op(*args, **kwargs)
+        if _syncs(operator, name, args, kwargs):
+            self.refuse(f"it reads a tensor on the host ({name})")
         if _changes_device(name, args, kwargs):
             self.refuse("it copies a tensor to another device")
-        result = operator(*args, **kwargs)
+        result = operator._op(*args, **kwargs)
         if self._listener is not None:
             with torch._C.DisableTorchFunction():
                 self._listener(operator, args, kwargs, result)
