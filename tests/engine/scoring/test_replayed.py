@@ -13,6 +13,7 @@ from regraft.core import notices
 from regraft.engine import memory
 from regraft.engine.attention import bucketed
 from regraft.engine.graphs import passes
+from regraft.engine.model.settings import Settings
 from regraft.engine.scoring import cost_model
 from regraft.engine.scoring.replayed import CAPTURES, REPLAYS
 from tiny import assert_near
@@ -117,6 +118,9 @@ CHANGES = {
     "an adapter's scale": lambda model: layer_of(model).mlp.up_proj.scale_layer(3),
     "a frozen factor": lambda model: layer_of(model).mlp.up_proj.lora_A.requires_grad_(False),
     "a moved weight": replace_weight,
+    "a module in a container": lambda model: layer_of(model).mlp.up_proj.lora_dropout.update(
+        {"default": torch.nn.Tanh()}
+    ),
     "a buffer": lambda model: setattr(
         rotary := model.base_model.model.model.rotary_emb, "inv_freq", rotary.inv_freq / 2
     ),
@@ -130,6 +134,14 @@ def test_a_changed_setting_is_not_replayed_as_it_was(change, model):
     CHANGES[change](model)
     assert_is_own(model, batch(0))
     assert counts()[CAPTURES] == 2
+
+
+def test_a_scalar_weight_that_is_replaced_by_an_equal_one_is_a_change(model):
+    layer_of(model).gain = torch.nn.Parameter(torch.ones(1))
+    settings = Settings(model.get_base_model())
+    assert settings.is_current()
+    layer_of(model).gain = torch.nn.Parameter(torch.ones(1))
+    assert not settings.is_current()
 
 
 def test_turning_checkpointing_off_and_on_is_no_change(model):

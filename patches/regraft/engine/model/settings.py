@@ -1,15 +1,15 @@
 """See that anything has changed that a module's Python reads, without a line of Python for each module."""
 
-from itertools import chain
+from itertools import chain, filterfalse
 from operator import attrgetter
 
 from torch import Tensor, nn
 
 from regraft.engine.model.protocols import LanguageModel
-from regraft.engine.model.structure import GLOBAL_HOOKS, HOOK_TABLES, Snapshot
+from regraft.engine.model.structure import GLOBAL_HOOKS, HOOK_TABLES, Snapshot, is_container
 from regraft.engine.model.wrappers import CHECKPOINT_FUNCTIONS
 
-_UNREAD = vars(nn.Module()).keys() - {*HOOK_TABLES, "_parameters", "_buffers", "_modules"}
+_UNREAD = vars(nn.Module()).keys() - set(HOOK_TABLES)
 _REQUIRES_GRAD = attrgetter("requires_grad")
 
 
@@ -20,7 +20,7 @@ class Settings:
         # The embeddings get a new hook whenever checkpointing is turned on.
         left_out = {model, *model.get_input_embeddings().modules()}
         self.modules = modules = [module for module in model.base_model.modules() if module not in left_out]
-        attributes = [vars(module) for module in modules]
+        attributes = list(map(vars, filterfalse(is_container, modules)))
         configs = {id(own["config"]): own["config"] for own in attributes if own.get("config") is not None}
         inner = [
             value
@@ -35,11 +35,12 @@ class Settings:
         apart = set(map(id, self._checkpointed))
         tables: list = [*(own for own in attributes if id(own) not in apart), *inner, *GLOBAL_HOOKS]
         tables += [getattr(config, "__dict__", {}) for config in configs.values()]
-        self._snapshot = Snapshot(tables, [], list(set(map(type, modules))))
-        held = chain.from_iterable(
-            own[name].values() for own in attributes for name in ("_parameters", "_buffers")
-        )
-        self._tensors = [tensor for tensor in held if tensor is not None]
+        held = [table for module in modules for table in (module._parameters, module._buffers)]
+        tables += [*(module._modules for module in modules), *filterfalse(None, held)]
+        self._snapshot = Snapshot(tables, [], list(set(map(type, filterfalse(is_container, modules)))))
+        # These are read by identity, since `==` takes a new scalar for the old one that it equals.
+        self._tensor_tables: list[dict] = list(filter(None, held))
+        self._tensors = [x for table in self._tensor_tables for x in table.values() if x is not None]
         self._seen = self._read()
 
     def is_current(self) -> bool:
@@ -50,6 +51,7 @@ class Settings:
 
     def _read(self) -> list[list]:
         return [
+            list(map(id, chain.from_iterable(map(dict.values, self._tensor_tables)))),
             list(map(Tensor.data_ptr, self._tensors)),
             list(map(_REQUIRES_GRAD, self._tensors)),
             [{**own, CHECKPOINT_FUNCTIONS[0]: None} for own in self._checkpointed],

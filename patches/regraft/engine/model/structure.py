@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import chain, filterfalse, repeat
 from operator import attrgetter, itemgetter
 from typing import TypeVar, cast
@@ -17,6 +17,8 @@ Derived = TypeVar("Derived")
 
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in HOOK_TABLES]
+_CONTAINERS = {nn.ModuleDict, nn.ModuleList, nn.ParameterDict}
+_OF_A_CONTAINER = vars(nn.ParameterDict()).keys()
 
 
 class Snapshot:
@@ -44,17 +46,18 @@ class Structure:
     def __init__(self, model: nn.Module) -> None:
         self.modules = dict(model.named_modules())
         del self.modules[""]  # the model is this object's key, and must be free to go
-        self._attributes = [vars(module) for module in self.modules.values()]
-        self._tables: list[dict] = [model._modules, *(own["_modules"] for own in self._attributes)]
+        modules, called = self.modules.values(), list(filterfalse(is_container, self.modules.values()))
+        self._attributes = [vars(module) for module in called]
+        self._tables: list[dict] = [model._modules, *(module._modules for module in modules)]
         self._derived: dict[Hashable, object] = {}
         # Embeddings get a new hook whenever checkpointing is turned on, and nothing goes around them.
         self.embeddings: nn.Module | None = None
         with contextlib.suppress(AttributeError, NotImplementedError):  # PEFT adapts any kind of module
             self.embeddings = cast(LanguageModel, model).get_input_embeddings()
-        hooked = [vars(module) for module in self.modules.values() if module is not self.embeddings]
+        hooked = [vars(module) for module in called if module is not self.embeddings]
         self._tables += [*GLOBAL_HOOKS, *(own[name] for own in hooked for name in HOOK_TABLES)]
-        self.weight_tables = [own["_parameters"] for own in self._attributes if own["_parameters"]]
-        self._classes = list({type(module) for module in self.modules.values()})
+        self.weight_tables = [module._parameters for module in modules if module._parameters]
+        self._classes = list(set(map(type, called)))
         self.as_listed = self.snapshot()
 
     def snapshot(self) -> Snapshot:
@@ -103,6 +106,17 @@ class ChangeDetector:
             peft.choices(self._adapted),
             [tuple(own["scaling"].values()) for own in self._adapted if isinstance(own.get("scaling"), dict)],
         ]
+
+
+def is_container(module: nn.Module) -> bool:
+    """Whether it only holds modules or weights, and cannot be called. With LoRA, half of all modules do."""
+    return type(module) in _CONTAINERS and vars(module).keys() <= _OF_A_CONTAINER
+
+
+def filled_hook_tables(modules: Iterable[nn.Module]) -> list[dict]:
+    """The global ones and these modules', where they hold a hook."""
+    own = chain.from_iterable(map(attrgetter(*HOOK_TABLES), modules))
+    return list(filter(None, chain(GLOBAL_HOOKS, own)))
 
 
 def runs_own_forward(module: nn.Module) -> bool:

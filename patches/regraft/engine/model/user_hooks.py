@@ -94,9 +94,8 @@ def hidden(model: nn.Module, modules: Sequence[nn.Module]) -> Iterator[None]:
     probed only if the user has declared that wrapper harmless.
     """
     outer = outer_modules(model)
-    tables = [*structure.GLOBAL_HOOKS, *(vars(m)[name] for m in modules for name in structure.HOOK_TABLES)]
     with ExitStack() as stack:
-        for table in filter(None, tables):
+        for table in structure.filled_hook_tables(modules):
             if not all(map(authors.is_library_code, table.values())):
                 stack.enter_context(_only_libraries(table))
         for module in (m for m in modules if m in outer or "forward" in vars(m)):

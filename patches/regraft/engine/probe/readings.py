@@ -23,6 +23,7 @@ from regraft.engine.kernels.logprobs import LogitTransform, Request
 from regraft.engine.model import info, user_hooks
 from regraft.engine.model.distributed import is_sharded
 from regraft.engine.model.protocols import LanguageModel, Output
+from regraft.engine.model.structure import is_container
 from regraft.engine.model.wrappers import eval_overrides, unwrap
 from regraft.engine.scoring import classifier, scorer
 from regraft.engine.scoring.batch import Batch
@@ -70,7 +71,7 @@ def undisturbed(
     """
     if flex.NAME in dispatch.implementations(model):
         flex.install()
-    modules = list(model.modules())
+    modules = [module for module in model.modules() if module._buffers or not is_container(module)]
     buffers = [(m, name, b, b.clone()) for m in modules for name, b in m._buffers.items() if _is_state(b)]
     # Dynamic RoPE remembers the longest batch so far.
     lengths = [

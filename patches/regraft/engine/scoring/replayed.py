@@ -4,7 +4,7 @@ The embeddings and the head stay outside. Whatever cannot be captured runs from 
 """
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -55,6 +55,9 @@ class _Role:
         self.demand = Demand(headroom.sizes_of(model)[0].host_bound_tokens, memory.steps_to_hold())
         self.is_refused, self.most_tokens = False, float("inf")
         self.release()
+
+    def weights(self) -> Iterator[Tensor]:
+        return (w for module in self.modules for w in module._parameters.values() if w is not None)
 
     def release(self) -> None:
         """All at once: a graph that ends takes with it the cuBLAS workspace that the others use."""
@@ -228,16 +231,13 @@ def _role(model: LanguageModel, plan: Plan, device: torch.device) -> _Role | Non
 
 def _obstacle(model: LanguageModel, role: _Role, device: torch.device) -> str | None:
     """A replay runs no Python, so even a harmless hook would miss its calls."""
-    tables = [
-        *structure.GLOBAL_HOOKS,
-        *(vars(m)[name] for m in role.modules for name in structure.HOOK_TABLES),
-    ]
+    tables = structure.filled_hook_tables(role.modules)
     hooks = (hook for table in tables for hook in table.values() if not authors.is_library_code(hook))
     own = (m.forward for m in role.modules if not structure.runs_own_forward(m))
     attention = (function for function in dispatch.functions(model) if not authors.is_library_code(function))
     if (code := next(iter([*hooks, *own, *attention, *user_hooks.custom_forwards(model)]), None)) is not None:
         return f"{authors.name(code)} runs in its layers"
-    if any(weight.device != device for module in role.modules for weight in module.parameters(recurse=False)):
+    if any(weight.device != device for weight in role.weights()):
         return "its layers lie on several devices"
     return "the allocator is not torch's own" if has_pluggable_allocator(device) else None
 
@@ -250,7 +250,6 @@ def _capture_bytes(model: LanguageModel, role: _Role, bucket: Bucket) -> int:
 def _bytes(model: LanguageModel, role: _Role, bucket: Bucket) -> int:
     """What one more graph holds, at most. The first also has the gradients, and a buffer for them."""
     (sizes, layer_bytes), trains = headroom.sizes_of(model), torch.is_grad_enabled()
-    weights = (w for module in role.modules for w in module._parameters.values() if w is not None)
-    gradients = sum(w.nbytes for w in weights if w.requires_grad) if trains and not role.graphs else 0
+    gradients = sum(w.nbytes for w in role.weights() if w.requires_grad) if trains and not role.graphs else 0
     copies = sizes.kv_bytes(bucket.copies) if trains else 0
     return bucket.tokens * sizes.pass_bytes(layer_bytes, trains, keeps_all=True) + copies + 2 * gradients
