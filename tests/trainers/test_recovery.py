@@ -1,15 +1,21 @@
 """An update that runs out of spare memory ends as stock's does."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
+from transformers import TrainerCallback
 
 import regraft
 from parity.failing import running_out
 from regraft.engine import memory
+from regraft.engine.scoring import buckets, headroom
+from regraft.trainers.shared import calls, joining, steps
 from regraft.trainers.shared.backward import Accumulated
 from regraft.trainers.shared.optimizations import SHARED_PROMPTS
 from regraft.trials import Case, build, differences, measure, train
+from tiny import CPU
 
 CHECKPOINTED = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": False}}
 DPO = Case("dpo", batch=2, accumulation=3, options=CHECKPOINTED)
@@ -78,6 +84,71 @@ def test_running_out_without_spare_memory_is_the_users_error(tmp_path):
     next(trained).register_hook(regraft.harmless(fail))
     with pytest.raises(torch.OutOfMemoryError):
         measure(run)
+
+
+@pytest.fixture
+def free_captures(as_gpu, monkeypatch):
+    monkeypatch.setattr(buckets, "CAPTURE_COST", 0.1)
+
+
+@pytest.mark.sampled(most=2)
+@pytest.mark.parametrize("trainer", ["sft", "reward", "dpo"])
+@pytest.mark.parametrize("refused", [0, 1])  # the step's first micro-batch, or one that a joined pass holds
+def test_a_stock_pass_with_gradients_gets_all_the_memory(
+    trainer, refused, free_captures, tmp_path, monkeypatch
+):
+    """Its backward pass is the loss's own, and could not be repeated."""
+    case = DPO.but(trainer=trainer, steps=4)
+    stock, run = train(case, patched=False), build(case, tmp_path, patched=True)
+    refuse, in_use = calls.refuse_together, []
+
+    def refuse_once(model, reason):
+        step = steps.in_loss(run.trainer)
+        is_due = step and (run.trainer.state.global_step, step.index) == (2, refused)
+        refuse(model, "of a test" if is_due and torch.is_grad_enabled() else reason)
+
+    def stock_pass(trainer, call, own=steps.stock_pass):
+        def watched():
+            in_use.append(
+                memory._accounts[CPU].held + sum(len(x._outputs) for x in steps.of(trainer).pending)
+            )
+            return call()
+
+        in_use.append(memory._accounts[CPU].held)
+        return own(trainer, watched)
+
+    monkeypatch.setattr(calls, "refuse_together", refuse_once)
+    monkeypatch.setattr(joining, "foreseen", lambda *_: None)
+    monkeypatch.setattr(steps, "stock_pass", stock_pass)
+    assert differences(stock, measure(run)) == []
+    assert in_use[0] > 0 and in_use[1:] == [0]
+    assert any("could not have been repeated" in note for note in run.report[headroom.TOPIC].notes)
+
+
+def test_a_callback_that_runs_out_beside_graphs_is_told_the_way_out(free_captures, tmp_path):
+    class Failing(TrainerCallback):
+        def on_step_begin(self, _, state, *__, **___):
+            if state.global_step == 2:
+                raise torch.OutOfMemoryError("out of memory, in a test")
+
+    run = build(CASES["one micro-batch"].but(steps=4), tmp_path, patched=True)
+    run.trainer.add_callback(Failing)
+    with pytest.raises(torch.OutOfMemoryError, match="Set REGRAFT_SPARE_MEMORY=0"):
+        measure(run)
+
+
+def test_graphs_of_earlier_steps_are_given_up_for_a_stock_reference(as_gpu):
+    class Graphs:
+        nbytes = 1
+
+        def release(self):
+            self.nbytes = 0
+
+    memory.start_step(0)
+    memory.hold(CPU, graphs := Graphs())
+    memory.start_step(1)
+    call = Mock(side_effect=[torch.OutOfMemoryError(), "scores"])
+    assert steps.Step(CPU, []).recovering(call, call) == "scores" and graphs.nbytes == 0
 
 
 @pytest.mark.gpu(kernels="reference")

@@ -76,6 +76,7 @@ class _Training:
     has_evaluated: bool = False
     is_spending: bool = False
     is_recoverable: bool = False
+    may_hold: bool = True
     steps_to_hold: int = 0
 
 
@@ -150,6 +151,14 @@ def give_back() -> None:
             holder.release()
 
 
+def stop_holding(device: torch.device) -> bool:
+    """Free what is held, and hold nothing for the rest of the run. Returns whether it could have, so far."""
+    could_hold = steps_to_hold() > 0 and share(device) > 0 and memory_usage(device) is not None
+    _training.may_hold = False
+    give_back()
+    return could_hold
+
+
 def start_step(step: int, steps_to_hold: int = 0) -> None:
     """Call it as an optimizer step begins. A run's first step spends nothing, so that its peak is stock's.
 
@@ -217,7 +226,7 @@ def may_spend(device: torch.device) -> bool:
 
 def steps_to_hold() -> int:
     """For how many more optimizer steps a CUDA graph could be replayed."""
-    return _training.steps_to_hold
+    return _training.steps_to_hold if _training.may_hold else 0
 
 
 def for_training(device: torch.device) -> int:

@@ -1,7 +1,6 @@
 """Run a gated MLP on a tile of tokens at a time, so that its wide tensors never exist for a whole row."""
 
 import functools
-import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, cast
@@ -13,7 +12,13 @@ from torch.utils.checkpoint import checkpoint
 from regraft.core.changes import Override
 from regraft.engine.kernels import Context, Function, swiglu
 from regraft.engine.model import structure
-from regraft.engine.model.wrappers import CHECKPOINT_FUNCTIONS, Checkpoint, checkpoint_with, forward_name
+from regraft.engine.model.wrappers import (
+    CHECKPOINT_FUNCTIONS,
+    Checkpoint,
+    checkpoint_with,
+    forward_name,
+    stops_early,
+)
 
 TILE = 6144  # tokens at most. Smaller tiles would save little more, and each costs the host a whole MLP
 LONG_ROW = 16384
@@ -40,7 +45,7 @@ class Tiles:
 
     def in_checkpoint(self, prefix: str, checkpoint: Checkpoint) -> list[Override]:
         """For the MLPs whose names start so, while this function runs them."""
-        recomputed = self._closing if _stops_early(checkpoint) else ()
+        recomputed = self._closing if stops_early(checkpoint) else ()
         inside = (name for name in self._mlps if name.startswith(prefix))
         return [
             self._override(name, self._recomputed if name in recomputed else self._kept) for name in inside
@@ -93,15 +98,9 @@ def _is_layer(name: str) -> bool:
     return name.removesuffix("._checkpoint_wrapped_module").rpartition(".")[2].isdigit()
 
 
-def _stops_early(checkpoint: Checkpoint) -> bool:
-    """Whether a recomputation ends at the last tensor that the layer saves. The reentrant kind never does."""
-    options = getattr(inspect.unwrap(checkpoint), "keywords", {})
-    return options.get("use_reentrant") is False and options.get("early_stop", True)
-
-
 def _is_checkpointed(layer: nn.Module | None) -> bool:
     own = vars(layer) if layer else {}
-    return bool(own.get("training") and own.get("gradient_checkpointing")) and _stops_early(
+    return bool(own.get("training") and own.get("gradient_checkpointing")) and stops_early(
         own[CHECKPOINT_FUNCTIONS[0]]
     )
 

@@ -1,6 +1,7 @@
 """See through what wraps a model and its layers: DDP, PEFT, device hooks and gradient checkpointing."""
 
 import functools
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import cast
@@ -94,6 +95,19 @@ def _adapted_layers(model: nn.Module) -> Iterator[nn.Module]:
 def has_checkpoint_wrapper(module: nn.Module) -> bool:
     """Whether torch's own wrapper, rather than transformers, checkpoints a part of this module."""
     return any(type(part).__name__ == "CheckpointWrapper" for part in module.modules())
+
+
+def is_reentrant(checkpoint: Checkpoint) -> bool:
+    return _options(checkpoint).get("use_reentrant") is not False
+
+
+def stops_early(checkpoint: Checkpoint) -> bool:
+    """Whether a recomputation ends at the last tensor that the layer saves. The reentrant kind never does."""
+    return not is_reentrant(checkpoint) and bool(_options(checkpoint).get("early_stop", True))
+
+
+def _options(checkpoint: Checkpoint) -> Mapping[str, object]:
+    return getattr(inspect.unwrap(checkpoint), "keywords", {})
 
 
 def through_recomputation(module: nn.Module, overrides: Mapping[str, list[Override]]) -> list[Override]:

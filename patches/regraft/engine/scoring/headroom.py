@@ -1,7 +1,6 @@
 """What spare memory buys a pass: more tokens, and layers that keep their activations."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,7 +13,7 @@ from regraft.engine import memory
 from regraft.engine.device import allocated_bytes
 from regraft.engine.model import info
 from regraft.engine.model.protocols import LanguageModel
-from regraft.engine.model.wrappers import CHECKPOINT_FUNCTIONS, Checkpoint, unwrap
+from regraft.engine.model.wrappers import CHECKPOINT_FUNCTIONS, Checkpoint, is_reentrant, unwrap
 from regraft.engine.scoring import cost_model
 from regraft.engine.scoring.plan import Plan
 
@@ -95,7 +94,7 @@ class _Keeper:
     def run(self, checkpoint: Checkpoint, part: Callable, *inputs: object, **options: object) -> object:
         hidden = inputs[0] if inputs else None
         # A reentrant checkpoint whose input needs no gradient gives its weights none either.
-        is_alike = isinstance(hidden, Tensor) and (hidden.requires_grad or not _is_reentrant(checkpoint))
+        is_alike = isinstance(hidden, Tensor) and (hidden.requires_grad or not is_reentrant(checkpoint))
         if not (isinstance(hidden, Tensor) and is_alike and self.spent + self.next_layer <= self.spare):
             notices.count(TOPIC, RECOMPUTED)
             return checkpoint(part, *inputs, **options)
@@ -108,7 +107,3 @@ class _Keeper:
         if self.tokens >= self.measured.stock_tokens:  # in a short pass, cast weights would count as tokens'
             self.measured.layer_bytes = max(self.measured.layer_bytes, kept // self.tokens)
         return output
-
-
-def _is_reentrant(checkpoint: Checkpoint) -> bool:
-    return getattr(inspect.unwrap(checkpoint), "keywords", {}).get("use_reentrant") is not False

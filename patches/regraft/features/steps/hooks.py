@@ -6,17 +6,27 @@ from typing import TypeVar
 from torch import nn
 
 from regraft.engine import memory
+from regraft.engine.errors import is_out_of_memory
 from regraft.features import kinds
 from regraft.trainers.shared import steps
 from regraft.upstream.trainers import Inputs, Trainer
 
 Result = TypeVar("Result")
 
+_WHILE_SPENDING = (
+    "regraft was using spare memory for speed, and cannot repeat the code that ran out. "
+    f"Set {memory.VARIABLE}=0 to leave that memory free."
+)
+
 
 def training(trainer: Trainer, training_loop: Callable[..., Result]) -> Callable[..., Result]:
     def loop(*args: object, **kwargs: object) -> Result:
         try:
             return training_loop(*args, **kwargs)
+        except Exception as error:
+            if is_out_of_memory(error) and memory.is_spending():
+                error.add_note(_WHILE_SPENDING)
+            raise
         finally:
             steps.end(trainer)
             memory.end_run()

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from regraft.engine.errors import Unsupported
 from regraft.trainers.reward import SPEC
-from regraft.trainers.shared import calls, classifiers
+from regraft.trainers.shared import calls, classifiers, steps
 from regraft.trainers.shared.assumptions import Assumptions
 from regraft.upstream.trainers import Trainer
 
@@ -15,4 +15,4 @@ def rewards(trainer: Trainer, model: nn.Module, /, **inputs: Tensor) -> object:
         return classifiers.packed(Assumptions(SPEC, trainer, model), SPEC.packing, model, texts)
     except Unsupported as reason:
         calls.stock(SPEC.name, str(reason))
-    return model(**inputs)
+    return steps.stock_pass(trainer, lambda: model(**inputs))

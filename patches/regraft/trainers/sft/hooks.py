@@ -12,7 +12,7 @@ from regraft.engine.model.wrappers import find_language_model
 from regraft.trainers.sft import SPEC, optimizations
 from regraft.trainers.sft.batches import IGNORED, Scoring
 from regraft.trainers.sft.proxy import ModelProxy
-from regraft.trainers.shared import calls
+from regraft.trainers.shared import calls, steps
 from regraft.trainers.shared.assumptions import Assumptions
 from regraft.upstream import losses, releases
 from regraft.upstream.trainers import Inputs, SFTTrainer
@@ -29,7 +29,7 @@ def fused(trainer: SFTTrainer, model: nn.Module, /, **inputs: Tensor) -> object:
         request = Request(extras=_READ, spare_bytes=0)
         scored = Scoring(Assumptions(SPEC, trainer, model), model, rest, inputs["labels"], request).run()
     if scored is None:
-        return model(**inputs, fused_lm_head=True)
+        return steps.stock_pass(trainer, lambda: model(**inputs, fused_lm_head=True))
     return types.SimpleNamespace(
         label_mask=inputs["labels"][:, 1:] != IGNORED,
         aux_loss=scored.scores.aux_loss,
@@ -58,7 +58,7 @@ def inherited_loss(
         elif not assumptions.hold(optimizations.EVALUATION):
             refusal = ""
     if not _may_score(model, refusal):
-        return compute(model, inputs, **options)
+        return steps.stock_pass(trainer, lambda: compute(model, inputs, **options))
     proxy = ModelProxy(assumptions, model, inputs["labels"], trainer.args.loss_type == "chunked_nll")
     return compute(proxy, inputs, **options)
 

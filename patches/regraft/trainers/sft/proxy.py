@@ -14,7 +14,7 @@ from regraft.engine.model.wrappers import unwrap
 from regraft.engine.scoring.lazy_logits import LazyLogits
 from regraft.trainers.sft.batches import IGNORED, Scored, Scoring
 from regraft.trainers.sft.probe import OwnLoss
-from regraft.trainers.shared import calls
+from regraft.trainers.shared import calls, steps
 from regraft.trainers.shared.assumptions import Assumptions
 from regraft.upstream import releases
 from regraft.upstream.trainers import Inputs
@@ -56,7 +56,7 @@ class ModelProxy:
             own_loss=own_loss,
         ).run()
         if scored is None:
-            return self.model(**arguments)
+            return steps.stock_pass(self.assumptions.trainer, lambda: self.model(**arguments))
         following = nn.functional.pad(self.labels[:, 1:], (0, 1), value=IGNORED)
         counted, aux_loss = following != IGNORED, scored.scores.aux_loss
         tables = scored.tables | {"log_probs": scored.tables["log_probs"].masked_fill(~counted, 0.0)}

@@ -121,8 +121,7 @@ class Call:
         call = functools.partial(
             self.model, **self.inputs, **({"fused_lm_head": True} if self.scored is None else {})
         )
-        step = steps.in_loss(self.assumptions.trainer)  # an earlier pass may still hold spare memory
-        return step.recovering(call, call) if step else call()
+        return steps.stock_pass(self.assumptions.trainer, call)
 
     def answer(self, job: Job, scores: Scores) -> object:
         """The scores, in the form of the model's output."""
@@ -159,7 +158,8 @@ class Call:
                 notices.count(self.patch, "full logits")
                 notices.fallback(self.patch, f"the full logits are computed after all, for {operation}")
                 with overriding_all(adapters), torch.set_grad_enabled(gradients):
-                    computed.append(model(**self.inputs).logits)
+                    output = steps.stock_pass(self.assumptions.trainer, lambda: model(**self.inputs))
+                computed.append(output.logits)
             return computed[0]
 
         return real

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from regraft.core import notices
+from regraft.engine import memory
 from regraft.engine.attention.packed import TrainedPrefix
 from regraft.engine.device import autocast_as_now
 from regraft.engine.errors import Unsupported
@@ -187,6 +188,8 @@ def score(assumptions: Assumptions, job: Job, foresight: Foresight | None = None
     )
     run = _choose(step, assumptions, around_ddp, foresight, spends)
     if not (spends or step.spends or run.prompt or len(run.parts) > 1):
+        if torch.is_grad_enabled() and memory.is_spending():  # the user's code has come since the captures
+            step.before_own_backward()
         return None
     backward.enter_ddp(job.model, step.device)
 

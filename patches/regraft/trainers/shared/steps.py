@@ -22,13 +22,15 @@ from regraft.engine.errors import is_out_of_memory
 from regraft.engine.isolation import save_rng
 from regraft.engine.model import structure
 from regraft.engine.model.wrappers import outer_modules, unwrap, wrapper_names
-from regraft.engine.scoring import headroom
+from regraft.engine.scoring import headroom, replayed
 from regraft.engine.scoring.plan import Plan
 from regraft.trainers.shared import backward
 from regraft.trainers.shared.assumptions import Assumptions
 from regraft.upstream.trainers import Inputs, Trainer
 
 Result = TypeVar("Result")
+
+_NOT_REPEATABLE = "one of its passes could not have been repeated if it had run out of memory"
 
 
 class Pending(Protocol):
@@ -52,7 +54,7 @@ class Step:
     pending: list[Pending] = field(default_factory=list)  # in the order of their backward passes
     ahead: list[Pending] = field(default_factory=list)  # passes without gradients that hold later rows
     spends: bool = False  # a pass has been allowed spare memory
-    has_run_out: bool = False
+    has_given_up: bool = False  # its spare memory, and takes no more
     reduces: bool = False  # DDP reduces the gradients in this micro-batch
     _model: nn.Module | None = None  # as the training loop calls it
 
@@ -100,17 +102,17 @@ class Step:
 
     def allowing(self, spends: bool) -> AbstractContextManager[None]:
         """A block whose passes may use spare memory, if `spends`."""
-        return memory.recoverable() if spends and not self.has_run_out else nullcontext()
+        return memory.recoverable() if spends and not self.has_given_up else nullcontext()
 
     def recovering(
         self, work: Callable[[], Result], at_stock_size: Callable[[], Result], spends: bool = False
     ) -> Result:
         """A forward pass, with spare memory if it `spends`.
 
-        If it runs out of memory in a step that has spent any, all of that is given up.
+        If it runs out of memory while any is in use, all of that is given up.
         """
         self.spends |= spends
-        if not self.spends:
+        if not (self.spends or memory.is_spending()):
             return work()
         restore_rng = save_rng(self.device)
         try:
@@ -122,6 +124,12 @@ class Step:
         self._run_out()
         restore_rng()
         return at_stock_size()
+
+    def before_own_backward(self) -> None:
+        """For a pass whose backward pass is the loss's own. It cannot be repeated, so it gets all memory."""
+        self._give_up()
+        if memory.stop_holding(self.device):  # or each such pass would cost a capture
+            notices.note(headroom.TOPIC, f"{replayed.WITHOUT}, because {_NOT_REPEATABLE}")
 
     def _send(self, pending: Pending, reduces: bool) -> None:
         for one, is_last in pending.backward_passes(is_needed=reduces):
@@ -151,10 +159,13 @@ class Step:
         return backward.run(seeds)
 
     def _run_out(self) -> None:
-        for pending in self.pending:
-            pending.release()
-        self.has_run_out = True
+        self._give_up()
         memory.ran_out(self.device, "an update")
+
+    def _give_up(self) -> None:
+        for pending in self.pending if self.spends else ():
+            pending.release()
+        self.has_given_up = True
 
     def _hold_back_ddp(self, is_held: bool) -> None:
         """While a backward pass is still to come, no other may be the one that reduces."""
@@ -186,10 +197,20 @@ def in_loss(trainer: Trainer) -> Step | None:
     return step if step and step.is_in_loss else None
 
 
+def stock_pass(trainer: Trainer, call: Callable[[], Result]) -> Result:
+    """A call of the model's own code. It must not fail for the spare memory that other passes hold."""
+    if (step := in_loss(trainer)) is None:
+        return call()
+    if not torch.is_grad_enabled():
+        return step.recovering(call, call)
+    step.before_own_backward()
+    return call()
+
+
 def may_spend(step: Step, assumptions: Assumptions, model: nn.Module, plan: Plan) -> bool:
     """Whether there is spare memory for this pass, and running out of it could be recovered from."""
     trainer, optimization = assumptions.trainer, assumptions.spec.spare_memory
-    if optimization is None or step.has_run_out or not has_spare_memory(model):
+    if optimization is None or step.has_given_up or not has_spare_memory(model):
         return False
     if reason := why_not_deferred(trainer) or _why_not_repeated(trainer, plan):
         notices.note(optimization.patch, f"updates use no spare memory, because {reason}")
