@@ -27,11 +27,9 @@ class Looped:
     ) -> Tensor:
         """With `only_outputs`, the tokens before a segment's first wanted output are left out."""
         if backend.is_plain_sdpa and window is None and k.shape[-1] == v.shape[-1]:
-            dtype, repeats = compute_dtype(v), q.shape[1] // k.shape[1]
-            k, v = (x.to(dtype).repeat_interleave(repeats, dim=1) for x in (k, v))
-            q = q if q.stride(-1) == 1 else q.contiguous()  # the kernel would misread it, and not say so
+            qkv = (_by_key_head(x.to(compute_dtype(v)), k.shape[1]) for x in (q, k, v))
             blocks = self._output_blocks if only_outputs else self._blocks
-            return _MergedBlocks.apply(q.to(dtype), k, v, blocks, backend.options.get("scaling"))
+            return _MergedBlocks.apply(*qkv, blocks, backend.options.get("scaling")).flatten(1, 2)[None]
         # The model's own backend attends, so that soft caps, sinks and dropout are its own.
         segments, parts, mask = self._layout.computed_segments, [], self._mask(window, q)
         paths = [self._layout.path(segment) for segment in segments]
@@ -84,20 +82,28 @@ class Looped:
         return self._masks[kind]
 
 
+def _by_key_head(states: Tensor, key_heads: int) -> Tensor:
+    """[1, heads, tokens, size] as [key heads, group, tokens, size]."""
+    states = states if states.stride(-1) == 1 else states.contiguous()  # the kernel would misread it silently
+    return states.squeeze(0).unflatten(0, (key_heads, -1))
+
+
 class _MergedBlocks(torch.autograd.Function):
     """SDPA's own CPU kernel, once per segment for all the tokens that see it: no mask and no copied key.
 
     Partial softmaxes merge through their log-normalisers. Given the merged output and normaliser,
     the kernel's backward pass gives each block's exact share of the gradient.
+    It takes what `_by_key_head` gives, and returns [tokens, key heads, group, size].
     """
 
     @staticmethod
     def forward(
         ctx: Context, query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], scale: float
     ) -> Tensor:
-        (_, heads, length, size), exact = query.shape, torch.promote_types(query.dtype, torch.float32)
-        output = query.new_zeros(1, length, heads, size, dtype=exact).transpose(1, 2)
-        normaliser = query.new_full((1, heads, length), -torch.inf, dtype=exact)
+        (heads, group, length, size), exact = query.shape, torch.promote_types(query.dtype, torch.float32)
+        output = query.new_zeros(length, heads, group, size, dtype=exact).movedim(0, 2)
+        normaliser = query.new_full((heads, group, length), -torch.inf, dtype=exact)
+        key, value = (x.expand(-1, group, -1, -1) for x in (key, value))
         for queries, keys, is_causal in blocks:
             part, part_normaliser = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
                 query[:, :, queries], key[:, :, keys], value[:, :, keys], is_causal=is_causal, scale=scale
@@ -105,7 +111,7 @@ class _MergedBlocks(torch.autograd.Function):
             so_far = normaliser[:, :, queries]
             output[:, :, queries].lerp_(part.to(exact), torch.sigmoid(part_normaliser - so_far)[..., None])
             torch.logaddexp(so_far, part_normaliser, out=so_far)
-        output = output.to(query.dtype).transpose(1, 2)
+        output = output.to(query.dtype).movedim(2, 0)
         ctx.save_for_backward(query, key, value, output, normaliser)
         ctx.blocks, ctx.scale = blocks, scale
         return output
@@ -113,8 +119,8 @@ class _MergedBlocks(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Context, *grads: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, normaliser = ctx.saved_tensors
-        grad, output = grads[0].transpose(1, 2), output.transpose(1, 2)
-        grad_query, grad_key, grad_value = map(torch.zeros_like, (query, key, value))
+        grad, output = grads[0].movedim(0, 2), output.movedim(0, 2)
+        grad_query, grad_key, grad_value = map(torch.zeros_like, (query, key[:, :1], value[:, :1]))
         for queries, keys, is_causal in ctx.blocks:
             parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
                 *(grad[:, :, queries], query[:, :, queries], key[:, :, keys], value[:, :, keys]),
@@ -122,5 +128,5 @@ class _MergedBlocks(torch.autograd.Function):
                 scale=ctx.scale,
             )
             grad_query[:, :, queries].add_(parts[0])
-            grad_key[:, :, keys], grad_value[:, :, keys] = parts[1:]
+            grad_key[:, 0, keys], grad_value[:, 0, keys] = (part.sum(1) for part in parts[1:])
         return grad_query, grad_key, grad_value, None, None

@@ -254,7 +254,7 @@ class _Step:
         shape = self.shape
         norms = shape.norms * (4 + (self.stored if self.full else 0))
         if self.settings.use_cpu:
-            keys = self.tokens * shape.queries
+            keys = self.tokens * shape.keys
         else:  # each segment has a copy of its path's keys; only a flash kernel takes them unrepeated
             paths = self.rows * self.job.prompt + self.tokens
             keys = paths * (shape.keys if self.computed == 2 else shape.queries)
