@@ -13,18 +13,19 @@ def running_out(trainer, where, skipped=0):
     """
     left = [skipped]
 
-    def fail(*_):
+    def fail(tensor):
+        if trainer.state.global_step != 1 or not memory.may_spend(tensor.device):
+            return
         left[0] -= 1
         if left[0] == -1:
             raise torch.OutOfMemoryError("out of memory, in a test")
 
     @regraft.harmless  # which also hides it from the probe and the live check
     def watch(_, __, output):
-        if trainer.state.global_step == 1 and memory.may_spend(output.device):
-            if where == "backward" and output.requires_grad:
-                output.register_hook(fail)
-            elif where == ("forward" if torch.is_grad_enabled() else "reference"):
-                fail()
+        if where == "backward" and output.requires_grad:
+            output.register_hook(fail)
+        elif where == ("forward" if torch.is_grad_enabled() else "reference"):
+            fail(output)
 
     for model in filter(None, (trainer.model, vars(trainer).get("ref_model"))):
         name = next(

@@ -13,7 +13,7 @@ from engine.generation.test_kv_cache import with_rows
 from parity.checks import same_run
 from regraft import trials
 from regraft.engine.device import memory_usage
-from regraft.engine.kernels import decode_attention
+from regraft.engine.kernels import decode_attention, selfcheck
 from regraft.tools.bench import agents, workloads
 from regraft.trials import Case
 from regraft.trials.training import trained_weights
@@ -82,6 +82,7 @@ def test_a_logits_processor_may_free_the_graphs_workspace(references, simulator)
 @pytest.mark.slow
 def test_a_self_check_that_runs_out_of_memory_is_repeated_in_the_next_step(as_gpu, monkeypatch):
     monkeypatch.setenv("REGRAFT_STRICT", "1")  # nothing has gone wrong
+    selfcheck.forget()
     checks, check = [], decode_attention._self_check
 
     def short_of_memory_once(variant):

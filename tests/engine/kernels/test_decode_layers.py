@@ -188,9 +188,9 @@ def test_a_rollout_with_dropout_samples_the_same_whether_or_not_it_times_kernels
 @NO_MEMORY
 def test_a_check_that_runs_out_of_memory_gives_one_answer_in_a_step_and_is_then_repeated(error):
     check, answers = mock.Mock(side_effect=[error, None]), []
-    for step in (1, 1, 2, 3):
-        selfcheck.at_step(step)
-        answers.append(selfcheck.passes("the kernel", "torch runs", None, check))
+    for _ in range(2):
+        selfcheck.start_step()
+        answers += [selfcheck.passes("the kernel", "torch runs", None, check) for _ in range(2)]
     assert answers == [False, False, True, True]
 
 

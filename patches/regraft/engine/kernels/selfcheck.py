@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from regraft.core import notices
-from regraft.core.threads import thread
 from regraft.engine.device import kernels_of, synchronize
 from regraft.engine.errors import is_out_of_memory, summarize
 from regraft.engine.isolation import cpu_trial, save_rng
@@ -28,7 +27,6 @@ _NO_MEMORY = "ran out of memory"  # which is no fault of the kernel
 _faults: dict[Hashable, str] = {}  # empty for a kernel that passed
 _winners: dict[Hashable, int] = {}
 withdrawn: dict[str, str] = {}  # kernels that passed and then failed in use, with the reason
-_step: int | None = None
 
 
 class Mismatch(Exception):
@@ -49,16 +47,13 @@ def passes(kernel: str, otherwise: str, variant: Hashable, check: Callable[[], N
     return not fault
 
 
-def at_step(number: int) -> None:
+def start_step() -> None:
     """In a new optimizer step, checks that ran out of memory are due again.
 
     Not sooner: a checkpointed layer must take the same kernels when it runs a second time.
     """
-    global _step
-    if number != _step and not thread.is_background:
-        _step = number
-        for key in [key for key, fault in list(_faults.items()) if fault == _NO_MEMORY]:
-            del _faults[key]
+    for key in [key for key, fault in list(_faults.items()) if fault == _NO_MEMORY]:
+        del _faults[key]
 
 
 def forget() -> None:

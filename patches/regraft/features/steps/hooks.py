@@ -7,6 +7,7 @@ from torch import nn
 
 from regraft.engine import memory
 from regraft.engine.errors import is_out_of_memory
+from regraft.engine.kernels import selfcheck
 from regraft.features import kinds
 from regraft.trainers.shared import steps
 from regraft.upstream.trainers import Inputs, Trainer
@@ -37,6 +38,7 @@ def training(trainer: Trainer, training_loop: Callable[..., Result]) -> Callable
 def start(trainer: Trainer, micro_batches: list[Inputs]) -> None:
     if kinds.of_trainer(trainer):
         steps.start(trainer, micro_batches)
+        selfcheck.start_step()
         settings = vars(trainer.args)
         has_vllm = settings.get("use_vllm") and settings.get("vllm_mode") == "colocate"
         step, last = trainer.state.global_step, trainer.state.max_steps

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from regraft.core import authors, notices
 from regraft.engine.device import is_accelerator
 from regraft.engine.errors import Unsupported
-from regraft.engine.kernels import selfcheck
 from regraft.engine.model import info
 from regraft.engine.model.protocols import Inputs
 from regraft.engine.model.wrappers import find_language_model
@@ -63,7 +62,6 @@ def packed(
     inputs: Inputs,
 ) -> SimpleNamespace | None:
     """The backbone's output in the columns that TRL keeps, or None if the call must be stock's."""
-    selfcheck.at_step(trainer.state.global_step)
     role, model = _role(trainer, unwrapped)
     assumptions = Assumptions(SPEC, trainer, model) if role == _STUDENT else _OfTeacher(trainer, model, role)
     try:

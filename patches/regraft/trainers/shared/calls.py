@@ -12,7 +12,6 @@ from regraft.core import notices
 from regraft.core.changes import overriding_all
 from regraft.engine.device import is_accelerator
 from regraft.engine.errors import Unsupported
-from regraft.engine.kernels import selfcheck
 from regraft.engine.kernels.logprobs import Request
 from regraft.engine.model import distributed, info, structure
 from regraft.engine.model.protocols import Inputs
@@ -69,7 +68,6 @@ class Call:
                 inputs["labels"] != -100,
                 True,
             )
-        selfcheck.at_step(self.assumptions.run.global_step)
 
         def job_with(plan: Plan) -> Job:
             tables = inputs["input_ids"], inputs["attention_mask"], scored

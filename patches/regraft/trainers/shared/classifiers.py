@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import SequenceClassifierOutputWithPast
 
 from regraft.core import authors
-from regraft.engine.kernels import selfcheck
 from regraft.engine.kernels.logprobs import Request
 from regraft.engine.model import info
 from regraft.engine.model.protocols import Output
@@ -36,7 +35,6 @@ def packed(
         batch = classifier.PooledBatch.of(unwrap(model), inputs["input_ids"], inputs["attention_mask"])
         return Job(model, plan, batch, Request())
 
-    selfcheck.at_step(assumptions.run.global_step)
     is_plain = set(inputs) - {"use_cache"} == _NEEDED
     job = joining.foreseen(assumptions, job_with) if is_plain else None
     _, plan, batch, _ = job = job or _prepare(assumptions, optimization, model, inputs, job_with)
