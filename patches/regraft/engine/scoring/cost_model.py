@@ -123,6 +123,15 @@ class Sizes:
         kept = self.hidden * self.stored + (self._mlp_bytes if with_gradients and not self.checkpoints else 0)
         return max(0, padded - packed) * self.layers * kept
 
+    def holds_last_layer(self, padded: int, packed: int, scored: int, freed: float) -> bool:
+        """Whether the last layer's activations fit beside the head's tile, where stock holds only the tile.
+
+        Stock's other peak is a recomputed layer, with gradients of at least half its size.
+        """
+        kept = packed * self.layer_bytes - max(0, packed - scored) * self._mlp_bytes
+        tile = self._tile_bytes(scored)
+        return kept + tile <= max(tile, 1.5 * padded * self.layer_bytes) + freed
+
     def most_cached_tokens(
         self, padded: int, packed: int, scored: int, with_gradients: bool, trims: bool
     ) -> int:
@@ -131,7 +140,7 @@ class Sizes:
         They may also take the memory of one MLP's unscored tokens. With checkpoints, they are gone when stock
         peaks, recomputing a layer. Without, a pass that `trims` its last layer frees as much.
         """
-        tile = min(scored, 4096) * min(self.vocabulary, SLICE) * 2
+        tile = self._tile_bytes(scored)
         spare = max(0, (padded - scored) * self._mlp_bytes - tile) if self.checkpoints or trims else 0
         return (self.freed_bytes(padded, packed, with_gradients) + spare) // self.kv_bytes(1)
 
@@ -159,6 +168,10 @@ class Sizes:
     def _mlp_bytes(self) -> int:
         """What a token's MLP keeps at least: three tensors, in half precision."""
         return 3 * self.inner * 2
+
+    def _tile_bytes(self, scored: int) -> int:
+        """Of the LM head's logits on a GPU, in TRL's head as in ours."""
+        return min(scored, 4096) * min(self.vocabulary, SLICE) * self.stored
 
     def _repays(self, device: torch.device, tokens: int, launches: int) -> bool:
         if not kernels_of(device).is_launch_bound:

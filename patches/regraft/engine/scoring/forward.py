@@ -185,5 +185,5 @@ def _trim(layer: nn.Module, layout: Layout, device: torch.device, always: bool) 
     pays = always or len(wanted) < _WORTH_TRIMMING * length
     parts = [part for name, part in layer.named_modules() if pays and name in _TOKENWISE]
     trimmed: list[Override] = [(x, "forward", functools.partial(on_wanted, x.forward)) for x in parts]
-    # Its backward pass comes first, so checkpointing it would save no memory at the peak.
+    # Its backward pass comes first, so checkpointing it would save memory only while the head runs.
     return [(layer, "gradient_checkpointing", False), *trimmed]

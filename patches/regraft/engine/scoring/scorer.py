@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from regraft.core.changes import overriding_all
 from regraft.engine.attention.packed import PrefixCache
-from regraft.engine.device import upload, upload_all
+from regraft.engine.device import kernels_of, upload, upload_all
 from regraft.engine.kernels.fusion import FusionPlan
 from regraft.engine.kernels.logprobs import Request, Values
 from regraft.engine.model.distributed import any_rank
@@ -20,7 +20,7 @@ from regraft.engine.packing import balancing
 from regraft.engine.packing.images import TOKEN_TYPES
 from regraft.engine.packing.prefix_tree import Layout, Row, number_prefixes, pack, prefixes_to_cache
 from regraft.engine.packing.tokenwise import DistinctTokens, TokenwiseModules
-from regraft.engine.scoring import cost_model, forward
+from regraft.engine.scoring import cost_model, forward, headroom
 from regraft.engine.scoring.batch import Batch, Scores
 from regraft.engine.scoring.lm_head import LogProbHead, with_candidates
 from regraft.engine.scoring.plan import Plan
@@ -128,6 +128,8 @@ def _packed_pass(
     **caches: PrefixCache | None,
 ) -> _Part:
     places, device = np.stack([np.zeros_like(layout.outputs), layout.outputs]), batch.input_ids.device
+    if plan.trims_last_layer and _must_recompute_last_layer(model, plan, batch, layout, request):
+        plan = replace(plan, trims_last_layer=False)
     with (
         forward.packed_inputs(
             unwrap(model),
@@ -141,6 +143,20 @@ def _packed_pass(
         overriding_all(balancing.by_parts(unwrap(model), layout, batch.parts, device) if batch.parts else []),
     ):
         return _run(model, plan, batch, chosen, inputs, places, request)
+
+
+def _must_recompute_last_layer(
+    model: nn.Module, plan: Plan, batch: Batch, layout: Layout, request: Request
+) -> bool:
+    """A trimmed layer is not checkpointed. The ranks of a sharded model must all trim it, or none."""
+    if plan.is_sharded or not (
+        torch.is_grad_enabled() and kernels_of(batch.input_ids.device).is_launch_bound
+    ):
+        return False
+    sizes, counts = cost_model.of(model), (batch.stock_size, len(layout.tokens), len(layout.outputs))
+    if not sizes.checkpoints or sizes.holds_last_layer(*counts, request.spare_bytes):
+        return False
+    return not headroom.spare_bytes(unwrap(model))
 
 
 def _tokenwise(plan: Plan, batch: Batch) -> TokenwiseModules | None:

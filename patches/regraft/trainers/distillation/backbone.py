@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from regraft.core.changes import overriding
 from regraft.engine.device import upload_all
 from regraft.engine.errors import require_shape
 from regraft.engine.model.wrappers import unwrap, without_ddp
-from regraft.engine.scoring import forward, scorer
+from regraft.engine.scoring import cost_model, forward, scorer
 from regraft.engine.scoring.batch import Batch
 from regraft.engine.scoring.plan import Plan
 
@@ -28,6 +29,9 @@ def hidden_states(
     layout = scorer.layout_of(plan, batch, np.asarray(predicts.any(1)))
     places = np.flatnonzero(predicts)
     sources, targets = upload_all(device, layout.outputs[: len(places)], places)
+    if torch.is_grad_enabled() and cost_model.of(model).checkpoints:
+        # The run peaks in TRL's divergence, where stock holds no layer's activations.
+        plan = replace(plan, trims_last_layer=False)
     with forward.packed_inputs(unwrap(model), plan, layout, device, prefix_keys=batch.prefix_keys) as inputs:
         packed = backbone(**inputs).last_hidden_state
     require_shape(packed.shape[:2], (1, len(layout.tokens)))
