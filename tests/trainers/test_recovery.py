@@ -8,9 +8,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers import TrainerCallback
 
 import regraft
+from parity.checks import TRAINERS, tier
 from parity.failing import running_out
 from regraft.engine import memory
-from regraft.engine.scoring import buckets, headroom
+from regraft.engine.scoring import buckets, headroom, replayed
 from regraft.trainers.shared import calls, joining, steps
 from regraft.trainers.shared.backward import Accumulated
 from regraft.trainers.shared.optimizations import SHARED_PROMPTS
@@ -18,6 +19,7 @@ from regraft.trials import Case, build, differences, measure, train
 from tiny import CPU
 
 CHECKPOINTED = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": False}}
+OUT_OF_MEMORY = Mock(side_effect=torch.OutOfMemoryError)
 DPO = Case("dpo", batch=2, accumulation=3, options=CHECKPOINTED)
 CASES = {
     "dpo": DPO,
@@ -91,6 +93,19 @@ def free_captures(as_gpu, monkeypatch):
     monkeypatch.setattr(buckets, "CAPTURE_COST", 0.1)
 
 
+def refusing(monkeypatch, run, at):
+    """Send the policy's pass to TRL's own code, at this step and micro-batch."""
+    refuse = calls.refuse_together
+
+    def refuse_once(model, reason):
+        step = steps.in_loss(run.trainer)
+        is_due = step and (run.trainer.state.global_step, step.index) == at
+        refuse(model, "of a test" if is_due and torch.is_grad_enabled() else reason)
+
+    monkeypatch.setattr(calls, "refuse_together", refuse_once)
+    monkeypatch.setattr(joining, "foreseen", lambda *_: None)
+
+
 @pytest.mark.sampled(most=2)
 @pytest.mark.parametrize("trainer", ["sft", "reward", "dpo"])
 @pytest.mark.parametrize("refused", [0, 1])  # the step's first micro-batch, or one that a joined pass holds
@@ -100,12 +115,7 @@ def test_a_stock_pass_with_gradients_gets_all_the_memory(
     """Its backward pass is the loss's own, and could not be repeated."""
     case = DPO.but(trainer=trainer, steps=4)
     stock, run = train(case, patched=False), build(case, tmp_path, patched=True)
-    refuse, in_use = calls.refuse_together, []
-
-    def refuse_once(model, reason):
-        step = steps.in_loss(run.trainer)
-        is_due = step and (run.trainer.state.global_step, step.index) == (2, refused)
-        refuse(model, "of a test" if is_due and torch.is_grad_enabled() else reason)
+    in_use, captures = [], []
 
     def stock_pass(trainer, call, own=steps.stock_pass):
         def watched():
@@ -115,14 +125,15 @@ def test_a_stock_pass_with_gradients_gets_all_the_memory(
             return call()
 
         in_use.append(memory._accounts[CPU].held)
+        captures.append(regraft.report()[headroom.TOPIC].counts[replayed.CAPTURES])
         return own(trainer, watched)
 
-    monkeypatch.setattr(calls, "refuse_together", refuse_once)
-    monkeypatch.setattr(joining, "foreseen", lambda *_: None)
+    refusing(monkeypatch, run, at=(2, refused))
     monkeypatch.setattr(steps, "stock_pass", stock_pass)
     assert differences(stock, measure(run)) == []
     assert in_use[0] > 0 and in_use[1:] == [0]
-    assert any("could not have been repeated" in note for note in run.report[headroom.TOPIC].notes)
+    assert [run.report[headroom.TOPIC].counts[replayed.CAPTURES]] == captures
+    assert any("a micro-batch ran TRL's own code" in note for note in run.report[headroom.TOPIC].notes)
 
 
 def test_a_callback_that_runs_out_beside_graphs_is_told_the_way_out(free_captures, tmp_path):
@@ -137,18 +148,88 @@ def test_a_callback_that_runs_out_beside_graphs_is_told_the_way_out(free_capture
         measure(run)
 
 
-def test_graphs_of_earlier_steps_are_given_up_for_a_stock_reference(as_gpu):
-    class Graphs:
-        nbytes = 1
+def test_spare_memory_is_not_blamed_once_it_has_been_given_up(free_captures, tmp_path, monkeypatch):
+    run = build(DPO.but(steps=3), tmp_path, patched=True)
+    refusing(monkeypatch, run, at=(2, 1))
+    monkeypatch.setattr(calls.Call, "stock", lambda _: steps.stock_pass(run.trainer, OUT_OF_MEMORY))
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        measure(run)
+    assert not hasattr(caught.value, "__notes__")
 
-        def release(self):
-            self.nbytes = 0
 
-    memory.start_step(0)
-    memory.hold(CPU, graphs := Graphs())
-    memory.start_step(1)
-    call = Mock(side_effect=[torch.OutOfMemoryError(), "scores"])
-    assert steps.Step(CPU, []).recovering(call, call) == "scores" and graphs.nbytes == 0
+def test_a_stock_pass_before_any_capture_leaves_graphs_on(free_captures, tmp_path, monkeypatch):
+    run = build(DPO.but(steps=3), tmp_path, patched=True)
+    refusing(monkeypatch, run, at=(0, 0))
+    report = measure(run).report
+    assert report["dpo"].counts["stock"] == 1 and report[headroom.TOPIC].counts[replayed.REPLAYS]
+
+
+def test_graphs_are_given_up_for_a_hook_that_comes_during_the_run(free_captures, tmp_path):
+    """With the hook a pass uses no spare memory, so its backward pass is the loss's own."""
+    run, held = build(CASES["one micro-batch"].but(steps=3), tmp_path, patched=True), []
+
+    class Hooking(TrainerCallback):
+        def on_step_begin(self, _, state, *__, model, **___):
+            if state.global_step == 2:
+                held.append(memory._accounts[CPU].held)
+                model.model.norm.register_forward_hook(lambda *_: held.append(memory._accounts[CPU].held))
+
+    run.trainer.add_callback(Hooking)
+    measure(run)
+    assert held[0] > 0 and held[1:] == [0]
+
+
+@pytest.mark.sampled(most=1)
+@pytest.mark.parametrize("trainer", ["grpo", "dpo"])  # it is scored before the loss, or in it
+def test_graphs_are_given_up_for_a_stock_reference(trainer, free_captures, tmp_path, monkeypatch):
+    case = Case(trainer, accumulation=1, steps=3, lora=False, reward_levels=100, options={"beta": 0.1})
+    stock, run = train(case, patched=False), build(case, tmp_path, patched=True)
+    reference, refuse = run.trainer.ref_model, calls.refuse_together
+    monkeypatch.setattr(
+        calls, "refuse_together", lambda model, why: refuse(model, "of a test" if model is reference else why)
+    )
+    reference.register_forward_pre_hook(
+        regraft.harmless(lambda *_: OUT_OF_MEMORY() if memory._accounts[CPU].held else None)
+    )
+    assert differences(stock, measure(run)) == [] and has_recovered(run)
+
+
+def test_a_stock_pass_that_one_rank_repeats_broadcasts_buffers_once(monkeypatch):
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(2))
+        model._sync_buffers = Mock()
+        model.module.forward = Mock(side_effect=[torch.OutOfMemoryError(), "scores"])
+        monkeypatch.setattr(steps, "of", lambda _: steps.Step(CPU, [], spends=True))
+        with torch.no_grad():
+            assert steps.stock_pass(Mock(model_wrapped=model), lambda: model(torch.ones(2, 2))) == "scores"
+    finally:
+        torch.distributed.destroy_process_group()
+    assert model._sync_buffers.call_count == 1
+
+
+PEAKING_IN_THE_HEAD = {
+    "sft": {"hidden": 256, "vocabulary": 40960, "prompt": (2, 2), "completion": (127, 127)},
+    "distillation": {"hidden": 256, "prompt": (24, 64), "completion": (4, 16)},
+}
+
+
+def peak_of(case, folder, patched):
+    run = build(case, folder, patched=patched)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    return measure(run), torch.cuda.max_memory_allocated() - before
+
+
+@pytest.mark.slow
+@pytest.mark.gpu(kernels="reference")
+@pytest.mark.parametrize("name", [name for name in PEAKING_IN_THE_HEAD if name in TRAINERS])
+def test_the_last_layer_does_not_lift_a_peak_in_the_head(name, tmp_path, monkeypatch):
+    monkeypatch.setenv(memory.VARIABLE, "0")
+    case = Case(name, "qwen3", accumulation=1, steps=1, options=CHECKPOINTED, **PEAKING_IN_THE_HEAD[name])
+    (stock, needed), (run, used) = (peak_of(case, tmp_path, patched) for patched in (False, True))
+    assert differences(stock, run) == [] and tier(run) == "packed"
+    assert used <= needed
 
 
 @pytest.mark.gpu(kernels="reference")

@@ -151,12 +151,12 @@ def give_back() -> None:
             holder.release()
 
 
-def stop_holding(device: torch.device) -> bool:
-    """Free what is held, and hold nothing for the rest of the run. Returns whether it could have, so far."""
-    could_hold = steps_to_hold() > 0 and share(device) > 0 and memory_usage(device) is not None
-    _training.may_hold = False
-    give_back()
-    return could_hold
+def stop_holding() -> bool:
+    """If anything is held, free it and hold nothing for the rest of the run. Returns whether it was."""
+    if is_held := any(account.held for account in _accounts.values()):
+        _training.may_hold = False
+        give_back()
+    return is_held
 
 
 def start_step(step: int, steps_to_hold: int = 0) -> None:

@@ -121,6 +121,9 @@ CHANGES = {
     "a module in a container": lambda model: layer_of(model).mlp.up_proj.lora_dropout.update(
         {"default": torch.nn.Tanh()}
     ),
+    "a container's table": lambda model: setattr(
+        layer_of(model).mlp.up_proj.lora_dropout, "_modules", {"default": torch.nn.Tanh()}
+    ),
     "a buffer": lambda model: setattr(
         rotary := model.base_model.model.model.rotary_emb, "inv_freq", rotary.inv_freq / 2
     ),

@@ -10,7 +10,7 @@ from regraft.engine.model.structure import GLOBAL_HOOKS, HOOK_TABLES, Snapshot, 
 from regraft.engine.model.wrappers import CHECKPOINT_FUNCTIONS
 
 _UNREAD = vars(nn.Module()).keys() - set(HOOK_TABLES)
-_REQUIRES_GRAD = attrgetter("requires_grad")
+_REQUIRES_GRAD, _CHILDREN = attrgetter("requires_grad"), attrgetter("_modules")
 
 
 class Settings:
@@ -41,6 +41,7 @@ class Settings:
         # These are read by identity, since `==` takes a new scalar for the old one that it equals.
         self._tensor_tables: list[dict] = list(filter(None, held))
         self._tensors = [x for table in self._tensor_tables for x in table.values() if x is not None]
+        self._containers = list(filter(is_container, modules))
         self._seen = self._read()
 
     def is_current(self) -> bool:
@@ -52,6 +53,7 @@ class Settings:
     def _read(self) -> list[list]:
         return [
             list(map(id, chain.from_iterable(map(dict.values, self._tensor_tables)))),
+            list(map(id, map(_CHILDREN, self._containers))),
             list(map(Tensor.data_ptr, self._tensors)),
             list(map(_REQUIRES_GRAD, self._tensors)),
             [{**own, CHECKPOINT_FUNCTIONS[0]: None} for own in self._checkpointed],

@@ -25,7 +25,8 @@ def training(trainer: Trainer, training_loop: Callable[..., Result]) -> Callable
         try:
             return training_loop(*args, **kwargs)
         except Exception as error:
-            if is_out_of_memory(error) and memory.is_spending():
+            step = steps.of(trainer)
+            if is_out_of_memory(error) and memory.is_spending() and not (step and step.has_given_up):
                 error.add_note(_WHILE_SPENDING)
             raise
         finally:

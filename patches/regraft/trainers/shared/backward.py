@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from regraft.core.changes import overriding, substituting
 from regraft.engine.kernels import Context
 
+Result = TypeVar("Result")
 Seeds = list[tuple[Tensor, Tensor]]  # a pass's outputs, each with its gradient
 Table = dict[Any, Any]  # a module's `_parameters`, or other leaves that collect gradients
 
@@ -117,6 +118,14 @@ def enter_ddp(model: nn.Module, device: torch.device) -> None:
     if isinstance(model, DistributedDataParallel):
         with model.no_sync():
             _call_ddp(model, torch.empty(0, device=device))
+
+
+def without_broadcast(model: nn.Module, call: Callable[[], Result]) -> Result:
+    """For a call that one rank repeats alone, after DDP has broadcast the buffers for it."""
+    if not isinstance(model, DistributedDataParallel):
+        return call()
+    with overriding(model, "will_sync_module_buffers", lambda: False):
+        return call()
 
 
 def reduce_after(model: nn.Module, seeds: Seeds) -> None:

@@ -30,7 +30,7 @@ from regraft.upstream.trainers import Inputs, Trainer
 
 Result = TypeVar("Result")
 
-_NOT_REPEATABLE = "one of its passes could not have been repeated if it had run out of memory"
+_NOT_REPEATABLE = "a micro-batch ran TRL's own code, and the graphs had to leave their memory to it"
 
 
 class Pending(Protocol):
@@ -128,7 +128,7 @@ class Step:
     def before_own_backward(self) -> None:
         """For a pass whose backward pass is the loss's own. It cannot be repeated, so it gets all memory."""
         self._give_up()
-        if memory.stop_holding(self.device):  # or each such pass would cost a capture
+        if memory.stop_holding():  # or each such pass would cost a capture
             notices.note(headroom.TOPIC, f"{replayed.WITHOUT}, because {_NOT_REPEATABLE}")
 
     def _send(self, pending: Pending, reduces: bool) -> None:
@@ -199,11 +199,10 @@ def in_loss(trainer: Trainer) -> Step | None:
 
 def stock_pass(trainer: Trainer, call: Callable[[], Result]) -> Result:
     """A call of the model's own code. It must not fail for the spare memory that other passes hold."""
-    if (step := in_loss(trainer)) is None:
-        return call()
-    if not torch.is_grad_enabled():
-        return step.recovering(call, call)
-    step.before_own_backward()
+    if (step := of(trainer)) and not torch.is_grad_enabled():
+        return step.recovering(call, lambda: backward.without_broadcast(trainer.model_wrapped, call))
+    if step and step.is_in_loss:
+        step.before_own_backward()
     return call()
 
 
