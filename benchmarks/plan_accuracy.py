@@ -3,9 +3,12 @@
 python benchmarks/plan_accuracy.py [NAME ...]
 """
 
+import os
 import sys
 from dataclasses import replace
+from unittest import mock
 
+from regraft.engine.probe import live
 from regraft.tools.bench import runs, workloads
 from regraft.tools.bench.isolation import isolated
 from regraft.tools.plan import estimate, settings, shape
@@ -75,17 +78,25 @@ def estimated(case: Case) -> int:
     return round(sum(estimate.peak(job)[1].values()))
 
 
+def weigh(case: Case) -> runs.Measured:
+    """Without the live check, which takes more only where memory allows it."""
+    with mock.patch.object(live, "check", lambda _, plan, *__: plan):
+        return runs.weigh(case, patched=True)
+
+
 def measured(case: Case) -> tuple[int, int]:
     """The weights, and the peak with them. Every row is as long as it may be, as the estimate assumes."""
     if case.spec.samples:
         case = case.with_options(generation_kwargs={"min_new_tokens": case.completion[1]})
-    found = isolated("memory", runs.weigh, workloads.with_settings(case, {}), True)
+    found = isolated("memory", weigh, workloads.with_settings(case, {}))
     if found.added_bytes is None:
         sys.exit("this system does not report a process's peak memory")
     return found.weight_bytes, found.weight_bytes + found.added_bytes
 
 
 def main() -> None:
+    # A CPU with bfloat16 instructions would keep compiled code for each shape, which is no tensor.
+    os.environ.update(ONEDNN_PRIMITIVE_CACHE_CAPACITY="0", LRU_CACHE_CAPACITY="1")
     print("| Run | Weights, MiB | Measured peak | Estimate | Error |\n|---|--:|--:|--:|--:|")
     errors = []
     for name in sys.argv[1:] or CASES:

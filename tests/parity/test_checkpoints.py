@@ -99,7 +99,7 @@ def behaviour(model):
 
 def assert_behaves_as_a_fresh_model(model, case):
     fresh = load_model(case)
-    fresh.load_state_dict(model.state_dict())
+    fresh.load_state_dict(model.state_dict(), assign=True)  # some CPUs round by a weight's alignment
     torch.testing.assert_close(behaviour(model), behaviour(fresh), rtol=0, atol=0)
 
 
