@@ -180,6 +180,18 @@ def test_off_policy_metrics_are_those_of_stocks_micro_batches(options):
         assert [found[name] for name in names] == pytest.approx([wanted[name] for name in names], abs=1e-4)
 
 
+def test_off_policy_a_micro_batch_of_masked_rows_is_logged_at_stocks_width():
+    """TRL may cut it to one column, and then counts it in `clip_ratio/high_max`."""
+    case = GRPO.but(batch=2, accumulation=4, completion=(1, 4)).with_options(
+        learning_rate=0.3, epsilon=0.02, num_iterations=2, mask_truncated_completions=True
+    )
+    stock, patched = train_both(case)
+    assert any(not part["completion_mask"].any() for part in stock.trainer._buffered_inputs)
+    found, wanted = (run.logs[1]["clip_ratio/high_max"] for run in (patched, stock))
+    assert patched.report["grpo-regroup"].counts["regrouped"] and wanted != 0
+    assert found == pytest.approx(wanted, nan_ok=True)
+
+
 @pytest.mark.sampled(most=3)
 @pytest.mark.parametrize("options", [{}, {"loss_type": "apo_zero_unpaired"}], ids=str)
 @pytest.mark.parametrize("refused", [None, 0, 1])

@@ -9,6 +9,7 @@ from torch import Tensor
 from regraft.core import notices
 from regraft.engine.device import upload
 from regraft.engine.model import info
+from regraft.engine.packing.images import TOKEN_TYPES
 from regraft.engine.probe import planner
 from regraft.engine.scoring.batch import equal_rows
 from regraft.trainers.online import images, micro_batches, progress
@@ -88,18 +89,20 @@ def _ungroup(trainer: OnlineTrainer) -> None:
     now = progress.of(trainer)
     if now.stock_parts and trainer._buffered_inputs:
         trainer._buffered_inputs = [
-            _trimmed(trainer, images.fetched(part, trainer._buffered_inputs)) for part in now.stock_parts
+            trimmed(trainer, images.fetched(part, trainer._buffered_inputs)) for part in now.stock_parts
         ]
     now.stock_parts, now.regrouped = None, now.regrouped and progress.Regrouped()
 
 
-def _trimmed(trainer: OnlineTrainer, part: Inputs) -> Inputs:
+def trimmed(trainer: OnlineTrainer, part: Inputs) -> Inputs:
     """Without the columns that TRL drops from each micro-batch after it has split the batch."""
     if not releases.has(releases.TRIMS_MICRO_BATCHES):
         return part
     used, multiple = part["completion_mask"].any(0).nonzero(), trainer.pad_to_multiple_of or 1
     width = math.ceil((int(used[-1]) + 1 if len(used) else 1) / multiple) * multiple
-    return part | {name: part[name][:, :width] for name in _BY_COMPLETION_TOKEN if name in part}
+    ends = dict.fromkeys(_BY_COMPLETION_TOKEN, width)
+    ends |= dict.fromkeys(TOKEN_TYPES, part["prompt_ids"].shape[1] + width)
+    return part | {name: part[name][:, :end] for name, end in ends.items() if name in part}
 
 
 def _is_unseen(spec: OnlineSpec, trainer: OnlineTrainer) -> bool:

@@ -15,7 +15,7 @@ from regraft.core.changes import overriding
 from regraft.engine.device import upload
 from regraft.trainers.online import micro_batches, progress
 from regraft.trainers.online.progress import Regrouped, Values
-from regraft.trainers.online.regrouping import Undone
+from regraft.trainers.online.regrouping import Undone, trimmed
 from regraft.upstream.trainers import Inputs, OnlineTrainer
 
 
@@ -42,14 +42,18 @@ def _logged(trainer: OnlineTrainer, inputs: Inputs, compute: Callable[[Inputs], 
     now.regrouped.served[index] = inputs, _each(seen, lambda parts: parts[0].detach()) if seen else None
     together = micro_batches.in_one_step(trainer)
     if (index + 1) % together == 0:
-        for part, values in _as_stock_had_them(now.regrouped, range(index + 1 - together, index + 1)):
+        for part, values in _as_stock_had_them(
+            trainer, now.regrouped, range(index + 1 - together, index + 1)
+        ):
             with torch.no_grad(), overriding(now, "values", [] if values is None else [values]):
                 compute(part)
         now.regrouped.served.clear()
     return result
 
 
-def _as_stock_had_them(regrouped: Regrouped, block: range) -> list[tuple[Inputs, Values]]:
+def _as_stock_had_them(
+    trainer: OnlineTrainer, regrouped: Regrouped, block: range
+) -> list[tuple[Inputs, Values]]:
     served = [regrouped.served[index] for index in block if index in regrouped.served]
     if regrouped.stock is None or len(served) < len(block) or served[0][1] is None:
         return served
@@ -62,10 +66,12 @@ def _as_stock_had_them(regrouped: Regrouped, block: range) -> list[tuple[Inputs,
 
     joined = _each([values for _, values in served], in_stock_order)
 
-    def part_at(start: int) -> Values:
-        return _each([joined], lambda whole: whole[0][start : start + rows])
+    def with_values(part: Inputs, start: int) -> tuple[Inputs, Values]:
+        columns = part["completion_ids"].shape[1]  # TRL takes other means of a part that is one token wide
+        return part, _each([joined], lambda whole: whole[0][start : start + rows, :columns])
 
-    return [(regrouped.stock[index], part_at((index - block.start) * rows)) for index in block]
+    parts = (trimmed(trainer, regrouped.stock[index]) for index in block)
+    return [with_values(part, number * rows) for number, part in enumerate(parts)]
 
 
 def _each(results: list[Values], combine: Callable[[list[Tensor]], Tensor]) -> Values:
