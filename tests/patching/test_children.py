@@ -26,7 +26,9 @@ with open(f"rank-{args.process_index}-of-{args.world_size}", "w") as file:
 
 def run(folder, *arguments, **variables):
     command = [sys.executable, "-m", "regraft_compat", "run", *map(str, arguments)]
-    return subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
+    return subprocess.run(
+        command, cwd=folder, env=os.environ | variables, capture_output=True, text=True, timeout=600
+    )
 
 
 def logged(folder):

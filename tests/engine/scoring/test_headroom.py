@@ -1,5 +1,7 @@
 """Checkpointed layers keep their activations as far as spare memory holds them."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -7,7 +9,9 @@ import tiny
 from engine.scoring import spare
 from engine.scoring.spare import assert_is_own, batch, checkpointed, counts, log_probs
 from regraft.engine import memory
-from regraft.engine.scoring import cost_model, headroom
+from regraft.engine.kernels.logprobs import Request
+from regraft.engine.probe import planner
+from regraft.engine.scoring import cost_model, headroom, scorer
 from regraft.engine.scoring.headroom import KEPT, RECOMPUTED
 
 
@@ -73,3 +77,29 @@ def test_layers_are_weighed_as_they_run(references, monkeypatch):
     log_probs(model, rows).sum().backward()
     assert counts()[KEPT] and counts()[RECOMPUTED]
     assert peak < torch.cuda.max_memory_allocated() <= peak + share * (64 * 2**20 - peak)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "is_recomputed"),
+    [
+        (1, {}, True),
+        (60, {}, False),  # few logits, and few tokens in its MLP
+        (1, {"vocab_size": tiny.VOCABULARY}, False),
+        (60, {"attention": "eager"}, True),
+        (60, {"is_sharded": True}, True),
+    ],
+    ids=str,
+)
+def test_the_last_layer_is_recomputed_only_where_it_would_lift_the_peak(
+    prompt, options, is_recomputed, as_gpu
+):
+    settings = {"vocab_size": 1024, **options}
+    is_sharded = settings.pop("is_sharded", False)
+    model = checkpointed(tiny.model(lora={}, **settings))
+    rows = tiny.padded([tiny.words(prompt, 0), tiny.words(prompt, 1)], [tiny.words(8, 2), tiny.words(8, 3)])
+    plan = dataclasses.replace(planner.plan_for(model, tiny.CPU), is_sharded=is_sharded)
+    values = scorer.score(model, plan, rows, Request(spare_bytes=0))["log_probs"]
+    with tiny.forwards_run() as classes:
+        values.sum().backward()
+    again = sum(times for kind, times in classes.items() if kind.__name__ == "Qwen2Attention")
+    assert plan.trims_last_layer and again == 1 + is_recomputed

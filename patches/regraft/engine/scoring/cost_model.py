@@ -170,8 +170,8 @@ class Sizes:
         return 3 * self.inner * 2
 
     def _tile_bytes(self, scored: int) -> int:
-        """Of the LM head's logits on a GPU, in TRL's head as in ours."""
-        return min(scored, 4096) * min(self.vocabulary, SLICE) * self.stored
+        """The most that the LM head's logits take on a GPU. TRL's fused head takes no less."""
+        return min(scored * min(self.vocabulary, SLICE), 4096 * SLICE) * self.stored
 
     def _repays(self, device: torch.device, tokens: int, launches: int) -> bool:
         if not kernels_of(device).is_launch_bound:

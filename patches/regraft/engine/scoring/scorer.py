@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from regraft.core.changes import overriding_all
+from regraft.engine.attention import dispatch
 from regraft.engine.attention.packed import PrefixCache
 from regraft.engine.device import kernels_of, upload, upload_all
 from regraft.engine.kernels.fusion import FusionPlan
@@ -148,15 +149,16 @@ def _packed_pass(
 def _must_recompute_last_layer(
     model: nn.Module, plan: Plan, batch: Batch, layout: Layout, request: Request
 ) -> bool:
-    """A trimmed layer is not checkpointed. The ranks of a sharded model must all trim it, or none."""
-    if plan.is_sharded or not (
-        torch.is_grad_enabled() and kernels_of(batch.input_ids.device).is_launch_bound
-    ):
+    """Whether trimming it, which takes it out of its checkpoint, would lift the peak above stock's."""
+    is_on_gpu, freed = kernels_of(batch.input_ids.device).is_launch_bound, request.spare_bytes
+    if not (is_on_gpu and torch.is_grad_enabled()) or freed == math.inf:
         return False
     sizes, counts = cost_model.of(model), (batch.stock_size, len(layout.tokens), len(layout.outputs))
-    if not sizes.checkpoints or sizes.holds_last_layer(*counts, request.spare_bytes):
-        return False
-    return not headroom.spare_bytes(unwrap(model))
+    if plan.is_sharded:  # all ranks must decide alike, so they take the worst case: every token is scored
+        counts, freed = (1, 1, 1), 0
+    keeps_scores = "eager" in dispatch.implementations(unwrap(model))  # which the sizes do not count
+    fits = not keeps_scores and sizes.holds_last_layer(*counts, freed)
+    return sizes.checkpoints and not fits and (plan.is_sharded or not headroom.spare_bytes(unwrap(model)))
 
 
 def _tokenwise(plan: Plan, batch: Batch) -> TokenwiseModules | None:

@@ -118,7 +118,7 @@ class _Step:
         }
 
     def at_head(self) -> Parts:
-        """The last layer is not checkpointed, and computes its MLP for scored tokens alone."""
+        """At most, the last layer is not checkpointed, and computes its MLP for scored tokens alone."""
         last = self._mixing_kept() + self.scored * self._mlp_kept()
         if self.job.teachers and self.settings.gradient_checkpointing:  # distillation recomputes it
             last = self.tokens * self.shape.hidden * self.stored

@@ -199,9 +199,11 @@ def in_loss(trainer: Trainer) -> Step | None:
 
 def stock_pass(trainer: Trainer, call: Callable[[], Result]) -> Result:
     """A call of the model's own code. It must not fail for the spare memory that other passes hold."""
-    if (step := of(trainer)) and not torch.is_grad_enabled():
+    if (step := of(trainer)) is None or not trainer.model.training:  # evaluation's calls include the loss
+        return call()
+    if not torch.is_grad_enabled():
         return step.recovering(call, lambda: backward.without_broadcast(trainer.model_wrapped, call))
-    if step and step.is_in_loss:
+    if step.is_in_loss:
         step.before_own_backward()
     return call()
 
