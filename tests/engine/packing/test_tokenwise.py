@@ -56,8 +56,9 @@ def test_it_gives_the_models_own_gradients_and_names_the_cause(family, way):
     model = small(family).train()
     if way in ("checkpointed", "reentrant"):
         model.gradient_checkpointing_enable({"use_reentrant": way == "reentrant"})
-    if way == "lora":
-        model = get_peft_model(model, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
+    if way == "lora":  # PEFT's own layer fails on DeepSeek-V4's grouped projection
+        targets = {"target_modules": "all-linear", "exclude_modules": ["o_a_proj"]}
+        model = get_peft_model(model, LoraConfig(r=4, init_lora_weights=False, **targets))
     assert CAUSES[family] in held_to_its_own(model, two_groups()).reason
 
 
