@@ -14,7 +14,7 @@ from regraft.engine.kernels import fusion
 from regraft.engine.model import info
 from regraft.engine.model.protocols import Config, LanguageModel
 from regraft.engine.model.wrappers import unwrap
-from regraft.engine.scoring.lm_head import SLICE
+from regraft.engine.scoring.lm_head import SLICE, TILE_TOKENS
 
 # Assumed for an H100 in half precision. On a slower GPU arithmetic weighs more, so this errs towards stock.
 _SECONDS_PER_LAUNCH = 12e-6
@@ -171,7 +171,7 @@ class Sizes:
 
     def _tile_bytes(self, scored: int) -> int:
         """The most that the LM head's logits take on a GPU. TRL's fused head takes no less."""
-        return min(scored * min(self.vocabulary, SLICE), 4096 * SLICE) * self.stored
+        return min(scored * min(self.vocabulary, SLICE), TILE_TOKENS * SLICE) * self.stored
 
     def _repays(self, device: torch.device, tokens: int, launches: int) -> bool:
         if not kernels_of(device).is_launch_bound:

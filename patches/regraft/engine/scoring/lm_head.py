@@ -18,6 +18,7 @@ from regraft.engine.kernels.logprobs import Grads, LogitTransform, Request, Valu
 from regraft.engine.model.structure import is_plain_linear
 
 SLICE = 32768  # tokens of the vocabulary that TRL's own head casts at a time
+TILE_TOKENS = 4096  # the most whose logits TRL's own head holds at a time
 _BESIDE_TILE = 2048  # numbers for each token, left for the copies of its hidden state that TRL does not make
 ROUNDED_ROWS = 8192  # of a matmul that must exist in half precision before it is added
 # float16 cannot hold the probabilities of a large vocabulary, so they are scaled up for the matmul.
@@ -137,7 +138,7 @@ def tile_rows(vocabulary: int, device: torch.device, tokens: int) -> int:
         return max(48, 2**21 // vocabulary)
     # Nearly as many logits as TRL's own fused head holds, in blocks of 128 rows. For a large batch that is
     # hundreds of rows, where an H100's matmuls are bound by arithmetic. A small batch takes few tiles.
-    return max(128, min(tokens, 4096) * (SLICE - _BESIDE_TILE) // vocabulary // 128 * 128)
+    return max(128, min(tokens, TILE_TOKENS) * (SLICE - _BESIDE_TILE) // vocabulary // 128 * 128)
 
 
 def cast_rows(vocabulary: int, row_bytes: int, device: torch.device, spare_bytes: float) -> int:

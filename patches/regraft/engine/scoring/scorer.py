@@ -154,11 +154,13 @@ def _must_recompute_last_layer(
     if not (is_on_gpu and torch.is_grad_enabled()) or freed == math.inf:
         return False
     sizes, counts = cost_model.of(model), (batch.stock_size, len(layout.tokens), len(layout.outputs))
+    if not sizes.checkpoints:
+        return False
     if plan.is_sharded:  # all ranks must decide alike, so they take the worst case: every token is scored
         counts, freed = (1, 1, 1), 0
     keeps_scores = "eager" in dispatch.implementations(unwrap(model))  # which the sizes do not count
     fits = not keeps_scores and sizes.holds_last_layer(*counts, freed)
-    return sizes.checkpoints and not fits and (plan.is_sharded or not headroom.spare_bytes(unwrap(model)))
+    return not fits and (plan.is_sharded or not headroom.spare_bytes(unwrap(model)))
 
 
 def _tokenwise(plan: Plan, batch: Batch) -> TokenwiseModules | None:

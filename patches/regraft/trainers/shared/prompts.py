@@ -24,7 +24,7 @@ from regraft.engine.packing.prefix_tree import LEAST_SHARED_TOKENS, Row
 from regraft.engine.scoring import cost_model
 from regraft.engine.scoring.batch import Batch, HostBatch, Scores
 from regraft.engine.scoring.job import Job
-from regraft.engine.scoring.lm_head import SLICE
+from regraft.engine.scoring.lm_head import SLICE, TILE_TOKENS
 from regraft.trainers.shared import backward
 from regraft.trainers.shared.optimizations import SHARED_PROMPTS
 from regraft.trainers.shared.steps import Step
@@ -177,7 +177,7 @@ def _cost(job: Job, length: int, stock_tokens: int, scored: int) -> _Cost:
     layer = (6 * sizes.hidden + 2 * sizes.queries + 2 * sizes.keys + 4 * sizes.inner) * number
     kept = sizes.layers * (sizes.hidden * sizes.stored if sizes.checkpoints else layer)
     recomputed, cache = layer * sizes.checkpoints, 2 * sizes.kv_bytes(length)
-    head = min(scored, 4096) * min(sizes.vocabulary, SLICE) * 4
+    head = min(scored, TILE_TOKENS) * min(sizes.vocabulary, SLICE) * 4
     # A pass peaks in its head, or while a layer is computed again. Neither may exceed stock's higher peak.
     in_head = (cache - max(0, stock_tokens * recomputed - head)) / kept
     copies = 0 if kernels_of(device).looped_attention else 4 * length * number
