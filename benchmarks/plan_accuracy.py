@@ -32,7 +32,7 @@ CASES = {
     "dpo-no-checkpointing": _BASE.with_options(gradient_checkpointing=False),
     "dpo-long": _BASE.but(batch=1, layers=3, prompt=(2560, 2560), completion=(640, 640)),
     "dpo-autocast": _BASE.but(batch=2).with_options(bf16=True),
-    "dpo-bfloat16": _BASE.but(dtype="bfloat16").with_options(bf16=True),
+    "dpo-bfloat16": _BASE.but(batch=2, dtype="bfloat16").with_options(bf16=True),
     "dpo-wide-vocab": _WIDE,
     "dpo-wide-vocab-full": _WIDE.but(lora=False, accumulation=2).with_options(optim="adamw_torch"),
     "dpo-tied-full": _WIDE.but(model_type="llama", lora=False, traits={"tie_word_embeddings": True}),
