@@ -6,8 +6,10 @@ import weakref
 
 import pytest
 import torch
+from packaging.version import Version
 
 import regraft
+from features.controls.oracle import RELEASE
 from regraft.engine.attention.packed import PrefixCache
 from regraft.engine.scoring import cost_model
 from regraft.trainers.kto import hooks as kto
@@ -178,6 +180,15 @@ def test_off_policy_metrics_are_those_of_stocks_micro_batches(options):
     for wanted, found in zip(stock.logs, patched.logs, strict=True):
         names = [name for name in wanted if name.startswith(("clip_ratio", "entropy", "kl"))]
         assert [found[name] for name in names] == pytest.approx([wanted[name] for name in names], abs=1e-4)
+
+
+@pytest.mark.skipif(Version("1.0") > RELEASE, reason="this loss type came later")
+def test_cispo_logs_stocks_clip_ratio_where_it_clips_on_policy():
+    case = GRPO.but(batch=2, accumulation=4, completion=(1, 8)).with_options(loss_type="cispo")
+    stock, patched = train_both(case.with_options(epsilon_high=0.2))
+    assert differences(stock, patched) == [] and patched.report["grpo-regroup"].counts["regrouped"]
+    found, wanted = ([entry["cispo_clip_ratio"] for entry in run.logs] for run in (patched, stock))
+    assert all(wanted) and found == pytest.approx(wanted)
 
 
 def test_off_policy_a_micro_batch_of_masked_rows_is_logged_at_stocks_width():

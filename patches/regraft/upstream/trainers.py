@@ -116,6 +116,7 @@ class GRPOTrainer(OnlineTrainer, Protocol):
     # The loss
     loss_type: str
     beta: float
+    epsilon_high: float
     top_entropy_quantile: Annotated[float, VersionRange(">=0.20.0")]
     _entropy_bonus_enabled: Annotated[bool, VersionRange(">=1.8.0")]
     _get_per_token_logps: Annotated[Callable[..., "Tensor"], VersionRange("<0.20.0")]

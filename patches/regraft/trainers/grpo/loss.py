@@ -11,6 +11,7 @@ def loss_of(trainer: GRPOTrainer) -> Loss:
         refusal=losses.unknown(trainer.loss_type, losses.grpo()),
         split_matters=_why_split_matters(trainer, rewards_entropy),
         follows_advantages=trainer.beta == 0 and not rewards_entropy,
+        clips_on_policy=trainer.loss_type == "cispo" and trainer.epsilon_high < 1,  # its cap on the ratio
         rewards_entropy=rewards_entropy,
         float32_head=releases.has(releases.FUSED_HEAD) and trainer.args.cast_lm_head_to_fp32,
     )

@@ -40,7 +40,8 @@ def regroup(spec: OnlineSpec, trainer: OnlineTrainer, batch: Inputs) -> Inputs:
     rows = count // trainer.args.steps_per_generation
     on_all_ranks = micro_batches.why_split_matters(spec, trainer)
     is_trls_loss = not Assumptions(spec, trainer, trainer.model).overrides(spec.online.regrouping)
-    if not on_all_ranks and is_trls_loss and micro_batches.trains_off_policy(trainer):
+    may_clip = micro_batches.trains_off_policy(trainer) or spec.loss_of(trainer).clips_on_policy
+    if not on_all_ranks and is_trls_loss and may_clip:
         now.regrouped = progress.Regrouped()
     if reason := on_all_ranks or _why_batch_stays(trainer, batch):
         notices.note(patch, f"rows stay where TRL put them, because {reason}")

@@ -15,6 +15,7 @@ class Loss:
     refusal: str | None = None  # why it needs stock's log-probs
     split_matters: str | None = None  # why the update depends on which rows share a micro-batch
     follows_advantages: bool = True  # every term that has a gradient is times the row's advantage
+    clips_on_policy: bool = False  # a ratio of 1 lies outside its bounds
     rewards_entropy: bool = False
     float32_head: bool = False
 

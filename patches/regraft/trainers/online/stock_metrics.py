@@ -1,6 +1,6 @@
 """Log the metrics for the micro-batches that TRL made, not for the regrouped ones.
 
-They are means of micro-batch means. Off policy, a few clipped tokens in a short micro-batch can triple one.
+They are means of micro-batch means. A few clipped tokens in a short micro-batch can triple one.
 So the regrouped calls log nothing, and TRL's loss then sees its own micro-batches with the known log-probs.
 """
 
